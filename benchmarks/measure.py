@@ -1,0 +1,69 @@
+"""Runs one trainer on one workload, and reads its speed and peak memory."""
+
+import json
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+from typing import NamedTuple
+
+from ruamel.yaml import YAML
+
+# They make PyTorch much faster on glibc. Peers are given them; seqsmith must do without.
+ALLOCATOR = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": "8589934592", "MALLOC_TOP_PAD_": "268435456"}
+EOLE = ["eole==0.6.4", "aiohttp"]
+CONSTRAINTS = Path(__file__).parents[1] / "constraints.txt"
+
+
+class Result(NamedTuple):
+    tokens_per_second: float  # real target tokens, after the first reporting interval
+    peak_megabytes: float
+    tokens_per_update: float
+
+
+def run(command, folder: Path, environment=None) -> tuple[str, float]:
+    """Returns the output and the peak resident memory."""
+    log = folder / "output.log"
+    with log.open("wb") as output:
+        process = subprocess.Popen(
+            command, cwd=folder, env=os.environ | (environment or {}), stdout=output, stderr=subprocess.STDOUT
+        )
+        _, status, usage = os.wait4(process.pid, 0)
+    if status:
+        sys.exit(f"{command[0]} failed:\n{log.read_text()[-3000:]}")
+    return log.read_text(), usage.ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10)
+
+
+def seqsmith(settings: dict, folder: Path, steps: int, interval: int) -> Result:
+    quiet = {"validation.held_out": 0, "save_every": steps, "device": "cpu"}
+    YAML().dump(settings | quiet | {"steps": steps, "log_every": interval}, folder / "settings.yaml")
+    _, peak = run([sys.executable, "-m", "seqsmith", "train", "settings.yaml", "--out", "run"], folder)
+    first, *_, last = map(json.loads, (folder / "run" / "metrics.jsonl").read_text().splitlines())
+    return Result(
+        (last["tokens"] - first["tokens"]) / (last["seconds"] - first["seconds"]), peak, last["tokens"] / steps
+    )
+
+
+def install_eole(peers: Path) -> Path:
+    home = peers / "eole"
+    if not (home / "bin" / "eole").exists():
+        subprocess.run([sys.executable, "-m", "venv", home], check=True)
+        torch = re.search(r"^torch==\S+", CONSTRAINTS.read_text(), re.MULTILINE)[0]
+        for packages in ([torch], EOLE):
+            subprocess.run([home / "bin" / "pip", "install", "--quiet", *packages], check=True)
+    return home / "bin" / "eole"
+
+
+def eole(program: Path, config: dict, folder: Path, steps: int, interval: int) -> Result:
+    config = config | {"src_vocab": "vocab.txt", "save_data": "data", "overwrite": True, "report_every": interval}
+    config["training"] = config["training"] | {"train_steps": steps, "save_checkpoint_steps": steps}
+    YAML().dump(config, folder / "train.yaml")
+    # Its build_vocab fails on a corpus with no target side.
+    corpora = {name: {"path_tgt": corpus["path_src"]} | corpus for name, corpus in config["data"].items()}
+    YAML().dump(config | {"data": corpora}, folder / "vocab.yaml")
+    run([program, "build_vocab", "-config", "vocab.yaml", "-n_sample", "-1"], folder)
+    output, peak = run([program, "train", "-config", "train.yaml"], folder, ALLOCATOR)
+    reports = re.findall(r"bsz: *\d+/ *(\d+)/ *\d+; *\d+/ *(\d+) tok/s", output)[1:]
+    sizes, seconds = [int(size) for size, _ in reports], [int(size) / int(speed) for size, speed in reports]
+    return Result(sum(sizes) / sum(seconds), peak, sum(sizes) / len(sizes))

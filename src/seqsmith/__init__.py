@@ -1,0 +1,22 @@
+"""Raw text in, a trained Transformer out."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from seqsmith.errors import UserError
+
+if TYPE_CHECKING:
+    from seqsmith.trained import TrainedModel, load
+    from seqsmith.training.start import train
+
+__all__ = ["TrainedModel", "UserError", "load", "train"]
+__version__ = "0.1.0"
+
+# Imported on first use, because PyTorch takes a second to load and most commands never need it.
+_HOMES = {"TrainedModel": "trained", "load": "trained", "train": "training.start"}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'seqsmith' has no attribute {name!r}")
+    return getattr(import_module(f"seqsmith.{_HOMES[name]}"), name)

@@ -1,0 +1,3 @@
+from seqsmith.cli.main import main
+
+main()

@@ -1,0 +1,110 @@
+"""The checkpoint format: a sealed folder of safetensors, JSON and YAML, with no pickle.
+
+model.safetensors      the weights to use: the moving average, if the run keeps one
+training.safetensors   only for going on: the optimizer's state, and the raw weights behind an average
+checkpoint.json        the format version, and where training stood
+config.yaml            the run's settings
+vocab.model            or whichever file the vocabulary is
+SHA256SUMS
+"""
+
+import json
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import load_file, save_file
+from torch import Tensor
+
+from seqsmith.console import log
+from seqsmith.errors import UserError
+from seqsmith.files import Damaged, sealed_folder, verify
+from seqsmith.model.transformer import Transformer
+from seqsmith.settings.checks import check_shape
+from seqsmith.settings.reading import build, read_yaml, to_yaml
+from seqsmith.settings.schema import Settings
+from seqsmith.vocab import Vocabulary, load_vocabulary
+
+FORMAT_VERSION = 1
+MODEL, TRAINING, MANIFEST, CONFIG = (
+    "model.safetensors",
+    "training.safetensors",
+    "checkpoint.json",
+    "config.yaml",
+)
+
+Tensors = dict[str, Tensor]
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    path: Path
+    settings: Settings
+    vocab: Vocabulary
+    state: dict[str, Any]
+
+    @classmethod
+    def open(cls, path: Path, for_training: bool = False) -> Self:
+        """Checks the files that will be read. To use a model, the training state may have been deleted."""
+        checked = verify(path, skip=() if for_training else (TRAINING,))
+        if not checked.keys() >= {MODEL, MANIFEST, CONFIG}:
+            raise Damaged(f"{path} is damaged: its checksums do not cover a whole checkpoint")
+        manifest = json.loads((path / MANIFEST).read_bytes())
+        if manifest["format_version"] > FORMAT_VERSION:
+            raise UserError(f"{path} has format version {manifest['format_version']}: upgrade seqsmith to open it")
+        return cls(path, build(read_yaml(path / CONFIG)), load_vocabulary(path), manifest["state"])
+
+    def write(self, weights: Tensors, training: Tensors) -> None:
+        with sealed_folder(self.path) as folder:
+            manifest = {"format_version": FORMAT_VERSION, "state": self.state}
+            (folder / MANIFEST).write_text(json.dumps(manifest, indent=1))
+            (folder / CONFIG).write_bytes(to_yaml(self.settings).encode())
+            (folder / self.vocab.filename).write_bytes(self.vocab.data)
+            for name, tensors in ((MODEL, weights), (TRAINING, training)):
+                try:
+                    save_file(tensors, folder / name)
+                except SafetensorError as error:
+                    raise OSError(str(error)) from error
+
+    def tensors(self, name: str) -> Tensors:
+        return load_file(self.path / name)
+
+    def model(self, device: torch.device) -> Transformer:
+        check_shape(self.settings.model)
+        with torch.device("meta"):
+            model = Transformer(self.settings.model, self.vocab.size)
+        try:
+            model.load_state_dict(self.tensors(MODEL), assign=True)
+        except RuntimeError as error:
+            raise UserError(f"{self.path / MODEL} does not fit the settings beside it. {error}") from None
+        return model.to(device)
+
+
+def saved_steps(checkpoints: Path) -> dict[int, Path]:
+    """The step-N folders of a run, newest first."""
+    matches = (re.fullmatch(r"step-(\d+)", path.name) for path in checkpoints.glob("step-*"))
+    return {step: checkpoints / f"step-{step}" for step in sorted((int(m[1]) for m in matches if m), reverse=True)}
+
+
+def first_intact(paths: list[Path], for_training: bool = False) -> Checkpoint:
+    for path in paths[:-1]:
+        try:
+            return Checkpoint.open(path, for_training)
+        except Damaged as damage:
+            log.warning(f"{damage}. Falling back to an earlier checkpoint.")
+    return Checkpoint.open(paths[-1], for_training)
+
+
+def find_checkpoint(model: Path) -> Checkpoint:
+    """A checkpoint, or the best one of a run."""
+    if (model / MANIFEST).exists():
+        return Checkpoint.open(model)
+    saved, best = list(saved_steps(model / "checkpoints").values()), model / "checkpoints" / "best"
+    if not saved:
+        problem = "holds no checkpoint" if model.exists() else "does not exist"
+        raise UserError(f"{model} {problem}. A model is a run folder, or a folder under its checkpoints/.")
+    others = [path for path in saved if path.resolve() != best.resolve()]
+    return first_intact([best, *others] if best.exists() else others)

@@ -1,0 +1,64 @@
+"""Flags that several commands share. Those that are settings are derived from the settings' declarations."""
+
+import inspect
+from collections.abc import Callable
+from pathlib import Path
+from typing import Annotated, Any, Literal, get_args, get_origin
+
+from cyclopts import Group, Parameter
+
+from seqsmith.settings.reading import FIELDS, SECTIONS, Flat, flag
+
+Command = Callable[..., None]
+
+Model = Annotated[Path, Parameter(help="A run folder, for its best checkpoint, or a checkpoint.")]
+Vocab = Annotated[Path, Parameter(help="A vocabulary file, or any model.")]
+Config = Annotated[Path | None, Parameter(help="A YAML file of settings. Flags override it.")]
+Input = Annotated[Path | None, Parameter(help="Read this file, which may be compressed, and not stdin.")]
+Test = Annotated[list[Path], Parameter(help="A source and a target file, or one two-column TSV.")]
+Json = Annotated[bool, Parameter(negative=False, help="Print JSON.")]
+
+_GROUPS = {name: Group(name.capitalize() or "Settings", sort_key=order) for order, name in enumerate(["", *SECTIONS])}
+
+
+def _plain(annotation: Any) -> Any:
+    """The type that the parser needs. Checking the value is left to the settings, as for YAML and Python."""
+    origin, arguments = get_origin(annotation), get_args(annotation)
+    if origin in (list, tuple):
+        return origin[tuple(map(_plain, arguments))]
+    return annotation if origin in (None, Literal) else _plain(arguments[0])
+
+
+def with_settings(*names: str, within: str = "") -> Callable[[Command], Command]:
+    """Give a command a flag for each setting, which loses the prefix `within`.
+
+    The command's `settings` argument gets only those that were typed, so that they override a file or a
+    model and defaults do not.
+    """
+
+    def decorate(command: Command) -> Command:
+        def wrapper(*arguments: Any, **keywords: Any) -> None:
+            typed: Flat = {name: keywords.pop(key) for key, name in keys.items() if key in keywords}
+            command(*arguments, settings=typed, **keywords)
+
+        keys = {name.replace(".", "__"): name for name in names}
+        parameters = [item for item in inspect.signature(command).parameters.values() if item.name != "settings"]
+        for key, name in keys.items():
+            field, inherited = FIELDS[name], bool(within) and name.startswith(within)
+            shown = not inherited and field.default not in (None, [])
+            option = Parameter(
+                name=flag(name.removeprefix(within)),
+                help=field.description,
+                group=_GROUPS[name.rpartition(".")[0]],
+                show_default=shown and str(field.default),
+            )
+            annotation = Annotated[_plain(field.annotation) | None, option]  # type: ignore[valid-type]
+            parameters.append(
+                inspect.Parameter(key, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation)
+            )
+        wrapper.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+        wrapper.__annotations__ = {item.name: item.annotation for item in parameters}
+        wrapper.__name__, wrapper.__doc__ = command.__name__, command.__doc__
+        return wrapper
+
+    return decorate

@@ -1,0 +1,78 @@
+"""train, inspect and demo."""
+
+import json as json_module
+import tempfile
+from pathlib import Path
+from typing import Annotated
+
+from cyclopts import Parameter
+
+import seqsmith
+from seqsmith.cli.options import Config, Json, with_settings
+from seqsmith.cli.streaming import write_lines
+from seqsmith.console import log, printable
+from seqsmith.data.audit import summary
+from seqsmith.data.dataset import Preparation
+from seqsmith.demo import generate_pairs
+from seqsmith.files import os_errors, write_atomic
+from seqsmith.settings.checks import check_request
+from seqsmith.settings.reading import FIELDS, Flat, read_settings
+
+_FLAGS = [name for name in FIELDS if name != "corpora"]  # a list of corpora needs YAML
+
+
+@with_settings(*_FLAGS)
+def train(config: Config = None, /, *, settings: Flat) -> None:
+    """Train a model from raw text, or resume a run.
+
+    Settings that are left out follow from the corpus and the device.
+
+        seqsmith train --task translation --train train.en train.de --valid val.en val.de --out RUN
+    """
+    seqsmith.train(config, **settings)
+
+
+@with_settings(*_FLAGS)
+def inspect(config: Config = None, /, *, json: Json = False, settings: Flat) -> None:
+    """Audit the data of a training command, without training.
+
+    It takes the same flags and file as train.
+    """
+    request = read_settings(config, settings)
+    check_request(request)
+    preparation = Preparation(request)
+    with tempfile.TemporaryDirectory() as scratch:
+        audit = preparation.dataset(preparation.vocabulary(), request.cache or Path(scratch)).audit
+    report = [*summary(audit), *(f"warning: {warning}" for warning in audit["warnings"])]
+    write_lines([json_module.dumps(audit)] if json else map(printable, report))
+
+
+def demo(*, out: Annotated[Path, Parameter(help="The run folder.")] = Path("runs/demo")) -> None:
+    """Train and try a small translation model on generated text, with no network."""
+    pairs, folder = generate_pairs(8400), out / "generated"
+    parts = {"train": pairs[400:], "valid": pairs[200:400], "test": pairs[:200]}
+    with os_errors("write", folder):
+        folder.mkdir(parents=True, exist_ok=True)
+    for name, part in parts.items():
+        write_atomic(folder / f"{name}.tsv", "".join(f"{english}\t{german}\n" for english, german in part))
+    log.info(f"The demo's English-German corpus is generated from a small grammar, not real text. It is in {folder}.")
+
+    model = seqsmith.load(
+        seqsmith.train(train=folder / "train.tsv", valid=folder / "valid.tsv", out=out, preset="tiny", steps=500)
+    )
+    english, german = zip(*parts["test"], strict=True)
+    scores = model.evaluate(english, german)
+    write_lines(["", "Generated sentences that the model has never seen:"])
+    for source, output, reference in zip(english, model.translate(english[:5]), german, strict=False):
+        write_lines(["", f"  English    {source}", f"  seqsmith   {output}", f"  reference  {reference}"])
+    write_lines(
+        [
+            "",
+            f"BLEU {scores['bleu']:.1f} on {len(english)} unseen sentences ({scores['bleu_signature']})",
+            "",
+            "With your own data, a sentence per line:",
+            "",
+            "  seqsmith train --task translation --train train.en train.de --out runs/mine",
+            "  seqsmith translate runs/mine < input.en",
+        ]
+    )

@@ -1,0 +1,1 @@
+"""The token store, and which examples make each update."""

@@ -1,0 +1,109 @@
+"""Writes that happen whole or not at all, and checksums that notice later damage."""
+
+import hashlib
+import os
+import shutil
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from seqsmith.errors import UserError
+
+CHECKSUMS = "SHA256SUMS"
+
+
+class Damaged(UserError):
+    """A sealed folder no longer holds what was written."""
+
+
+@contextmanager
+def os_errors(verb: str, path: Path | str) -> Iterator[None]:
+    """Turn a missing file, a full disk and the like into a message with the path and the reason."""
+    try:
+        yield
+    except OSError as error:
+        raise UserError(f"cannot {verb} {path}: {error.strerror or error}") from error
+
+
+def sha256(path: Path) -> str:
+    with os_errors("read", path), path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def _partial(path: Path) -> Path:
+    return path.with_name(f".{path.name}.partial")
+
+
+def write_atomic(path: Path, content: bytes | str) -> None:
+    partial = _partial(path)
+    with os_errors("write", path):
+        try:
+            partial.write_bytes(content.encode() if isinstance(content, str) else content)
+            sync(partial)
+            partial.replace(path)
+        finally:
+            partial.unlink(missing_ok=True)
+
+
+def link_atomic(path: Path, target: str) -> None:
+    partial = _partial(path)
+    with os_errors("write", path):
+        if path.is_dir() and not path.is_symlink():  # a copy that followed links leaves a folder here
+            remove_folder(path)
+        partial.unlink(missing_ok=True)
+        partial.symlink_to(target, target_is_directory=True)
+        partial.replace(path)
+
+
+def remove_folder(path: Path) -> None:
+    """Rename first, so that a half-deleted folder never bears its name."""
+    doomed = path.with_name(f".{path.name}.removed")
+    shutil.rmtree(doomed, ignore_errors=True)
+    path.rename(doomed)
+    shutil.rmtree(doomed, ignore_errors=True)
+
+
+@contextmanager
+def sealed_folder(path: Path) -> Iterator[Path]:
+    """Yields a folder to fill. It gets checksums and its real name only once all of it is on disk."""
+    partial = _partial(path)
+    shutil.rmtree(partial, ignore_errors=True)
+    try:
+        with os_errors("write", path):
+            partial.mkdir(parents=True)
+            yield partial
+            files = sorted(partial.iterdir())
+            (partial / CHECKSUMS).write_text("".join(f"{sha256(file)}  {file.name}\n" for file in files))
+            for written in (*files, partial / CHECKSUMS, partial):
+                sync(written)
+            if path.exists():
+                remove_folder(path)
+            partial.rename(path)
+            sync(path.parent)
+    finally:
+        shutil.rmtree(partial, ignore_errors=True)
+
+
+def verify(folder: Path, skip: Collection[str] = ()) -> dict[str, str]:
+    """Check a sealed folder, less the files in `skip`, and return its checksums by file name."""
+    try:
+        lines = (folder / CHECKSUMS).read_text(encoding="ascii").splitlines()
+        recorded = {name: digest for digest, name in (line.split("  ") for line in lines)}
+    except (FileNotFoundError, ValueError):
+        recorded = {}
+    if not recorded:
+        raise Damaged(f"{folder} is damaged: {CHECKSUMS} is missing or unreadable")
+    present = {file.name for file in folder.iterdir() if file.is_file()}
+    for name, digest in recorded.items():
+        if name not in skip and (name not in present or sha256(folder / name) != digest):
+            problem = "does not match its checksum" if name in present else "is missing"
+            raise Damaged(f"{folder} is damaged: {name} {problem}")
+    return recorded

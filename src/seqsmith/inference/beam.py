@@ -1,0 +1,92 @@
+"""Batched beam search. A finished hypothesis leaves the beam, which narrows by one, as in Marian."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from seqsmith.inference.decoder import IncrementalDecoder
+from seqsmith.model.attention import coarse
+
+_BLOCK = 64
+
+
+class Hypothesis(NamedTuple):
+    tokens: list[int]  # without EOS
+    log_probability: float  # with EOS
+    score: float  # what it is ranked by
+    cut: bool  # it was ended at the length limit
+
+
+def top_k(scores: Tensor, k: int) -> tuple[Tensor, Tensor]:
+    """`topk` of long rows, several times faster: the winners lie in the k blocks with the highest maxima."""
+    blocks = scores.shape[1] // _BLOCK
+    if blocks <= 2 * k:
+        return scores.topk(min(k, scores.shape[1]))
+    # A block is every `blocks`-th column, so that the maxima are taken over whole vectors.
+    best = scores[:, : blocks * _BLOCK].unflatten(1, (_BLOCK, blocks)).amax(1).topk(k).indices
+    columns = (best[:, :, None] + blocks * torch.arange(_BLOCK, device=scores.device)).flatten(1)
+    remainder = torch.arange(blocks * _BLOCK, scores.shape[1], device=scores.device)
+    columns = torch.cat([columns, remainder.expand(len(scores), -1)], dim=1)
+    values, places = scores.gather(1, columns).topk(k)
+    return values, columns.gather(1, places)
+
+
+def beam_search(
+    decoder: IncrementalDecoder,
+    limits: Sequence[int],
+    bos: int,
+    eos: int,
+    banned: Tensor,
+    beam: int,
+    length_penalty: float,
+) -> list[list[Hypothesis]]:
+    """Up to `beam` hypotheses for each sentence, best first: none empty, none over its limit of tokens."""
+    device = banned.device
+    finished: list[list[Hypothesis]] = [[] for _ in limits]
+    # Each of these has a row for each sentence that is still in the batch.
+    sentence, limit = torch.arange(len(limits), device=device), torch.tensor(limits, device=device)
+    open_places = torch.full((len(limits), 1), beam, device=device)
+    scores = torch.zeros(len(limits), 1, device=device)
+    history = torch.full((len(limits), 1), bos, device=device)  # a row for each hypothesis
+
+    for length in range(max(limits) + 1):
+        following = decoder.advance(history[:, -1]).index_fill_(1, banned, -torch.inf)
+        count, width = scores.shape
+        if length == 0:
+            following[:, eos] = -torch.inf
+        if len(forced := (limit == length).repeat_interleave(width).nonzero()[:, 0]):
+            ending = following[forced, eos]
+            following.index_fill_(0, forced, -torch.inf)[forced, eos] = ending
+
+        gains, tokens = top_k(following, beam)
+        candidates = (scores.view(-1, 1) + gains).view(count, -1)
+        scores, places = candidates.topk(min(beam, candidates.shape[1]))
+        tokens = tokens.view(count, -1).gather(1, places)
+        parents = places // gains.shape[1] + width * torch.arange(count, device=device)[:, None]
+
+        scores.masked_fill_(torch.arange(scores.shape[1], device=device) >= open_places, -torch.inf)
+        ended = (tokens == eos) & scores.isfinite()
+        owners = sentence[ended.nonzero()[:, 0]].tolist()
+        for owner, text, total in zip(
+            owners, history[parents[ended], 1:].tolist(), scores[ended].tolist(), strict=True
+        ):
+            score = total / (length + 1) ** length_penalty
+            finished[owner].append(Hypothesis(text, total, score, cut=length == limits[owner]))
+        open_places -= ended.sum(1, keepdim=True)
+        scores.masked_fill_(ended, -torch.inf)
+
+        going = scores.isfinite().any(1)
+        if not (remaining := int(going.sum())):
+            break
+        # Finished sentences leave in groups, because each new number of rows costs the CPU new kernels.
+        kept = None
+        if coarse(remaining) < count:
+            kept = going.argsort(descending=True, stable=True)[: coarse(remaining)]
+            sentence, limit, open_places = sentence[kept], limit[kept], open_places[kept]
+            scores, tokens, parents = scores[kept], tokens[kept], parents[kept]
+        if beam > 1 or kept is not None:
+            decoder.select(parents.flatten(), kept)
+        history = torch.cat([history[parents.flatten()], tokens.view(-1, 1)], dim=1)
+    return [sorted(found, key=lambda hypothesis: -hypothesis.score) for found in finished]

@@ -1,0 +1,33 @@
+"""The probability that a model gives to known labels."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from seqsmith.data.example import Example
+from seqsmith.inference.batching import in_batches
+from seqsmith.model.packed import Batch
+from seqsmith.model.transformer import Transformer
+
+_BATCH_TOKENS = 4096
+
+
+class Scored(NamedTuple):
+    log_probability: float  # in nats, summed over the labels
+    labels: int
+    correct: int  # labels that were the model's first choice
+
+
+@torch.inference_mode()
+def score_examples(model: Transformer, examples: Sequence[Example]) -> list[Scored]:
+    def work(batch: list[Example]) -> list[Scored]:
+        values, correct = model.log_probabilities(Batch.of(batch, model.device))
+        counts = np.array([len(example.labels) for example in batch])
+        starts = counts.cumsum() - counts
+        sums = np.add.reduceat(values.cpu().numpy(), starts, dtype=np.float64)
+        hits = np.add.reduceat(correct.cpu().numpy(), starts, dtype=np.int64)
+        return list(map(Scored, sums.tolist(), counts.tolist(), hits.tolist()))
+
+    return in_batches(work, examples, [max(map(len, example)) for example in examples], _BATCH_TOKENS)

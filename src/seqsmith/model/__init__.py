@@ -1,0 +1,1 @@
+"""The Transformer. It knows no task and no file."""

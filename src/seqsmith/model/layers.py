@@ -1,0 +1,76 @@
+"""Linear maps, norms and dropout. Weights stay in fp32, and each layer computes in its input's type."""
+
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+
+class Linear(nn.Linear):
+    def reset_parameters(self) -> None:
+        """The Transformer initialises its weights, and a loaded model needs none."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        bias = None if self.bias is None else self.bias.to(x.dtype)
+        return functional.linear(x, self.weight.to(x.dtype), bias)
+
+
+class LayerNorm(nn.LayerNorm):
+    def forward(self, x: Tensor) -> Tensor:
+        weight, bias = self.weight.to(x.dtype), self.bias.to(x.dtype)
+        return functional.layer_norm(x, self.normalized_shape, weight, bias, self.eps)
+
+
+class RMSNorm(nn.RMSNorm):
+    def forward(self, x: Tensor) -> Tensor:
+        weight = self.weight.to(x.dtype)
+        # PyTorch has no fused CPU kernel, and its composite one takes four times as long.
+        if x.device.type == "cpu" and x.dtype != torch.float16:
+            return _RMSNorm.apply(x, weight, self.eps)
+        return functional.rms_norm(x, self.normalized_shape, weight, self.eps)
+
+
+class _RMSNorm(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, eps: float) -> Tensor:
+        length = torch.linalg.vector_norm(x, dim=-1, keepdim=True).float()
+        scale = length.square_().div_(x.shape[-1]).add_(eps).rsqrt_().to(x.dtype)
+        unit = x * scale
+        ctx.save_for_backward(unit, scale, weight)
+        return unit * weight
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None]:
+        unit, scale, weight = ctx.saved_tensors
+        product = grad * unit
+        grad_weight = product.sum(0)
+        along_unit = product.mul_(weight).sum(-1, keepdim=True).div_(-unit.shape[-1])
+        grad_x = torch.mul(grad, weight, out=product).add_(unit * along_unit).mul_(scale)
+        return grad_x, grad_weight, None
+
+
+_MASK_OFFSETS = 1 << 22
+
+
+@lru_cache(maxsize=8)
+def _mask_stream(rate: float, dtype: torch.dtype, size: int) -> Tensor:
+    keep = np.random.default_rng(0).random(size, dtype=np.float32) >= rate
+    return torch.from_numpy(keep).to(dtype).div_(1 - rate)
+
+
+def dropout(x: Tensor, rate: float) -> Tensor:
+    """Drop each element with probability `rate`, by PyTorch's random state.
+
+    Drawing masks is slow on a CPU, where it runs on one thread. There a mask is a window at a random
+    offset into one long stream of independent draws, which costs neither time nor memory.
+    """
+    if rate == 0:
+        return x
+    if x.device.type != "cpu":
+        return functional.dropout(x, rate)
+    stream = _mask_stream(rate, x.dtype, _MASK_OFFSETS + max(_MASK_OFFSETS, 1 << x.numel().bit_length()))
+    offset = int(torch.randint(_MASK_OFFSETS, ()))
+    return x * stream[offset : offset + x.numel()].view(x.shape)

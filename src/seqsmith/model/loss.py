@@ -1,0 +1,65 @@
+"""The output layer's losses, in chunks of rows, so that the logits are never whole in memory."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+CHUNK_ROWS = 1024
+
+
+def cross_entropy(hidden: Tensor, weight: Tensor, bias: Tensor | None, labels: Tensor, smoothing: float) -> Tensor:
+    """The summed, label-smoothed cross-entropy. Rows of `hidden` past the last label are filler."""
+    return _CrossEntropy.apply(hidden, weight, bias, labels, smoothing)
+
+
+class _CrossEntropy(torch.autograd.Function):
+    """Forms each chunk's gradients while its logits are at hand, instead of keeping or recomputing them."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, labels: Tensor, smoothing: float
+    ) -> Tensor:
+        grad_hidden, grad_weight = torch.empty_like(hidden), torch.zeros_like(weight)
+        grad_bias = None if bias is None else torch.zeros_like(bias)
+        total = weight.new_zeros(())
+        weight, bias = weight.to(hidden.dtype), None if bias is None else bias.to(hidden.dtype)
+        # Small probabilities underflow in fp16; bf16 has the range for them.
+        wide = torch.float32 if hidden.dtype == torch.float16 else hidden.dtype
+        for start in range(0, len(hidden), CHUNK_ROWS):
+            chunk = slice(start, start + CHUNK_ROWS)
+            rows, real = hidden[chunk], len(labels[chunk])
+            # Indexing, because gather and scatter copy a whole bf16 tensor to fp32 on a CPU.
+            wanted = torch.arange(real, device=labels.device), labels[chunk]
+            logits = functional.linear(rows, weight, bias)
+            grad = logits.softmax(-1, dtype=wide)
+            likelihood = grad[wanted].to(total.dtype)
+            total -= likelihood.clamp(min=torch.finfo(wide).tiny).log().sum()
+            if smoothing:
+                margin = logits[wanted] - logits[:real].sum(-1) / len(weight)
+                total += smoothing * margin.sum(dtype=total.dtype)
+                grad -= smoothing / len(weight)
+            grad[wanted] = (likelihood - (1 - smoothing) - smoothing / len(weight)).to(wide)
+            grad[real:] = 0
+            grad = grad.to(hidden.dtype)
+            torch.mm(grad, weight, out=grad_hidden[chunk])
+            grad_weight += (grad.T @ rows).to(grad_weight.dtype)
+            if grad_bias is not None:
+                grad_bias += grad.sum(0)
+        ctx.save_for_backward(grad_hidden, grad_weight, grad_bias)
+        return total
+
+    @staticmethod
+    def backward(ctx: Any, scale: Tensor) -> tuple[Tensor | None, ...]:
+        return *(None if grad is None else grad * scale for grad in ctx.saved_tensors), None, None
+
+
+def log_probabilities(hidden: Tensor, weight: Tensor, bias: Tensor | None, labels: Tensor) -> tuple[Tensor, Tensor]:
+    """The fp32 log-probability of each label, and whether it is the likeliest token."""
+    values, correct = [], []
+    for rows, wanted in zip(hidden.split(CHUNK_ROWS), labels.split(CHUNK_ROWS), strict=False):
+        table = functional.linear(rows, weight, bias)[: len(wanted)].log_softmax(-1, dtype=torch.float32)
+        values.append(table.gather(1, wanted[:, None])[:, 0])
+        correct.append(table.argmax(-1) == wanted)
+    return torch.cat(values), torch.cat(correct)

@@ -1,0 +1,31 @@
+"""Sinusoidal and rotary positions. Both are computed, so neither limits a sequence's length."""
+
+import torch
+from torch import Tensor
+
+Rotation = tuple[Tensor, Tensor]
+
+
+def _angles(positions: Tensor, half: int, divisor: int) -> Tensor:
+    exponents = torch.arange(half, device=positions.device) / divisor
+    return positions[:, None] * 10_000.0**-exponents
+
+
+def sinusoids(positions: Tensor, width: int, marian: bool) -> Tensor:
+    """[rows, width]: all sines, then all cosines. Marian spaces its frequencies a little wider."""
+    half = width // 2
+    angles = _angles(positions, half, max(1, half - marian))
+    return torch.cat([angles.sin(), angles.cos()], dim=-1)
+
+
+def rotation(positions: Tensor, head_size: int, dtype: torch.dtype) -> Rotation:
+    """What `rotate` needs for these rows. Feature i pairs with i + half, as in Llama and Gemma."""
+    angles = _angles(positions, head_size // 2, head_size // 2)[:, None]
+    cos, sin = angles.cos().to(dtype), angles.sin().to(dtype)
+    return torch.cat([cos, cos], dim=-1), torch.cat([-sin, sin], dim=-1)
+
+
+def rotate(x: Tensor, by: Rotation) -> Tensor:
+    """x is [rows, heads, head size]."""
+    cos, sin = by
+    return torch.addcmul(x * cos, x.roll(x.shape[-1] // 2, -1), sin)

@@ -1,0 +1,1 @@
+"""One file for each objective: how examples become batches, and what is measured."""

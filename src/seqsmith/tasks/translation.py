@@ -1,0 +1,43 @@
+"""Translation: the target is predicted from the source, and output is scored by sacreBLEU."""
+
+import re
+from collections.abc import Collection, Sequence
+from typing import Any
+
+import numpy as np
+
+from seqsmith.data.example import Example, Ids
+from seqsmith.vocab import Vocabulary
+
+_HAN = re.compile("[\u3400-\u9fff]")
+_OTHER_UNSPACED = re.compile("[\u3040-\u30ff\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff]")  # kana, Thai to Khmer
+
+
+def example(source: Ids, target: Ids, vocab: Vocabulary) -> Example:
+    both = np.empty(len(source) + len(target) + 3, dtype=np.int64)
+    start = len(source) + 1
+    both[: start - 1], both[start + 1 : -1] = source, target
+    both[start - 1], both[start], both[-1] = vocab.eos, vocab.bos, vocab.eos
+    return Example(both[:start], both[start:-1], both[start + 1 :])
+
+
+def bleu_tokenizer(references: Sequence[str]) -> str:
+    """The default splits at spaces, and would take a whole Chinese sentence for one word."""
+    text = "".join(references)
+    letters = sum(map(str.isalpha, text))
+    if len(_OTHER_UNSPACED.findall(text)) > 0.1 * letters:
+        return "char"
+    return "zh" if len(_HAN.findall(text)) > 0.2 * letters else "13a"
+
+
+def text_scores(outputs: Sequence[str], references: Sequence[str], wanted: Collection[str]) -> dict[str, Any]:
+    """Those of bleu and chrf that are wanted, each with its signature."""
+    from sacrebleu.metrics import BLEU, CHRF
+
+    scores: dict[str, Any] = {}
+    # `force` only silences a warning, repeated at each validation, about references that look tokenised.
+    for name, metric in (("bleu", BLEU(tokenize=bleu_tokenizer(references), force=True)), ("chrf", CHRF())):
+        if name in wanted:
+            scores[name] = metric.corpus_score(outputs, [references]).score
+            scores[f"{name}_signature"] = str(metric.get_signature())
+    return scores

@@ -1,0 +1,103 @@
+"""Sentence pairs from two aligned files or one TSV."""
+
+import re
+from collections.abc import Iterator, Sequence
+from itertools import chain, islice, zip_longest
+from pathlib import Path
+from typing import NamedTuple
+
+from seqsmith.errors import UserError
+from seqsmith.text.lines import MAX_LINE, Overlong, read_lines
+
+_LANGUAGES = (
+    "arabic|chinese|czech|dutch|english|finnish|french|german|hindi|italian|japanese|korean|polish|portuguese"
+    "|russian|spanish|swedish|turkish|ukrainian|ar|cs|de|en|es|fi|fr|hi|it|ja|ko|nl|pl|pt|ru|sv|tr|uk|zh"
+    "|ara|ces|deu|eng|fra|ita|jpn|kor|nld|por|rus|spa|zho"
+)
+_COLUMN_NAME = re.compile(
+    rf"(source|target|src|tgt|trg|input|output|text|translation|reference|{_LANGUAGES})"
+    r"([ _-](text|sentence|[a-z]{2}))?",
+    re.IGNORECASE,
+)
+
+
+class Pair(NamedTuple):
+    line: int
+    source: str
+    target: str
+    fault: str | None = None  # why it cannot be trained on: empty, too_long, columns or header
+
+
+def names(files: Sequence[Path]) -> str:
+    return " and ".join(map(str, files))
+
+
+def read_pairs(files: Sequence[Path], encoding: str) -> Iterator[Pair]:
+    """One Pair for each line, usable or not, without the white space around each side."""
+    if len(files) not in (1, 2) or (len(files) == 2 and all(".tsv" in f.name.lower() for f in files)):
+        raise UserError(
+            "translation takes a source and a target file, or one two-column TSV, and was given: "
+            f"{', '.join(map(str, files))}. Several corpora go under `corpora` in a YAML file."
+        )
+    return _from_tsv(files[0], encoding) if len(files) == 1 else _from_two(files, encoding)
+
+
+def _pair(line: int, source: str, target: str) -> Pair:
+    if isinstance(source, Overlong) or isinstance(target, Overlong):
+        return Pair(line, "", "", "too_long")
+    source, target = source.strip(), target.strip()
+    return Pair(line, source, target, None if source and target else "empty")
+
+
+def _from_two(files: Sequence[Path], encoding: str) -> Iterator[Pair]:
+    sides = zip_longest(*(_lines(file, encoding) for file in files))
+    for number, (source, target) in enumerate(sides, 1):
+        if source is None or target is None:
+            count, blank = number - 1, True
+            for left, right in chain([(source, target)], sides):
+                line = right if left is None else left
+                count, blank = count + 1, blank and not (line.strip() or isinstance(line, Overlong))
+            if blank:  # blank lines at the end of one file misalign nothing
+                return
+            counts = (number - 1, count) if source is None else (count, number - 1)
+            raise UserError(
+                f"{files[0]} has {counts[0]} lines and {files[1]} has {counts[1]}. "
+                "The two sides must match line by line."
+            )
+        yield _pair(number, source, target)
+
+
+def _from_tsv(file: Path, encoding: str) -> Iterator[Pair]:
+    """Quotes are text: reading them as CSV does would let one stray quote swallow the lines after it."""
+    for number, line in enumerate(_lines(file, encoding), 1):
+        source, tab, target = line.partition("\t")
+        if isinstance(line, Overlong):
+            yield _pair(number, line, line)
+        elif "\t" in target.rstrip() or (source.strip() and not tab):
+            yield Pair(number, "", "", "columns")
+        elif number == 1 and source != target and all(_COLUMN_NAME.fullmatch(s.strip()) for s in (source, target)):
+            yield Pair(number, "", "", "header")
+        else:
+            yield _pair(number, source, target)
+
+
+def _lines(file: Path, encoding: str) -> Iterator[str]:
+    lines = read_lines(file, encoding)
+    head = list(islice(lines, 2))
+    if len(head) == 1 and head[0].count("\r") > 1:
+        raise UserError(f"{file} ends its lines with CR alone. Only LF ends a line: convert it with `tr '\\r' '\\n'`.")
+    yield from head
+    yield from lines
+
+
+def read_test_pairs(files: Sequence[Path], encoding: str) -> Iterator[Pair]:
+    """Pairs to score. Leaving one out would change the result, so an unreadable line is an error."""
+    problems = {
+        "columns": "expected two columns separated by one tab",
+        "too_long": f"a line may hold at most {MAX_LINE:,} characters",
+    }
+    for pair in read_pairs(files, encoding):
+        if pair.fault in problems:
+            raise UserError(f"{names(files)}, line {pair.line}: {problems[pair.fault]}")
+        if pair.fault != "header":
+            yield pair

@@ -1,0 +1,60 @@
+"""A fair sample of a corpus of any size, in bounded memory."""
+
+import zlib
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+SAMPLE_CHARACTERS = 20_000_000
+
+
+@dataclass(slots=True)
+class _Entry:
+    rank: int
+    texts: tuple[str, ...]
+    copies: int = 1
+
+
+class Sample:
+    """Keeps the examples whose first text hashes lowest, so neither a seed nor the order of lines matters."""
+
+    def __init__(self, budget: int = SAMPLE_CHARACTERS) -> None:
+        self.examples = self.characters = 0  # of the whole corpus
+        self._budget, self._held, self._limit = budget, 0, 1 << 32
+        self._entries: dict[str, _Entry] = {}
+
+    def add(self, *texts: str) -> None:
+        size = sum(map(len, texts))
+        self.examples += 1
+        self.characters += size
+        # CRC is linear, so lines that differ by one word would otherwise get related ranks.
+        rank = zlib.crc32(texts[0].encode()) * 0x9E3779B1 & 0xFFFFFFFF
+        if rank >= self._limit:
+            return
+        if entry := self._entries.get(texts[0]):
+            entry.copies += 1
+            return
+        self._entries[texts[0]] = _Entry(rank, texts)
+        self._held += size
+        if self._held > 1.25 * self._budget:
+            self._ranked()
+
+    def _ranked(self) -> list[_Entry]:
+        entries = sorted(self._entries.values(), key=lambda entry: (entry.rank, entry.texts))
+        while self._held > self._budget and len(entries) > 1:
+            dropped = entries.pop()
+            del self._entries[dropped.texts[0]]
+            self._held -= sum(map(len, dropped.texts))
+            self._limit = dropped.rank
+        return entries
+
+    def hold_out(self, count: int) -> set[str]:
+        """First texts of at most `count` examples. All copies of one are held out together, so none leaks."""
+        chosen = set()
+        for entry in self._ranked():
+            if entry.copies <= count:
+                chosen.add(entry.texts[0])
+                count -= entry.copies
+        return chosen
+
+    def __iter__(self) -> Iterator[tuple[str, ...]]:
+        return (entry.texts for entry in self._ranked())

@@ -1,0 +1,59 @@
+"""Where sentences end, in scripts with spaces and without. No character is lost: the pieces join to the text."""
+
+import re
+
+_CLOSERS = "\"'”’»«)\\]）】」』》〉"
+_OPENERS = "\"'“‘„«»(\\[¿¡"
+_HAN = "\u3400-\u4dbf\u4e00-\u9fff\uf900-\ufaff\U00020000-\U0003134f"
+_UNSPACED = re.compile(f"[{_HAN}\u3000-\u30ff\uff00-\uffef]")
+# A run of marks ends one sentence at most, so there is no cut inside `……` or `？！`.
+_END = re.compile(f"(?P<marks>[。！？!?.…।؟።]+)(?P<closers>[{_CLOSERS}]*)(?P<space>\\s*)")
+_NEXT = re.compile(f"[{_OPENERS}]*\\s?(.)", re.DOTALL)
+_LAST_WORD = re.compile(r"[\w.]*$")
+_ABBREVIATIONS = frozenset(
+    "approx art bspw bzw ca capt cf co col corp dept dr etc evtl fig fr ft gen ggf gov hr inc inkl jr lt ltd "
+    "mio mlle mme mr mrd mrs ms mt no nr pp prof rep rev sen sgt sog sr sra st str usw vgl vol vs "
+    "jan feb apr aug sept oct okt nov dec dez".split()
+)
+
+
+def is_unspaced(character: str) -> bool:
+    """Whether this is Chinese or Japanese writing, which puts no space between sentences."""
+    return _UNSPACED.fullmatch(character) is not None
+
+
+def _ends_sentence(text: str, end: re.Match[str], uncased: bool) -> bool:
+    following = _NEXT.match(text, end.end())
+    if following is None or following[1] in ",;:，、；：":
+        return False
+    marks, before, after = end["marks"], text[max(0, end.start() - 24) : end.start()], following[1]
+    if any(mark in marks for mark in "。！？"):
+        return True
+    if not end["space"]:  # not `3.14` or `example.com`, but Chinese written with ASCII marks
+        return marks[-1] not in "…" and ".." not in marks and is_unspaced(after) and not before[-1:].isdigit()
+    if after.islower() and not uncased:
+        return False
+    if marks != "." or end["closers"]:
+        return True
+    word = _LAST_WORD.search(before)[0]  # type: ignore[index]
+    initial = len(word.rpartition(".")[2]) == 1 and word[-1].isalpha() and word[-1].lower() != word[-1].upper()
+    ordinal = word.isdigit() and len(word) <= 2  # German dates, numbered lists
+    return not (initial or ordinal or word.lower() in _ABBREVIATIONS)
+
+
+def split_sentences(text: str) -> list[str]:
+    """Each piece keeps its closing quotes and the white space after it. In doubt there is no cut."""
+    uncased = text.islower()
+    cuts = [0, *(end.end() for end in _END.finditer(text) if _ends_sentence(text, end, uncased))]
+    return [text[start:stop] for start, stop in zip(cuts, [*cuts[1:], len(text)], strict=True) if stop > start]
+
+
+def halve(text: str) -> tuple[str, str]:
+    """Cut near the middle: after a clause if one ends there, or else between words, or else anywhere."""
+    middle, reach = len(text) // 2, len(text) // 4
+    for boundary in (r"[,;:.!?]\s+|[，；：、]", r"(?<!@@)\s+"):
+        cuts = [match.end() for match in re.compile(boundary).finditer(text, middle - reach, middle + reach)]
+        if cuts:
+            middle = min(cuts, key=lambda cut: abs(cut - len(text) // 2))
+            break
+    return text[:middle], text[middle:]

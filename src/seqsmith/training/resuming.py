@@ -1,0 +1,53 @@
+"""Whether a command is the same run again, and with which settings it goes on."""
+
+from seqsmith.checkpoint import Checkpoint
+from seqsmith.errors import UserError
+from seqsmith.settings.reading import build, everything, flag, given
+from seqsmith.settings.schema import Settings
+from seqsmith.vocab import load_vocabulary
+
+# These say how long, where and how visibly a run goes on, and not what it is.
+_MAY_CHANGE = frozenset(
+    {"out", "cache", "steps", "device", "precision", "micro_batch_tokens", "keep_checkpoints"}
+    | {"log_every", "valid_every", "save_every", "validation.patience", "validation.script"}
+)
+# These are compared by what the files hold, so files may move.
+_DATA = frozenset({"train", "corpora", "valid", "encoding"})
+
+
+def refusal(checkpoint: Checkpoint, differences: list[str]) -> UserError:
+    return UserError(
+        f"{checkpoint.path.parent.parent} holds another run: {'; '.join(differences)}. "
+        "Nothing was changed. Give another --out, or repeat that run's settings to resume it."
+    )
+
+
+def resumed_settings(request: Settings, checkpoint: Checkpoint) -> Settings:
+    """What was chosen for the run stays as it was chosen, whatever the defaults have become."""
+    stored, wanted = everything(checkpoint.settings), given(request)
+    free = _MAY_CHANGE | _DATA | {"vocab.path"}
+    differences = [
+        f"its {flag(name)} is {stored.get(name, 'not set')}, not {value}"
+        for name, value in wanted.items()
+        if name not in free and not name.startswith("decoding.") and value != stored.get(name)
+    ]
+    if request.train or request.corpora:  # a whole command, as opposed to --out alone
+        fallback = everything(Settings())
+        differences += [
+            f"it was started with {flag(name)} {stored[name]}, which this command leaves out"
+            for name in checkpoint.state["requested"]
+            if name not in wanted.keys() | _MAY_CHANGE | _DATA and stored[name] != fallback.get(name)
+        ]
+        stored = {name: value for name, value in stored.items() if name not in _DATA}
+        if request.valid and "validation.held_out" in stored:
+            differences.append("it validates on held-out pairs, not on --valid")
+    path = request.vocab.path
+    if path and ("vocab.path" not in stored or (path.exists() and load_vocabulary(path).data != checkpoint.vocab.data)):
+        differences.append(f"its vocabulary is not {path}")
+    if differences:
+        raise refusal(checkpoint, differences)
+
+    settings, step = build(stored | wanted), checkpoint.state["step"]
+    if settings.steps < step:
+        raise UserError(f"{request.out} has already made {step} updates, more than --steps {settings.steps}")
+    return settings

@@ -1,0 +1,27 @@
+"""All that a run carries from one update to the next, apart from tensors. Checkpoints hold it as JSON."""
+
+from dataclasses import dataclass
+
+
+@dataclass
+class TrainingState:
+    fingerprint: dict[str, str]  # of the data that `cursor` points into
+    requested: list[str]  # the settings that the user gave, as opposed to those chosen for them
+    cursor: list[int]
+    step: int = 0
+    tokens: int = 0
+    seconds: float = 0.0
+
+    loss_scale: float = 1.0
+    healthy_streak: int = 0
+    skipped_streak: int = 0
+    skipped: int = 0
+
+    # Since the last record of the training loss.
+    interval_loss: float = 0.0
+    interval_tokens: int = 0
+
+    validated: int = 0  # the last step that was
+    best_step: int | None = None
+    best_score: list[float] | None = None
+    stalled: int = 0

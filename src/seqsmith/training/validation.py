@@ -1,0 +1,67 @@
+"""Scores the model on the validation set, and keeps track of the best."""
+
+import math
+import shlex
+import subprocess
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from seqsmith.data.parallel import Texts
+from seqsmith.errors import UserError
+from seqsmith.files import write_atomic
+from seqsmith.inference.translator import translate
+from seqsmith.trained import TrainedModel
+from seqsmith.training.state import TrainingState
+
+_LOWER_IS_BETTER = ("loss", "perplexity")
+
+
+def validate(model: TrainedModel, valid: Sequence[Texts], output: Path) -> dict[str, Any]:
+    """If a metric needs translations, they are left in `output`, a line for each pair."""
+    settings = model.settings.validation
+    sources, references = zip(*valid, strict=True)
+    scores: dict[str, Any] = model.likelihood(sources, references)
+    if not math.isfinite(scores["loss"]):
+        raise UserError("the validation loss is not finite: training has diverged. Try a lower --optimizer.lr.")
+    if set(settings.metrics).difference(_LOWER_IS_BETTER):
+        decoding = model.decoding(beam=settings.beam)
+        outputs = [ranked[0].text for ranked in translate(model.transformer, model.vocab, sources, decoding)]
+        write_atomic(output, "".join(f"{line}\n" for line in outputs))
+        scores |= model.text_scores(outputs, references, settings.metrics)
+    if settings.script:
+        scores["script"] = _run_script(settings.script, output)
+    return scores
+
+
+def _run_script(command: str, output: Path) -> float:
+    """No shell is involved, so the file's name stays a name."""
+    try:
+        done = subprocess.run(
+            [*shlex.split(command), output],
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            text=True,
+            errors="replace",
+        )
+    except OSError as error:
+        raise UserError(f"--validation.script cannot be run: {error}") from None
+    if done.returncode:
+        raise UserError(f"--validation.script failed with status {done.returncode}: {done.stderr.strip()[-500:]}")
+    try:
+        score = float(done.stdout.split()[0])
+    except (IndexError, ValueError):
+        score = math.nan
+    if not math.isfinite(score):
+        raise UserError(f"--validation.script must print a number first, and printed {done.stdout[:80]!r}")
+    return score
+
+
+def track_best(state: TrainingState, scores: dict[str, Any], metric: str) -> None:
+    """The loss breaks ties, such as the BLEU of 0 that a young model has."""
+    score = [-scores[metric] if metric in _LOWER_IS_BETTER else scores[metric], -scores["loss"]]
+    state.validated = state.step
+    if state.best_score is None or score > state.best_score:
+        state.best_step, state.best_score, state.stalled = state.step, score, 0
+    else:
+        state.stalled += 1

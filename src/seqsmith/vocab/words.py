@@ -1,0 +1,64 @@
+"""Space-separated tokens, for text that is already segmented."""
+
+import json
+import re
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from typing import Self
+
+from seqsmith.vocab.base import CONTROLS, RESERVED, Vocabulary
+
+_BPE_MARK = re.compile(r"@@( |$)")
+
+
+class WordVocabulary(Vocabulary):
+    """Each entry stands for a space and a word. Other words are spelt in bytes, so nothing is unknown."""
+
+    filename = "words.json"
+
+    def __init__(self, data: bytes) -> None:
+        self.data = data
+        self._words: list[str] = json.loads(data)["words"]
+        self._ids = {word: token for token, word in enumerate(self._words, RESERVED)}
+        self._bytes = [b""] * len(CONTROLS) + [bytes([byte]) for byte in range(256)]
+        self._bytes += [b" " + word.encode() for word in self._words]
+        self.size = len(self._bytes)
+        self.unk, self.bos, self.eos = map(CONTROLS.index, ("<unk>", "<s>", "</s>"))
+        self.controls = frozenset(range(len(CONTROLS)))
+
+    @classmethod
+    def learn(cls, texts: Iterable[str], size: int) -> Self:
+        counts: Counter[str] = Counter()
+        for text in texts:
+            counts.update(text.split(" "))
+            if len(counts) > 50 * size + 1_000_000:  # bounds memory; such rare words would be cut anyway
+                counts = Counter(dict(counts.most_common(len(counts) // 2)))
+        del counts[""]
+        words = sorted(counts, key=lambda word: (-counts[word], word))[: size - RESERVED]
+        return cls(json.dumps({"words": words}, ensure_ascii=False, indent=0).encode())
+
+    def _encode(self, text: str) -> list[int]:
+        tokens = []
+        for word in text.split(" "):
+            if word in self._ids:
+                tokens.append(self._ids[word])
+            else:
+                tokens += [len(CONTROLS) + byte for byte in b" " + word.encode()]
+        return tokens
+
+    def encode(self, texts: Sequence[str]) -> list[list[int]]:
+        return [self._encode(text) if text else [] for text in texts]
+
+    def decode(self, sequences: Sequence[Sequence[int]]) -> list[str]:
+        joined = (b"".join(self._bytes[token] for token in tokens) for tokens in sequences)
+        return [text.decode(errors="replace").removeprefix(" ") for text in joined]
+
+    def piece(self, token: int) -> str:
+        if token < RESERVED:
+            return CONTROLS[token] if token < len(CONTROLS) else f"<0x{token - len(CONTROLS):02X}>"
+        return self._words[token - RESERVED]
+
+    def desegment(self, text: str) -> str:
+        if text.startswith("▁"):
+            return text.replace(" ", "").replace("▁", " ").strip()
+        return _BPE_MARK.sub("", text)

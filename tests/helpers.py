@@ -1,0 +1,88 @@
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from seqsmith.data.example import Example
+from seqsmith.model.transformer import Transformer
+from seqsmith.settings.presets import PRESETS
+from seqsmith.settings.schema import ModelSettings
+
+CPU = torch.device("cpu")
+COMMAND = [sys.executable, "-m", "seqsmith"]
+
+# Small enough for an update to take a few milliseconds.
+MICRO = {"model.layers": 1, "model.width": 32, "batch_tokens": 128, "steps": 6, "precision": "fp32"}
+MICRO |= {"validation.metrics": ["loss"]}
+
+
+def shared(name):
+    path = Path(os.environ.get("SEQSMITH_DATA", Path(__file__).parents[2] / "shared" / "data")) / name
+    if not path.exists():
+        pytest.skip(f"needs {name} from the data folder; set SEQSMITH_DATA")
+    return path
+
+
+def write(path, lines):
+    path.write_bytes("".join(f"{line}\n" for line in lines).encode())
+    return path
+
+
+def write_pairs(folder, pairs, name="train"):
+    return [write(folder / f"{name}.{side}", [pair[i] for pair in pairs]) for i, side in enumerate(("en", "de"))]
+
+
+def flags(settings):
+    words = []
+    for name, value in settings.items():
+        words += ["--" + name.replace("_", "-"), *map(str, value if isinstance(value, list) else [value])]
+    return words
+
+
+def seqsmith_process(*arguments, stdin=b""):
+    return subprocess.run([*COMMAND, *map(str, arguments)], input=stdin, capture_output=True, timeout=300)
+
+
+def final_tensors(run):
+    last = run / "checkpoints" / "last"
+    return load_file(last / "model.safetensors") | load_file(last / "training.safetensors")
+
+
+def same_tensors(left, right):
+    return left.keys() == right.keys() and all(torch.equal(left[name], right[name]) for name in left)
+
+
+def records(run, kind):
+    """Without the clock readings, so that two runs can be compared."""
+    lines = map(json.loads, (run / "metrics.jsonl").read_text().splitlines())
+    return [{k: v for k, v in line.items() if k not in ("seconds", "time")} for line in lines if line["kind"] == kind]
+
+
+def flip_byte(path):
+    content = bytearray(path.read_bytes())
+    content[len(content) // 2] ^= 1
+    path.write_bytes(content)
+
+
+def random_model(preset="tiny", vocab_size=50, **changes):
+    """Every weight is random, so that none can be ignored unnoticed, as one at its initial 0 or 1 could."""
+    shape = PRESETS[preset] | {"layers": 2, "width": 32, "heads": 2, "ffn": 48, "dropout": 0.0} | changes
+    torch.manual_seed(0)
+    model = Transformer(ModelSettings(**shape), vocab_size)
+    for name, weight in model.named_parameters():
+        torch.nn.init.normal_(weight, mean=1.0 if name.endswith("norm.weight") else 0.0, std=0.2)
+    return model
+
+
+def random_examples(lengths, vocab_size=50):
+    generator = torch.Generator().manual_seed(1)
+    examples = []
+    for sizes in lengths:
+        source, labels = (torch.randint(4, vocab_size, (size,), generator=generator).tolist() for size in sizes)
+        examples.append(Example(source, [2, *labels[:-1]], labels))
+    return examples

@@ -1,0 +1,220 @@
+import json
+import math
+import sys
+
+import pytest
+import torch
+from helpers import CPU, final_tensors, random_examples, random_model, records, same_tensors, write, write_pairs
+from safetensors.torch import load_file
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+from torch.testing import assert_close
+
+import seqsmith
+from seqsmith import UserError
+from seqsmith.model.packed import Batch
+from seqsmith.model.transformer import Transformer
+from seqsmith.settings.defaults import CorpusFacts, resolve
+from seqsmith.settings.reading import read_settings
+from seqsmith.settings.schema import OptimizerSettings
+from seqsmith.training.learner import Learner
+from seqsmith.training.muon import orthogonalise
+from seqsmith.training.optimizer import Optimizer
+from seqsmith.training.schedule import learning_rate
+from seqsmith.training.state import TrainingState
+
+
+def settings_with(**given):
+    given = {"model.width": 32, "model.dropout": 0, "precision": "fp32"} | given
+    return resolve(read_settings(None, given), CorpusFacts(1000, 1000, 10), accelerated=False)
+
+
+def learner_with(**given):
+    return Learner(settings_with(**given), 50, CPU, TrainingState({}, [], [0]))
+
+
+def script(tmp_path, body):
+    return f"{sys.executable} {write(tmp_path / 'score.py', ['import sys, pathlib', body])}"
+
+
+def spoil_forward(monkeypatch, spoil):
+    """`spoil(call, batch)` runs before each forward pass, and what it returns multiplies the gradient."""
+    forward, calls = Transformer.forward, []
+
+    def spoilt(model, batch, smoothing):
+        calls.append(len(batch.labels))
+        factor = spoil(len(calls), batch)
+        loss = forward(model, batch, smoothing)
+        loss.register_hook(lambda grad: grad * factor)
+        return loss
+
+    monkeypatch.setattr(Transformer, "forward", spoilt)
+    return calls
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"optimizer.name": "adamw", "optimizer.lr": 0.01, "precision": "bf16", "weight_smoothing": 0.05},
+        {"preset": "marian-base", "precision": "fp16", "micro_batch_tokens": 150, "optimizer.lr": 0.01},
+        {"model.norm_place": "pre", "model.tied": "none", "vocab.kind": "words", "schedule.name": "cosine"},
+    ],
+)
+def test_small_models_learn(train, pairs, tmp_path, changes):
+    """Not just the target language: unseen targets must be far likelier after their own sources."""
+    run = train(train=write_pairs(tmp_path, pairs[100:]), steps=300, batch_tokens=256, **changes)
+    model, (sources, targets) = seqsmith.load(run), zip(*pairs[:100], strict=True)
+    assert model.likelihood(sources, targets)["loss"] < 0.6 * model.likelihood(sources[::-1], targets)["loss"]
+
+
+def test_micro_batches_give_the_gradient_of_the_whole_batch():
+    examples, gradients = random_examples([(5, 2), (9, 200)]), []
+    for tokens in (202, 101):
+        learner = learner_with(micro_batch_tokens=tokens)
+        learner.gradients(examples)
+        gradients.append([weight.grad for weight in learner.model.parameters()])
+    model = learner_with().model
+    plain = torch.autograd.grad(model(Batch.of(examples, CPU), 0.1) / 202, list(model.parameters()))
+    assert_close(gradients, [list(plain)] * 2)
+
+
+@pytest.mark.parametrize("loss_scale", [1.0, 1024.0])
+def test_adamw_with_clipping_and_decay_matches_pytorch(loss_scale):
+    ours, theirs, batch = random_model(), random_model(), Batch.of(random_examples([(5, 7)]), CPU)
+    chosen = OptimizerSettings(name="adamw", betas=(0.8, 0.9), eps=1e-4, weight_decay=0.3, clip=0.5)
+    optimizer = Optimizer(ours, chosen)
+    groups = [
+        {"params": [w for w in theirs.parameters() if w.ndim == n], "weight_decay": 0.3 * (n - 1)} for n in (1, 2)
+    ]
+    stock = torch.optim.AdamW(groups, lr=0.01, betas=(0.8, 0.9), eps=1e-4)
+    for _ in range(3):
+        for model, scale in ((ours, loss_scale), (theirs, 1)):
+            model.zero_grad()
+            (model(batch) * scale).backward()
+        assert optimizer.step(0.01, loss_scale)
+        assert torch.nn.utils.clip_grad_norm_(theirs.parameters(), 0.5) > 0.5
+        stock.step()
+    assert_close(ours.state_dict(), theirs.state_dict())
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("scale", [1e-8, 1.0, 1e4])
+def test_orthogonalising_keeps_the_singular_vectors_and_levels_the_values(dtype, scale):
+    torch.manual_seed(0)
+    left, _, right = torch.linalg.svd(torch.randn(2, 32, 96), full_matrices=False)
+    matrices = left * torch.logspace(0, -1.5, 32) @ right
+    inner = left.mT @ orthogonalise((matrices * scale).to(dtype)).float() @ right.mT
+    assert (inner - torch.eye(32)).abs().max() < 0.35
+    assert not orthogonalise(torch.zeros(1, 4, 4, dtype=dtype)).any()
+
+
+@pytest.mark.parametrize(
+    ("schedule", "expected"),
+    [
+        ({"name": "linear"}, {1: 0.1, 10: 1, 60: 0.5, 109: 0.01}),
+        ({"name": "cosine"}, {5: 0.5, 35: (1 + math.cos(math.pi / 4)) / 2, 60: 0.5}),
+        ({"name": "inverse-sqrt"}, {5: 0.5, 10: 1, 40: 0.5, 90: 1 / 3}),
+        ({"name": "constant", "cooldown": 19 / 109}, {10: 1, 90: 1, 100: 0.5, 109: 0.05}),
+        ({"name": "constant", "cooldown": 0, "warmup": 0}, {1: 1, 109: 1}),
+    ],
+)
+def test_schedules(schedule, expected):
+    settings = settings_with(steps=109, schedule={"warmup": 10} | schedule, optimizer={"lr": 1})
+    assert {step: learning_rate(settings, step) for step in expected} == pytest.approx(expected)
+
+
+def test_the_moving_average_is_what_is_validated_and_saved(train, pairs, tmp_path):
+    valid = {"valid": write_pairs(tmp_path, pairs[-20:], "valid"), "steps": 14}
+    plain = train("plain", save_every=1, keep_checkpoints=0, **valid)
+    smooth, average = train("smooth", weight_smoothing=0.5, **valid), 0
+    for step in range(1, 15):
+        weights = load_file(plain / "checkpoints" / f"step-{step}" / "model.safetensors")["embedding"]
+        average += max(0.5, 9 / (step + 9)) * (weights - average)
+    assert_close(final_tensors(smooth)["embedding"], average, atol=1e-4, rtol=0)
+    assert torch.equal(final_tensors(smooth)["raw/embedding"], weights)
+    loss = seqsmith.load(smooth, precision="fp32").likelihood(*zip(*pairs[-20:], strict=True))["loss"]
+    assert records(smooth, "valid")[-1]["loss"] == pytest.approx(loss) != records(plain, "valid")[-1]["loss"]
+
+
+def test_the_run_folder_holds_the_metrics_twice_and_the_log(train):
+    run = train(steps=5, log_every=2, valid_every=3, **{"validation.metrics": ["chrf", "bleu"]})
+    logged, validated = records(run, "train"), records(run, "valid")
+    assert [record["step"] for record in logged] == [2, 4, 5]
+    assert 5 * 90 < logged[-1]["tokens"] <= 5 * 128
+    assert [(record["step"], record["set"]) for record in validated] == [(3, "valid"), (5, "valid")]
+    assert validated[0]["perplexity"] == pytest.approx(math.exp(validated[0]["loss"]))
+    assert "tok:13a" in validated[0]["bleu_signature"]
+    board = EventAccumulator(str(run / "tensorboard")).Reload()
+    assert [event.value for event in board.Scalars("train/loss")] == pytest.approx([r["loss"] for r in logged])
+    assert [event.step for event in board.Scalars("valid/chrf")] == [3, 5]
+    assert "update 4/5: loss" in (run / "train.log").read_text()
+
+
+def test_a_script_picks_the_best_and_stops_the_run_and_pruning_spares_it(train, tmp_path, capsys):
+    body = (
+        "assert len(open(sys.argv[1]).readlines()) == 10; n = pathlib.Path(__file__ + '.n'); n.open('a').write('x');"
+        "print([1, 5, 2, 3, 4, 1, 9][len(n.read_text()) - 1], 'and words')"
+    )
+    chosen = {"validation.script": script(tmp_path, body), "validation.metrics": ["script"], "validation.patience": 4}
+    run = train("a b; $(c)", steps=50, valid_every=2, keep_checkpoints=2, **chosen)
+    assert [record["script"] for record in records(run, "valid")] == [1, 5, 2, 3, 4, 1]
+    assert "Stopped early" in capsys.readouterr().err
+    saved = {path.name: path.resolve().name for path in (run / "checkpoints").iterdir()}
+    assert saved == {"best": "step-4", "last": "step-12"} | {f"step-{n}": f"step-{n}" for n in (4, 10, 12)}
+    best = seqsmith.load(run, precision="fp32").transformer.state_dict()
+    assert same_tensors(best, load_file(run / "checkpoints" / "step-4" / "model.safetensors"))
+
+
+@pytest.mark.parametrize(("body", "message"), [("sys.exit('oops')", "status 1: oops"), ("print('x')", "a number")])
+def test_a_failing_script_stops_the_run_and_costs_no_work(train, tmp_path, body, message):
+    chosen = {"validation.script": script(tmp_path, body), "validation.metrics": ["script"], "valid_every": 4}
+    with pytest.raises(UserError, match=message):
+        train(save_every=100, **chosen)
+    assert (tmp_path / "run" / "checkpoints" / "step-4").is_dir()
+    script(tmp_path, "print(1)")
+    assert [record["step"] for record in records(train(save_every=100, **chosen), "valid")] == [4, 6]
+
+
+def test_two_pairs_train_without_validation(train, tmp_path, capsys):
+    run = train(train=write_pairs(tmp_path, [("a", "x"), ("b", "y")]), steps=40, optimizer={"lr": 0.02})
+    assert "the run is not validated" in capsys.readouterr().err
+    assert seqsmith.load(run).translate(["b", "a"], beam=1) == ["y", "x"]
+
+
+def test_running_out_of_memory_splits_and_redoes_the_update(train, monkeypatch, capsys):
+    expected = train("whole", steps=9, log_every=1, **{"model.dropout": 0, "optimizer.name": "adamw"})
+
+    def spoil(call, batch):
+        if call >= 7 and len(batch.labels) > 50:
+            torch.empty(1 << 60, dtype=torch.uint8)
+        return 1
+
+    calls = spoil_forward(monkeypatch, spoil)
+    run = train(steps=9, log_every=1, **{"model.dropout": 0, "optimizer.name": "adamw"})
+    assert "out of memory at update 7" in capsys.readouterr().err
+    assert calls[6] > 50 >= calls[-1]
+    assert records(run, "train") == [pytest.approx(record, rel=1e-5) for record in records(expected, "train")]
+
+
+def test_running_out_of_memory_on_one_example_is_an_error(train, monkeypatch):
+    spoil_forward(monkeypatch, lambda call, batch: torch.empty(1 << 60, dtype=torch.uint8))
+    with pytest.raises(UserError, match="--max-length"):
+        train()
+
+
+def test_one_infinite_gradient_is_skipped_and_twenty_stop_the_run(train, tmp_path, monkeypatch):
+    spoil_forward(monkeypatch, lambda call, batch: math.inf if call == 3 or call > 6 else 1)
+    with pytest.raises(UserError, match="20 updates in a row"):
+        train(steps=50, log_every=1, save_every=1, valid_every=7, keep_checkpoints=4)
+    run = tmp_path / "run"
+    skipped = {record["step"]: record["skipped"] for record in records(run, "train")}
+    assert skipped == {1: 0, 2: 0, 4: 1, 5: 1, 6: 1}
+    assert all(tensor.isfinite().all() for tensor in final_tensors(run).values())
+    assert (run / "checkpoints" / "step-6").is_dir()
+
+
+def test_fp16_halves_its_loss_scale_until_the_gradient_fits(train, monkeypatch):
+    spoil_forward(monkeypatch, lambda call, batch: 1e3)
+    run = train(steps=19, precision="fp16")
+    state = json.loads((run / "checkpoints" / "last" / "checkpoint.json").read_text())["state"]
+    assert 0 < state["skipped"] < 19
+    assert state["loss_scale"] == 2.0 ** (15 - state["skipped"])

@@ -1,5 +1,5 @@
 import pytest
-from helpers import MICRO, seqsmith_process, write_pairs
+from helpers import MICRO, prepared, seqsmith_process, write_pairs
 
 import seqsmith
 from seqsmith.cli.main import run
@@ -24,6 +24,11 @@ def train(tmp_path, corpus):
         return seqsmith.train(**MICRO | {"train": corpus, "out": tmp_path / out} | changes)
 
     return start
+
+
+@pytest.fixture
+def prepare(tmp_path):
+    return lambda files, **settings: prepared(tmp_path / "cache", train=files, **settings)
 
 
 @pytest.fixture

@@ -4,14 +4,18 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file
 
+from seqsmith.corpus.dataset import Preparation
+from seqsmith.corpus.request import read_request
 from seqsmith.data.example import Example
 from seqsmith.model.transformer import Transformer
-from seqsmith.settings.presets import PRESETS
+from seqsmith.settings.presets import preset_shape
 from seqsmith.settings.schema import ModelSettings
+from seqsmith.settings.tasks import with_task_defaults
 
 CPU = torch.device("cpu")
 COMMAND = [sys.executable, "-m", "seqsmith"]
@@ -48,6 +52,15 @@ def seqsmith_process(*arguments, stdin=b""):
     return subprocess.run([*COMMAND, *map(str, arguments)], input=stdin, capture_output=True, timeout=300)
 
 
+def prepared(cache, **settings):
+    preparation = Preparation(with_task_defaults(read_request(None, settings)))
+    return preparation.dataset(preparation.vocabulary(), cache)
+
+
+def stored(dataset):
+    return [[field.tolist() for field in fields] for fields in dataset.store.take(np.arange(len(dataset.store)))]
+
+
 def final_tensors(run):
     last = run / "checkpoints" / "last"
     return load_file(last / "model.safetensors") | load_file(last / "training.safetensors")
@@ -69,9 +82,9 @@ def flip_byte(path):
     path.write_bytes(content)
 
 
-def random_model(preset="tiny", vocab_size=50, **changes):
+def random_model(preset="tiny", vocab_size=50, stacks="encoder-decoder", **changes):
     """Every weight is random, so that none can be ignored unnoticed, as one at its initial 0 or 1 could."""
-    shape = PRESETS[preset] | {"layers": 2, "width": 32, "heads": 2, "ffn": 48, "dropout": 0.0} | changes
+    shape = preset_shape(preset, stacks) | {"layers": 2, "width": 32, "heads": 2, "ffn": 48, "dropout": 0.0} | changes
     torch.manual_seed(0)
     model = Transformer(ModelSettings(**shape), vocab_size)
     for name, weight in model.named_parameters():

@@ -7,29 +7,17 @@ import random
 import tracemalloc
 
 import pytest
-from helpers import final_tensors, flip_byte, same_tensors, shared, write, write_pairs
+from helpers import final_tensors, flip_byte, same_tensors, shared, stored, write, write_pairs
 from xopen import xopen
 
 from seqsmith import UserError
-from seqsmith.data.dataset import Preparation
-from seqsmith.settings.reading import read_settings
 from seqsmith.text.drift import DriftDetector
 from seqsmith.text.pairs import read_pairs
 from seqsmith.text.sample import Sample
 
 
-@pytest.fixture
-def prepare(tmp_path):
-    def dataset(files, **settings):
-        preparation = Preparation(read_settings(None, {"train": files, **settings}))
-        return preparation.dataset(preparation.vocabulary(), tmp_path / "cache")
-
-    return dataset
-
-
 def stored_texts(dataset):
-    store = dataset.stores[0]
-    return [tuple(dataset.vocab.decode([field.tolist() for field in store[index]])) for index in range(len(store))]
+    return [tuple(dataset.vocab.decode(fields)) for fields in stored(dataset)]
 
 
 def saved(folder, contents, suffix=""):
@@ -112,7 +100,7 @@ def test_drift_is_reported_near_its_line(prepare, pairs, tmp_path, side, name):
 @pytest.mark.parametrize("name", ["multi30k", "it-ende", "medical-ende", "wmt-tok-ende", "news-ende"])
 def test_drift_in_real_corpora_and_no_false_alarm(name):
     files = [shared(f"{name}/train.{side}" + ".gz" * (name == "news-ende")) for side in ("en", "de")]
-    sizes = [(len(pair.source), len(pair.target)) for pair in read_pairs(files, "utf-8") if not pair.fault]
+    sizes = [tuple(map(len, pair.texts)) for pair in read_pairs(files, "utf-8") if not pair.fault]
 
     def found(sources, targets):
         rows, detector = (
@@ -151,11 +139,11 @@ def test_max_length_counts_eos(prepare, tmp_path):
 @pytest.mark.parametrize(
     ("contents", "message"),
     [
-        ([b"a\n" + (b"word " * 600 + b"\n") * 99, b"b\n" * 100], "99 of 100 pairs are longer than --max-length 512"),
-        ([b"", b""], "no pair with text"),
+        ([b"a\n" + (b"word " * 600 + b"\n") * 99, b"b\n" * 100], "99 of 100 records are longer than --max-length 512"),
+        ([b"", b""], "语料 1: the corpus is empty"),
         ([b"one side\nonly\n"], "do not have two tab-separated columns"),
         ([b"a\rb\rc\r", b"x\ry\rz\r"], "CR alone"),
-        ([b"a\n"] * 3, "a source and a target file, or one"),
+        ([b"a\n"] * 3, "a source and a target file, or"),
     ],
 )
 def test_a_corpus_that_is_mostly_unusable_is_refused(prepare, tmp_path, contents, message):
@@ -205,12 +193,12 @@ def test_a_lossy_vocabulary_has_its_unknown_rate_and_worst_characters_reported(p
 
 def test_the_store_is_reused_until_the_text_changes_or_it_is_damaged(prepare, corpus, pairs, tmp_path, capsys):
     first = prepare(corpus)
-    tokens, texts = first.folder / "0.tokens", stored_texts(first)
+    tokens, texts = first.folder / "tokens", stored_texts(first)
     written = tokens.stat().st_mtime_ns
-    assert (prepare(corpus).folder / "0.tokens").stat().st_mtime_ns == written
+    assert (prepare(corpus).folder / "tokens").stat().st_mtime_ns == written
     flip_byte(tokens)
     assert stored_texts(prepare(corpus)) == texts
-    assert "0.tokens does not match its checksum. Tokenising again" in capsys.readouterr().err
+    assert "tokens does not match its checksum. Tokenising again" in capsys.readouterr().err
     assert prepare(write_pairs(tmp_path, pairs[1:201])).folder != first.folder
 
 

@@ -17,6 +17,7 @@ SHAPES = [
     {"preset": "marian-base"},
     {"norm_place": "pre", "norm": "layer", "positions": "sinusoidal", "gated": False, "activation": "relu"},
     {"tied": "none", "decoder_layers": 1},
+    {"preset": "bart-base"},
 ]
 
 
@@ -30,7 +31,7 @@ def test_length_groups_match_attention_on_each_sequence(kind):
     queries = Packed.of([[0] * q for q, _ in LENGTHS], CPU)
     keys = Packed.of([[0] * k for _, k in LENGTHS], CPU) if kind == "cross" else queries
     inputs = [torch.randn(len(side.tokens), 3, 8, requires_grad=True) for side in (queries, keys, keys)]
-    fast = LengthGroups(queries, keys, 3, kind == "causal", inputs[0])(inputs[0], inputs[1:], 0.0)
+    fast = LengthGroups(queries, keys, 3, kind == "causal", torch.float32)(inputs[0], inputs[1:], 0.0)
 
     sides = zip(inputs, (queries, keys, keys), strict=True)
     split = [x[: side.lengths.sum()].transpose(0, 1).split(side.lengths.tolist(), 1) for x, side in sides]
@@ -45,7 +46,7 @@ def test_length_groups_match_attention_on_each_sequence(kind):
 def test_attention_dropout_drops_weights_and_keeps_their_mean():
     packed = Packed.of([[0] * 8] * 800, CPU)
     ones = torch.ones(len(packed.tokens), 1, 4)
-    output = LengthGroups(packed, packed, 1, False, ones)(ones, (ones, ones), 0.5)
+    output = LengthGroups(packed, packed, 1, False, torch.float32)(ones, (ones, ones), 0.5)
     assert output.mean() == pytest.approx(1, abs=0.02)
     assert output.var() == pytest.approx(1 / 8, rel=0.1)
 

@@ -77,6 +77,14 @@ def test_killed_at_random_and_during_saves_it_ends_bit_for_bit_the_same(train, a
     assert_same_run(tmp_path / "run", train("unbroken", **LONG))
 
 
+@pytest.mark.parametrize("task", ["lm", "denoising"])
+def test_the_other_tasks_resume_with_the_same_windows_and_noise(train, arguments, tmp_path, task):
+    settings = {"task": task, "max_length": 12, "mixing": "equal"}
+    with started([*arguments, *flags(settings)], "update 51/") as process:
+        process.kill()
+    assert_same_run(train(**LONG, **settings), train("unbroken", **LONG, **settings))
+
+
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
 def test_a_signal_saves_and_says_how_to_resume(train, corpus, tmp_path, number):
     settings = LONG | {"save_every": 1000, "keep_checkpoints": 1}
@@ -140,7 +148,7 @@ def test_another_run_in_the_same_folder_is_refused_by_name(train, pairs, tmp_pat
     before, other = contents(run), write_pairs(tmp_path, pairs[1:201], "other")
     for changes, message in [
         ({"seed": 3, "train": other}, "its training data is different"),
-        ({"seed": 3, "valid": other}, "held-out pairs, not on --valid"),
+        ({"seed": 3, "valid": other}, "held-out examples, not on --valid"),
         ({"seed": 3, "model.width": 64}, "its --model.width is 32, not 64"),
         ({"seed": 3, "optimizer.lr": 0.5}, r"its --optimizer.lr is .*, not 0.5"),
         ({"seed": 3, "vocab.path": run}, "its vocabulary is not"),

@@ -5,59 +5,71 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from seqsmith.data.sampler import Sampler, shuffled
+from seqsmith.data.sampler import Sampler, Stream, shuffled
 from seqsmith.data.store import StoreWriter, TokenStore
 
 
-def store(stem, identities, vocab_size=1000):
-    """The source is the example's identity, and the target has 1 to 9 tokens."""
-    StoreWriter(stem, vocab_size).append([([identity], [0] * (1 + identity % 9)) for identity in identities])
-    return TokenStore(stem, vocab_size, 2)
+def labels(indices):
+    return 2 + indices % 9
 
 
-def updates(sampler, cursor, count):
-    drawn = []
+def updates(streams, batch_tokens, count, seed=1, cursor=None):
+    sampler, drawn = Sampler([Stream(*stream) for stream in streams], labels, batch_tokens, seed), []
     for _ in range(count):
-        examples, cursor = sampler.draw(cursor)
-        drawn.append([int(source[0]) for source, _ in examples])
+        indices, cursor = sampler.draw(cursor or [0] * len(streams))
+        drawn.append(indices.tolist())
     return drawn, cursor
+
+
+def order(positions, size, key):
+    return shuffled(positions, np.full(len(positions), size), np.full(len(positions), key, dtype=np.uint64))
 
 
 @settings(deadline=None)
 @given(st.integers(1, 3000), st.integers(0, 2**64 - 1), st.integers(0, 10**9))
 def test_each_epoch_is_a_permutation(size, key, epoch):
-    assert sorted(shuffled(epoch * size + np.arange(size), size, key)) == list(range(size))
+    assert sorted(order(epoch * size + np.arange(size), size, key)) == list(range(size))
 
 
 def test_epochs_are_well_shuffled_and_differ():
-    first, second = shuffled(np.arange(20_000), 10_000, key=0).reshape(2, -1)
+    first, second = order(np.arange(20_000), 10_000, key=0).reshape(2, -1)
     for other in (np.arange(10_000), second, np.roll(first, 1)):
         assert abs(np.corrcoef(first, other)[0, 1]) < 0.04
 
 
-def test_updates_fill_their_budget_and_skip_nothing(tmp_path):
-    drawn, _ = updates(Sampler([store(tmp_path / "a", range(500))], [1], 100, seed=1), [0], 70)
-    assert all(90 < sum(2 + identity % 9 for identity in update) <= 100 for update in drawn)
-    stream = [identity for update in drawn for identity in update]
+def test_updates_fill_their_budget_and_skip_nothing():
+    drawn, _ = updates([(500, 1)], 100, 70)
+    assert all(90 < labels(np.array(update)).sum() <= 100 for update in drawn)
+    stream = [index for update in drawn for index in update]
     assert sorted(stream[:500]) == sorted(stream[500:1000]) == list(range(500))
 
 
-def test_an_example_over_the_budget_is_an_update_of_its_own(tmp_path):
-    assert updates(Sampler([store(tmp_path / "a", [70_001], 80_000)], [1], 2, seed=1), [0], 2)[0] == [[70_001]] * 2
+def test_an_example_over_the_budget_is_an_update_of_its_own():
+    assert updates([(1, 1)], 1, 2)[0] == [[0], [0]]
 
 
-def test_the_cursor_is_all_the_state_there_is(tmp_path):
-    stores = [store(tmp_path / "a", range(50)), store(tmp_path / "b", range(50, 57))]
-    whole, _ = updates(Sampler(stores, [2, 1], 700, seed=5), [0, 0], 9)
-    first, cursor = updates(Sampler(stores, [2, 1], 700, seed=5), [0, 0], 4)
-    assert first + updates(Sampler(stores, [2, 1], 700, seed=5), cursor, 5)[0] == whole
-    assert updates(Sampler(stores, [2, 1], 700, seed=6), [0, 0], 9)[0] != whole
+def test_the_cursor_is_all_the_state_there_is():
+    streams = [(50, 2), (7, 1)]
+    whole, _ = updates(streams, 700, 9)
+    first, cursor = updates(streams, 700, 4)
+    assert first + updates(streams, 700, 5, cursor=cursor)[0] == whole
+    assert updates(streams, 700, 9, seed=6)[0] != whole
 
 
-def test_weights_are_shares_of_examples_in_every_update(tmp_path):
-    stores = [store(tmp_path / "a", range(900)), store(tmp_path / "b", range(900, 910))]
-    drawn, _ = updates(Sampler(stores, [1, 3], 1200, seed=1), [0, 0], 5)
+def test_weights_are_shares_of_examples_in_every_update():
+    drawn, _ = updates([(900, 1), (10, 3)], 1200, 5)
     for update in drawn:
         assert np.mean(np.array(update) >= 900) == pytest.approx(0.75, abs=0.02)
-    seen = Counter(identity for update in drawn for identity in update if identity >= 900)
+    seen = Counter(index for update in drawn for index in update if index >= 900)
+    assert len(seen) == 10
     assert max(seen.values()) - min(seen.values()) <= 1
+
+
+def test_the_store_gives_back_ids_beyond_16_bits(tmp_path):
+    writer = StoreWriter(tmp_path, 80_000)
+    for examples in ([([70_001], [1, 2])], [], [([3, 4, 5], [6])]):
+        writer.append(examples)
+    store = TokenStore(tmp_path, 80_000, 2)
+    taken = [[field.tolist() for field in fields] for fields in store.take(np.array([1, 0]))]
+    assert taken == [[[3, 4, 5], [6]], [[70_001], [1, 2]]]
+    assert store.last_lengths(np.array([1, 0])).tolist() == [1, 2]

@@ -6,8 +6,8 @@ from helpers import CPU, random_examples, random_model
 from test_model import SHAPES
 
 from seqsmith.data.example import Example
-from seqsmith.inference.beam import beam_search, top_k
-from seqsmith.inference.decoder import IncrementalDecoder
+from seqsmith.inference.beam import Search, beam_search, top_k
+from seqsmith.inference.decoder import SourceDecoder
 from seqsmith.inference.scoring import score_examples
 from seqsmith.model.packed import Batch
 
@@ -18,7 +18,7 @@ LIMITS = [3, 40, 7, 20, 1, 18, 5]
 
 @torch.inference_mode()
 def search(model, beam, penalty):
-    return beam_search(IncrementalDecoder(model, SOURCES), LIMITS, BOS, EOS, torch.tensor(BANNED), beam, penalty)
+    return beam_search(SourceDecoder(model, SOURCES, BOS), LIMITS, Search(EOS, torch.tensor(BANNED), beam, penalty))
 
 
 @torch.inference_mode()

@@ -5,13 +5,14 @@ from helpers import MICRO, final_tensors, flags, same_tensors, write, write_pair
 
 import seqsmith
 from seqsmith import UserError
-from seqsmith.settings.checks import check_request, check_shape
+from seqsmith.settings.checks import check_model, check_request
 from seqsmith.settings.defaults import CorpusFacts, resolve
 from seqsmith.settings.reading import everything, read_settings
+from seqsmith.settings.tasks import with_task_defaults
 
 
 def resolved(tokens, accelerated=False, **given):
-    return resolve(read_settings(None, given), CorpusFacts(tokens, tokens, 100), accelerated)
+    return resolve(with_task_defaults(read_settings(None, given)), CorpusFacts(tokens, tokens, 100), accelerated)
 
 
 def test_yaml_flags_and_python_are_one_set_of_settings(cli, train, corpus, tmp_path):
@@ -76,11 +77,16 @@ def test_a_mistake_in_yaml_is_explained(tmp_path, text, message):
         {"valid": "v", "validation.held_out": 5},
         {"schedule.name": "cosine", "schedule.cooldown": 0.5},
         {"validation.metrics": ["bleu"], "validation.script": "true"},
+        {"task": "translation", "noise.rate": 0.2},
+        {"task": "lm", "decoding.length_ratio": 2},
+        {"task": "denoising", "noise.infilling": False, "noise.rate": 0.2},
+        {"task": "lm", "onmt.case_markup": False},
+        {"schedule.name": "linear", "schedule.factor": 2},
     ],
 )
 def test_a_setting_that_would_do_nothing_is_refused(given):
     with pytest.raises(UserError, match="would have no effect"):
-        check_request(read_settings(None, {"train": "t", **given}))
+        check_request(with_task_defaults(read_settings(None, {"train": "t", **given})))
 
 
 def test_defaults_follow_the_corpus_and_the_device():
@@ -101,7 +107,7 @@ def test_defaults_build_on_what_the_user_gave():
         2 * resolved(10**6, batch_tokens=2000).steps, rel=0.1
     )
     for width in (2, 24, 96, 200, 384, 1000):
-        check_shape(resolved(10**6, model={"width": width}).model)
+        check_model(resolved(10**6, model={"width": width}))
     chosen = everything(resolved(10**6, preset="marian-base", model={"layers": 2}))
     assert [chosen[f"model.{name}"] for name in ("layers", "width", "heads", "ffn")] == [2, 512, 8, 2048]
 

@@ -11,11 +11,15 @@ from helpers import CPU, random_examples, random_model
 from tokenizers import Tokenizer, models
 from torch.testing import assert_close
 
+from seqsmith.data.example import Example
+from seqsmith.formats.huggingface import bart_settings
 from seqsmith.model.packed import Batch
 from seqsmith.model.positions import sinusoids
+from seqsmith.settings.reading import build
 
 EXAMPLES = random_examples([(7, 9), (40, 3), (2, 21)])
 PAD, BOS, EOS = 0, 2, 3
+PIECES = ["<pad>", "<unk>", "<s>", "</s>", *(f"w{token}" for token in range(4, 50))]
 
 
 def our_logits(model):
@@ -25,7 +29,7 @@ def our_logits(model):
 
 
 def their_logits(stock, start=BOS):
-    inputs = [(torch.tensor([source]), torch.tensor([[start, *target[1:]]])) for source, target, _ in EXAMPLES]
+    inputs = [(torch.tensor([source]), torch.tensor([[start, *target[1:]]])) for source, target, *_ in EXAMPLES]
     return torch.cat([stock.eval()(input_ids=source, decoder_input_ids=target).logits[0] for source, target in inputs])
 
 
@@ -38,9 +42,9 @@ def renamed(model, rules):
     return weights
 
 
-def as_t5gemma(model):
+def gemma_config(model):
     shape, head = model.shape, model.shape.width // model.shape.heads
-    stack = {
+    return {
         "vocab_size": len(model.embedding),
         "hidden_size": shape.width,
         "intermediate_size": shape.ffn,
@@ -58,28 +62,50 @@ def as_t5gemma(model):
         "bos_token_id": BOS,
         "eos_token_id": EOS,
     }
-    config = transformers.T5GemmaConfig(encoder=dict(stack), decoder=dict(stack), vocab_size=stack["vocab_size"])
-    weights = renamed(
-        model,
-        [
-            (r"^(en|de)coder", r"model.\1coder"),
-            ("blocks", "layers"),
-            (r"(self|cross)_attention", r"\1_attn"),
-            (r"(\w+_attn|feed_forward)\.norm", r"pre_\1_layernorm"),
-            (r"(\w+_attn|feed_forward)\.output_norm", r"post_\1_layernorm"),
-            ("_feed_forward_", "_feedforward_"),
-            (r"feed_forward\.output", "mlp.down_proj"),
-            (r"feed_forward\.(up|gate)", r"mlp.\1_proj"),
-            (r"attn\.(q|k|v|o)[a-z]+", r"attn.\1_proj"),
-        ],
-    )
-    weights = {name: weight - 1 if "norm" in name else weight for name, weight in weights.items()}  # Gemma adds 1
-    embedding = weights.pop("embedding")
-    for name in ("model.encoder.embed_tokens", "model.decoder.embed_tokens", "lm_head.out_proj"):
-        weights[f"{name}.weight"] = embedding
+
+
+def gemma_weights(model, rules):
+    common = [
+        ("blocks", "layers"),
+        (r"(self|cross)_attention", r"\1_attn"),
+        (r"(\w+_attn|feed_forward)\.norm", r"pre_\1_layernorm"),
+        (r"(\w+_attn|feed_forward)\.output_norm", r"post_\1_layernorm"),
+        ("_feed_forward_", "_feedforward_"),
+        (r"feed_forward\.output", "mlp.down_proj"),
+        (r"feed_forward\.(up|gate)", r"mlp.\1_proj"),
+        (r"attn\.(q|k|v|o)[a-z]+", r"attn.\1_proj"),
+    ]
+    weights = renamed(model, common + rules)
+    del weights["embedding"]
+    return {name: weight - 1 if "norm" in name else weight for name, weight in weights.items()}  # Gemma adds 1
+
+
+def as_t5gemma(model):
+    config = transformers.T5GemmaConfig(encoder=gemma_config(model), decoder=gemma_config(model), vocab_size=50)
     stock = transformers.T5GemmaForConditionalGeneration(config)
-    stock.load_state_dict(weights, strict=True)
+    tables = (
+        f"{name}.weight" for name in ("model.encoder.embed_tokens", "model.decoder.embed_tokens", "lm_head.out_proj")
+    )
+    weights = gemma_weights(model, [(r"^(en|de)coder", r"model.\1coder")])
+    stock.load_state_dict(weights | dict.fromkeys(tables, model.embedding), strict=True)
     return stock
+
+
+def as_gemma2(model):
+    stock = transformers.Gemma2ForCausalLM(transformers.Gemma2Config(**gemma_config(model)))
+    weights = gemma_weights(
+        model, [("^decoder", "model"), ("pre_self_attn", "input"), ("post_self_attn", "post_attention")]
+    )
+    stock.load_state_dict(weights | dict.fromkeys(("model.embed_tokens.weight", "lm_head.weight"), model.embedding))
+    return stock
+
+
+def converted(stock, folder):
+    words = Tokenizer(models.WordLevel({piece: token for token, piece in enumerate(PIECES)}, "<unk>"))
+    roles = dict(zip(("pad_token", "unk_token", "bos_token", "eos_token"), PIECES, strict=False))
+    transformers.PreTrainedTokenizerFast(tokenizer_object=words, **roles).save_pretrained(folder / "hf")
+    stock.save_pretrained(folder / "hf")
+    return ctranslate2.converters.TransformersConverter(str(folder / "hf")).convert(str(folder / "ct2"))
 
 
 @torch.no_grad()
@@ -91,44 +117,38 @@ def test_the_default_architecture_is_t5gemma():
 @torch.no_grad()
 def test_ctranslate2_converts_the_default_architecture(tmp_path):
     model = random_model("small")
-    pieces = ["<pad>", "<unk>", "<s>", "</s>", *(f"w{token}" for token in range(4, len(model.embedding)))]
-    words = Tokenizer(models.WordLevel({piece: token for token, piece in enumerate(pieces)}, "<unk>"))
-    roles = dict(zip(("pad_token", "unk_token", "bos_token", "eos_token"), pieces, strict=False))
-    transformers.PreTrainedTokenizerFast(tokenizer_object=words, **roles).save_pretrained(tmp_path / "hf")
-    as_t5gemma(model).save_pretrained(tmp_path / "hf")
-    ctranslate2.converters.TransformersConverter(str(tmp_path / "hf")).convert(str(tmp_path / "ct2"))
-
-    sources, targets = ([[pieces[token] for token in example[side]] for example in EXAMPLES] for side in (0, 2))
-    results = ctranslate2.Translator(str(tmp_path / "ct2"), compute_type="float32").score_batch(sources, targets)
+    sources, targets = ([[PIECES[token] for token in example[side]] for example in EXAMPLES] for side in (0, 2))
+    results = ctranslate2.Translator(converted(as_t5gemma(model), tmp_path)).score_batch(sources, targets)
     theirs = np.concatenate([result.log_probs[:-1] for result in results])  # it appends EOS
     assert model.log_probabilities(Batch.of(EXAMPLES, CPU))[0].numpy() == pytest.approx(theirs, abs=1e-3)
 
 
 @torch.no_grad()
-@pytest.mark.parametrize("place", ["post", "pre"])
-def test_the_classic_shapes_are_marian_and_pegasus(place):
-    """Marian's start from a zero vector is, in transformers, a start from a padding row of zeros."""
-    positions = "sinusoidal-marian" if place == "post" else "sinusoidal"
-    model = random_model("marian-base", norm_place=place, norm_eps=1e-5, positions=positions)
-    model.embedding[PAD] = 0
-    family = "Marian" if place == "post" else "Pegasus"
+def test_the_default_language_model_is_gemma2_in_both(tmp_path):
+    model, text = random_model("small", stacks="decoder"), [BOS, *EXAMPLES[2].labels]
+    ours = model.log_probabilities(Batch.of([Example(None, text[:-1], text[1:])], CPU))[0]
+    stock = as_gemma2(model).eval()
+    assert_close(ours, stock(torch.tensor([text])).logits[0].log_softmax(-1)[range(len(ours)), text[1:]])
+    (result,) = ctranslate2.Generator(converted(stock, tmp_path)).score_batch([[PIECES[token] for token in text]])
+    assert ours.numpy() == pytest.approx(result.log_probs, abs=1e-3)
+
+
+def classic_config(family, **changes):
     sizes = {"layers": 2, "attention_heads": 2, "ffn_dim": 48}
-    config = getattr(transformers, f"{family}Config")(
-        **{f"{stack}_{name}": size for stack in ("encoder", "decoder") for name, size in sizes.items()},
-        vocab_size=50,
-        d_model=32,
-        max_position_embeddings=64,
-        scale_embedding=True,
-        activation_function="swish",
-        pad_token_id=PAD,
-        decoder_start_token_id=PAD,
+    return getattr(transformers, f"{family}Config")(
+        **{f"{stack}_{name}": size for stack in ("encoder", "decoder") for name, size in sizes.items()}
+        | {"vocab_size": 50, "d_model": 32, "max_position_embeddings": 64, "pad_token_id": PAD} | changes,
     )
-    stock = (transformers.MarianMTModel if place == "post" else transformers.PegasusForConditionalGeneration)(config)
-    weights = renamed(
+
+
+def classic_weights(model):
+    return renamed(
         model,
         [
             (r"^(en|de)coder", r"model.\1coder"),
             (r"coder\.norm", "coder.layer_norm"),
+            ("embedding_norm", "layernorm_embedding"),
+            ("position_embedding", "embed_positions.weight"),
             ("blocks", "layers"),
             ("self_attention", "self_attn"),
             ("cross_attention", "encoder_attn"),
@@ -140,12 +160,44 @@ def test_the_classic_shapes_are_marian_and_pegasus(place):
             ("^embedding", "model.shared.weight"),
         ],
     )
+
+
+@torch.no_grad()
+def test_a_bart_config_gives_bart(tmp_path):
+    config = classic_config("Bart", decoder_layers=1)
+    config.to_json_file(tmp_path / "config.json")
+    shape = build(bart_settings(tmp_path / "config.json")).model.model_dump(exclude_unset=True)
+    model, stock = random_model("bart-base", **shape).eval(), transformers.BartForConditionalGeneration(config)
+    weights = {  # BART's positions start at row 2
+        name: torch.nn.functional.pad(weight, (0, 0, 2, 0)) if "positions" in name else weight
+        for name, weight in classic_weights(model).items()
+    }
+    assert not stock.load_state_dict(weights, strict=False).unexpected_keys
+    assert_close(our_logits(model), their_logits(stock), rtol=1e-4, atol=1e-4)
+
+
+def test_interleaved_sinusoids_alternate_the_two_halves():
+    halves, interleaved = (sinusoids(torch.arange(9), 8, kind) for kind in ("sinusoidal", "sinusoidal-interleaved"))
+    assert torch.equal(interleaved, halves[:, [0, 4, 1, 5, 2, 6, 3, 7]])
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("place", ["post", "pre"])
+def test_the_classic_shapes_are_marian_and_pegasus(place):
+    """Marian's start from a zero vector is, in transformers, a start from a padding row of zeros."""
+    positions = "sinusoidal-marian" if place == "post" else "sinusoidal"
+    model = random_model("marian-base", norm_place=place, norm_eps=1e-5, positions=positions)
+    model.embedding[PAD] = 0
+    family = "Marian" if place == "post" else "Pegasus"
+    config = classic_config(family, scale_embedding=True, activation_function="swish", decoder_start_token_id=PAD)
+    stock = (transformers.MarianMTModel if place == "post" else transformers.PegasusForConditionalGeneration)(config)
+    weights = classic_weights(model)
     weights["final_logits_bias"] = weights.pop("output_bias")[None]
     assert not stock.load_state_dict(weights, strict=False).unexpected_keys
     if place == "post":  # Marian's own table is not the one that transformers builds
         angles = np.arange(64)[:, None] * 10_000.0 ** (-np.arange(16) / 15)
         table = torch.tensor(np.hstack([np.sin(angles), np.cos(angles)]), dtype=torch.float32)
-        assert_close(sinusoids(torch.arange(64), 32, marian=True), table)
+        assert_close(sinusoids(torch.arange(64), 32, "sinusoidal-marian"), table)
         for stack in (stock.model.encoder, stock.model.decoder):
             stack.embed_positions.weight.copy_(table)
     assert_close(our_logits(model), their_logits(stock, start=PAD), rtol=1e-4, atol=1e-4)

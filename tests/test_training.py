@@ -16,6 +16,7 @@ from seqsmith.model.transformer import Transformer
 from seqsmith.settings.defaults import CorpusFacts, resolve
 from seqsmith.settings.reading import read_settings
 from seqsmith.settings.schema import OptimizerSettings
+from seqsmith.settings.tasks import with_task_defaults
 from seqsmith.training.learner import Learner
 from seqsmith.training.muon import orthogonalise
 from seqsmith.training.optimizer import Optimizer
@@ -25,7 +26,7 @@ from seqsmith.training.state import TrainingState
 
 def settings_with(**given):
     given = {"model.width": 32, "model.dropout": 0, "precision": "fp32"} | given
-    return resolve(read_settings(None, given), CorpusFacts(1000, 1000, 10), accelerated=False)
+    return resolve(with_task_defaults(read_settings(None, given)), CorpusFacts(1000, 1000, 10), accelerated=False)
 
 
 def learner_with(**given):
@@ -63,7 +64,7 @@ def test_small_models_learn(train, pairs, tmp_path, changes):
     """Not just the target language: unseen targets must be far likelier after their own sources."""
     run = train(train=write_pairs(tmp_path, pairs[100:]), steps=300, batch_tokens=256, **changes)
     model, (sources, targets) = seqsmith.load(run), zip(*pairs[:100], strict=True)
-    assert model.likelihood(sources, targets)["loss"] < 0.6 * model.likelihood(sources[::-1], targets)["loss"]
+    assert sum(model.score(sources, targets)) > 0.6 * sum(model.score(sources[::-1], targets))
 
 
 def test_micro_batches_give_the_gradient_of_the_whole_batch():
@@ -122,6 +123,33 @@ def test_schedules(schedule, expected):
     assert {step: learning_rate(settings, step) for step in expected} == pytest.approx(expected)
 
 
+def test_noam_is_eoles_formula():
+    settings = settings_with(steps=100_000, schedule={"factor": 2, "warmup": 8000}, **{"model.width": 512})
+    assert (settings.schedule.name, settings.optimizer.name) == ("noam", "adamw")
+    for step in (1, 500, 8000, 60_000):
+        assert learning_rate(settings, step) == pytest.approx(2 * 512**-0.5 * min(step**-0.5, step * 8000**-1.5))
+    with pytest.raises(UserError, match="both set the peak"):
+        settings_with(schedule={"factor": 2}, optimizer={"lr": 0.5})
+
+
+def test_dropout_follows_its_schedule_also_after_a_resume(train, monkeypatch):
+    seen, forward = [], Transformer.forward
+
+    def watched(model, *arguments):
+        block = model.decoder.blocks[0].self_attention
+        seen.append((block.shape.dropout, block.shape.attention_dropout))
+        return forward(model, *arguments)
+
+    monkeypatch.setattr(Transformer, "forward", watched)
+    chosen = {"model.dropout": 0.3, "schedule": {"dropout_steps": [1, 4], "dropout": [0.2, 0.0]}}
+    chosen |= {"model.attention_dropout": 0.1}
+    train(steps=3, **chosen)
+    assert seqsmith.load(train(steps=5, **chosen)).settings.model.dropout == 0.3
+    assert seen == [(0.3, 0.1), (0.2, 0.1), (0.2, 0.1), (0.2, 0.1), (0.0, 0.1)]
+    with pytest.raises(UserError, match="a value for each"):
+        train("other", schedule={"dropout_steps": [1, 4], "dropout": [0.2]})
+
+
 def test_the_moving_average_is_what_is_validated_and_saved(train, pairs, tmp_path):
     valid = {"valid": write_pairs(tmp_path, pairs[-20:], "valid"), "steps": 14}
     plain = train("plain", save_every=1, keep_checkpoints=0, **valid)
@@ -131,7 +159,7 @@ def test_the_moving_average_is_what_is_validated_and_saved(train, pairs, tmp_pat
         average += max(0.5, 9 / (step + 9)) * (weights - average)
     assert_close(final_tensors(smooth)["embedding"], average, atol=1e-4, rtol=0)
     assert torch.equal(final_tensors(smooth)["raw/embedding"], weights)
-    loss = seqsmith.load(smooth, precision="fp32").likelihood(*zip(*pairs[-20:], strict=True))["loss"]
+    loss = seqsmith.load(smooth, precision="fp32").likelihood(pairs[-20:])["loss"]
     assert records(smooth, "valid")[-1]["loss"] == pytest.approx(loss) != records(plain, "valid")[-1]["loss"]
 
 

@@ -152,7 +152,10 @@ def test_mistakes_from_python_are_explained(trained, tmp_path):
 def test_a_terminal_gets_a_bar_with_speed_and_time_left(corpus, tmp_path):
     ours, theirs = pty.openpty()
     command = [*COMMAND, "train", *flags(MICRO | {"train": corpus, "out": tmp_path / "run"})]
-    with subprocess.Popen(command, stderr=theirs, env=os.environ | {"TERM": "xterm"}), open(ours, "rb", 0) as screen:
+    with (
+        subprocess.Popen(command, stderr=theirs, env=os.environ | {"TERM": "xterm"}),
+        os.fdopen(ours, "rb", 0) as screen,
+    ):
         os.close(theirs)
         shown = b""
         with pytest.raises(OSError):  # how a terminal says that it has closed

@@ -23,7 +23,7 @@ from seqsmith.console import log
 from seqsmith.errors import UserError
 from seqsmith.files import Damaged, sealed_folder, verify
 from seqsmith.model.transformer import Transformer
-from seqsmith.settings.checks import check_shape
+from seqsmith.settings.checks import check_model
 from seqsmith.settings.reading import build, read_yaml, to_yaml
 from seqsmith.settings.schema import Settings
 from seqsmith.vocab import Vocabulary, load_vocabulary
@@ -73,7 +73,7 @@ class Checkpoint:
         return load_file(self.path / name)
 
     def model(self, device: torch.device) -> Transformer:
-        check_shape(self.settings.model)
+        check_model(self.settings)
         with torch.device("meta"):
             model = Transformer(self.settings.model, self.vocab.size)
         try:

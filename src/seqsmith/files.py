@@ -5,6 +5,7 @@ import os
 import shutil
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
+from itertools import islice
 from pathlib import Path
 
 from seqsmith.errors import UserError
@@ -23,6 +24,16 @@ def os_errors(verb: str, path: Path | str) -> Iterator[None]:
         yield
     except OSError as error:
         raise UserError(f"cannot {verb} {path}: {error.strerror or error}") from error
+
+
+def read_small(path: Path, what: str, megabytes: int) -> bytes:
+    """A file that is read whole. The limit makes a corpus given in its place a quick error."""
+    with os_errors("read", path), path.open("rb") as file:
+        # In blocks, because one read would allocate the whole limit.
+        content = b"".join(islice(iter(lambda: file.read(1 << 20), b""), megabytes + 1))
+    if len(content) > megabytes << 20:
+        raise UserError(f"{path} is too large for {what}: the limit is {megabytes} MB")
+    return content
 
 
 def sha256(path: Path) -> str:

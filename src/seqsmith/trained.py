@@ -1,7 +1,9 @@
 """A trained model, used on text."""
 
 import math
+import re
 from collections.abc import Collection, Iterable, Sequence
+from itertools import islice
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -10,15 +12,23 @@ from seqsmith.checkpoint import find_checkpoint
 from seqsmith.console import log
 from seqsmith.device import DTYPES, choose_device, choose_precision
 from seqsmith.errors import UserError
+from seqsmith.inference.generator import generate
+from seqsmith.inference.infiller import infill
 from seqsmith.inference.scoring import Scored, score_examples
 from seqsmith.inference.translator import Translation, translate
 from seqsmith.model.transformer import Transformer
 from seqsmith.settings.reading import validate
 from seqsmith.settings.schema import DecodingSettings, Precision, Settings
-from seqsmith.tasks import translation
+from seqsmith.settings.tasks import is_paired, refuse_foreign
+from seqsmith.tasks import make_task, translation
+from seqsmith.tasks.tokens import mask_token
+from seqsmith.text.record import Texts
 from seqsmith.vocab import Vocabulary
 
-MAX_SCORED_TOKENS = 4096  # unless the model was trained on more: attention's memory grows with the square
+MAX_SCORED_TOKENS = 4096  # of a pair's side, unless the model was trained on more: attention grows with the square
+
+_USES = {"translation": "translate", "lm": "generate", "denoising": "fill"}
+_MASKS = re.compile(r"\[MASK\](?:\s*\[MASK\])*")
 
 
 def _strings(lines: Iterable[str], name: str) -> list[str]:
@@ -32,11 +42,17 @@ class TrainedModel:
 
     def __init__(self, transformer: Transformer, vocab: Vocabulary, settings: Settings) -> None:
         self.transformer, self.vocab, self.settings = transformer, vocab, settings
+        self._task = make_task(settings, vocab)
+
+    def require(self, use: str) -> None:
+        if use != (own := _USES[self.settings.task]):
+            raise UserError(f"this model cannot {use}: its task is {self.settings.task}, which is used with {own}")
 
     def decoding(self, **changes: Any) -> DecodingSettings:
         """The model's own decoding settings, with these changes."""
         changes = {name: value for name, value in changes.items() if value is not None}
-        return validate(DecodingSettings, self.settings.decoding.model_dump() | changes)
+        refuse_foreign({f"decoding.{name}": value for name, value in changes.items()}, self.settings.task)
+        return validate(DecodingSettings, self.settings.decoding.model_dump(exclude_none=True) | changes)
 
     def translate(self, lines: Iterable[str], **decoding: Any) -> list[str]:
         """One translation for each line."""
@@ -44,6 +60,7 @@ class TrainedModel:
 
     def n_best(self, lines: Iterable[str], n: int, **decoding: Any) -> list[list[Translation]]:
         """Up to n translations of each line with their scores, best first."""
+        self.require("translate")
         if decoding.get("beam") is None:
             decoding["beam"] = max(n, self.settings.decoding.beam)
         settings, lines = self.decoding(**decoding), _strings(lines, "lines")
@@ -57,23 +74,54 @@ class TrainedModel:
             )
         return results
 
-    def score(self, sources: Iterable[str], targets: Iterable[str]) -> list[float]:
-        """The natural-log probability of each target, EOS included, given its source."""
-        return [scored.log_probability for scored in self._score(*self._pairs(sources, targets))]
+    def generate(self, prompts: Iterable[str], seed: int = 1, first_line: int = 0, **decoding: Any) -> list[str]:
+        """Each prompt with its continuation. A sample depends on the seed and the line's number, from `first_line`."""
+        self.require("generate")
+        prompts, seed = _strings(prompts, "prompts"), validate(Settings, {"seed": seed}).seed
+        seeds = [(seed, number) for number in range(first_line, first_line + len(prompts))]
+        return generate(
+            self.transformer, self.vocab, prompts, self.decoding(**decoding), self.settings.max_length, seeds
+        )
 
-    def evaluate(self, sources: Iterable[str], references: Iterable[str], **decoding: Any) -> dict[str, Any]:
-        """loss, perplexity, accuracy and bits_per_byte; bleu and chrf, each with sacreBLEU's signature."""
-        pairs = [pair for pair in zip(*self._pairs(sources, references), strict=True) if any(pair)]
-        if not pairs:
+    def fill(self, lines: Iterable[str], **decoding: Any) -> list[str]:
+        """Each line with a span of text in place of each [MASK]. The rest stays as it is."""
+        self.require("fill")
+        if not self.settings.noise.infilling:
+            raise UserError("this model has never seen a mask: it was trained with infilling switched off")
+        split, mask = (
+            [_MASKS.split(line) for line in _strings(lines, "lines")],
+            mask_token(self.settings.noise, self.vocab),
+        )
+        spans = infill(self.transformer, self.vocab, split, mask, self.decoding(**decoding), self.settings.max_length)
+        # The space before a mask is part of the span's first token.
+        return [
+            ("".join(part.rstrip() + span for part, span in zip(parts, filled, strict=False)) + parts[-1]).strip()
+            for parts, filled in zip(split, spans, strict=True)
+        ]
+
+    def score(self, lines: Iterable[str], targets: Iterable[str] | None = None) -> list[float]:
+        """The natural-log probability of each line, EOS included; or for pairs, of each target given its line."""
+        return [scored.log_probability for scored in self._score(self._records(lines, targets))]
+
+    def evaluate(
+        self, lines: Iterable[str], references: Iterable[str] | None = None, **decoding: Any
+    ) -> dict[str, Any]:
+        """loss, perplexity, accuracy and bits_per_byte; for translation also bleu and chrf, with their signatures."""
+        records = [texts for texts in self._records(lines, references) if any(texts)]
+        if not records:
             raise UserError("there is no text to evaluate")
-        sources, references = zip(*pairs, strict=True)
-        scores = self.likelihood(sources, references)
+        if self.settings.task != "translation":
+            if unused := [name for name, value in decoding.items() if value is not None]:
+                raise UserError(f"{unused[0]} would have no effect, because only translation is evaluated by decoding")
+            return self.likelihood(records)
+        sources, references = zip(*records, strict=True)
+        scores = self.likelihood(records)
         return scores | self.text_scores(self.translate(sources, **decoding), references, ("bleu", "chrf"))
 
-    def likelihood(self, sources: Sequence[str], targets: Sequence[str]) -> dict[str, float]:
+    def likelihood(self, records: Sequence[Texts]) -> dict[str, float]:
         """Loss is in nats per token, unsmoothed. Bytes are the targets' UTF-8, and one for each line end."""
-        total, labels, correct = map(sum, zip(*self._score(sources, targets), strict=True))
-        loss, size = -total / labels, sum(len(target.encode()) + 1 for target in targets)
+        total, labels, correct = map(sum, zip(*self._score(records), strict=True))
+        loss, size = -total / labels, sum(len(texts[-1].encode()) + 1 for texts in records)
         return {
             "loss": loss,
             "perplexity": math.exp(min(loss, 700)),
@@ -85,21 +133,25 @@ class TrainedModel:
         outputs, references = ([self.vocab.desegment(text) for text in texts] for texts in (outputs, references))
         return translation.text_scores(outputs, references, wanted)
 
-    @staticmethod
-    def _pairs(sources: Iterable[str], targets: Iterable[str]) -> tuple[list[str], list[str]]:
-        sources, targets = _strings(sources, "sources"), _strings(targets, "targets")
-        if len(sources) != len(targets):
-            raise UserError(f"there are {len(sources)} sources and {len(targets)} targets")
-        return sources, targets
+    def _records(self, lines: Iterable[str], targets: Iterable[str] | None) -> list[Texts]:
+        if is_paired(self.settings) != (targets is not None):
+            raise UserError(
+                f"this model scores {'sources with their targets' if targets is None else 'lines, not pairs'}"
+            )
+        columns = [_strings(lines, "lines")] + ([] if targets is None else [_strings(targets, "targets")])
+        if len(columns[0]) != len(columns[-1]):
+            raise UserError(f"there are {len(columns[0])} sources and {len(columns[1])} targets")
+        return list(zip(*columns, strict=True))
 
-    def _score(self, sources: Sequence[str], targets: Sequence[str]) -> list[Scored]:
-        encoded = zip(self.vocab.encode(sources), self.vocab.encode(targets), strict=True)
-        examples = [translation.example(source, target, self.vocab) for source, target in encoded]
-        limit = max(MAX_SCORED_TOKENS, self.settings.max_length)
-        for source, example in zip(sources, examples, strict=True):
-            if max(map(len, example)) > limit:
-                raise UserError(f"a pair to score may have at most {limit} tokens a side, unlike {source[:60]!r}...")
-        return score_examples(self.transformer, examples)
+    def _score(self, records: Sequence[Texts]) -> list[Scored]:
+        columns = [self.vocab.encode(column) for column in zip(*records, strict=True)]
+        examples = [self._task.scored(sides) for sides in zip(*columns, strict=True)]
+        limit = self.settings.model.max_positions or max(MAX_SCORED_TOKENS, self.settings.max_length)
+        for texts, windows in zip(records, examples, strict=True):
+            if windows[0].length > limit:
+                raise UserError(f"a pair to score may have at most {limit} tokens a side, unlike {texts[0][:60]!r}...")
+        scored = iter(score_examples(self.transformer, [window for windows in examples for window in windows]))
+        return [Scored(*map(sum, zip(*islice(scored, len(windows)), strict=True))) for windows in examples]
 
 
 def load(model: str | PathLike[str], device: str | None = None, precision: Precision | None = None) -> TrainedModel:

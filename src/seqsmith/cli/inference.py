@@ -1,32 +1,48 @@
-"""translate, score and evaluate."""
+"""translate, generate, fill, score and evaluate."""
 
 import json as json_module
+from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 from cyclopts import Parameter
 
 import seqsmith
 from seqsmith.cli.options import Input, Json, Model, Test, with_settings
 from seqsmith.cli.streaming import input_batches, write_lines
-from seqsmith.settings.reading import FIELDS, Flat, build
-from seqsmith.settings.schema import Settings
-from seqsmith.text.pairs import read_test_pairs
+from seqsmith.corpus.sources import read_test_records
+from seqsmith.settings.reading import Flat, build
+from seqsmith.text.record import Texts
 
 if TYPE_CHECKING:
     from seqsmith.trained import TrainedModel
 
 _SCORED_AT_ONCE = 10_000
 _COMMON = ("encoding", "device", "precision")
-_DECODING = [name for name in FIELDS if name.startswith("decoding.")]
+_SEARCH = (*_COMMON, "decoding.beam", "decoding.length_penalty")
+_TRANSLATING = (*_SEARCH, "decoding.length_ratio", "decoding.split_sentences", "decoding.piece_length")
+_SAMPLING = ("seed", "decoding.temperature", "decoding.top_k", "decoding.top_p")
 
 
-def _load(model: Path, options: Settings) -> "TrainedModel":
-    return seqsmith.load(model, options.device, options.precision)
+def _load(model: Path, settings: Flat) -> "TrainedModel":
+    return seqsmith.load(model, settings.get("device"), settings.get("precision"))
 
 
-@with_settings(*_COMMON, *_DECODING, within="decoding.")
+def _decoding(settings: Flat) -> dict[str, Any]:
+    return build(settings).decoding.model_dump(exclude_unset=True)
+
+
+def _batches(trained: "TrainedModel", use: str, path: Path | None, settings: Flat) -> Iterator[tuple[int, list[str]]]:
+    """Each batch of input, with the number of its first line."""
+    trained.require(use)
+    done = 0
+    for lines in input_batches(path, build(settings).encoding):
+        yield done, lines
+        done += len(lines)
+
+
+@with_settings(*_TRANSLATING, within="decoding.")
 def translate(
     model: Model,
     /,
@@ -35,52 +51,58 @@ def translate(
     n_best: Annotated[int | None, Parameter(help="Print this many for each line: `line ||| text ||| score`.")] = None,
     settings: Flat,
 ) -> None:
-    """Translate lines from stdin to stdout.
-
-    Decoding settings default to the model's own.
-    """
-    options = build(settings)
-    trained, decoding, done = _load(model, options), options.decoding.model_dump(exclude_unset=True), 0
-    for lines in input_batches(input, options.encoding):
+    """Translate lines from stdin to stdout."""
+    decoding, trained = _decoding(settings), _load(model, settings)
+    for first, lines in _batches(trained, "translate", input, settings):
         if n_best is None:
             write_lines(trained.translate(lines, **decoding))
         else:
-            lists = enumerate(trained.n_best(lines, n_best, **decoding), done)
+            lists = enumerate(trained.n_best(lines, n_best, **decoding), first)
             write_lines(f"{line} ||| {one.text} ||| {one.score:.4f}" for line, ranked in lists for one in ranked)
-        done += len(lines)
+
+
+@with_settings(*_SEARCH, *_SAMPLING, "decoding.max_new_tokens", within="decoding.")
+def generate(model: Model, /, *, input: Input = None, settings: Flat) -> None:
+    """Continue each line of stdin, and print it with its continuation."""
+    decoding, trained = _decoding(settings), _load(model, settings)
+    for first, lines in _batches(trained, "generate", input, settings):
+        texts = trained.generate(lines, build(settings).seed, first, **decoding)
+        write_lines(text.replace("\n", "\\n").replace("\r", "\\r") for text in texts)
+
+
+@with_settings(*_SEARCH, "decoding.max_new_tokens", within="decoding.")
+def fill(model: Model, /, *, input: Input = None, settings: Flat) -> None:
+    """Restore what [MASK] stands for in each line of stdin."""
+    decoding, trained = _decoding(settings), _load(model, settings)
+    for _, lines in _batches(trained, "fill", input, settings):
+        write_lines(trained.fill(lines, **decoding))
+
+
+def _test_records(trained: "TrainedModel", test: list[Path], settings: Flat, whole: bool) -> Iterator[Texts]:
+    reading = trained.settings.model_copy(update={"encoding": build(settings).encoding})
+    return read_test_records(test, reading, trained.vocab, whole)
 
 
 @with_settings(*_COMMON)
 def score(model: Model, /, *, test: Test, settings: Flat) -> None:
-    """Print the log-probability of each pair's target."""
-    options = build(settings)
-    for _ in read_test_pairs(test, options.encoding) if all(map(Path.is_file, test)) else ():
-        pass  # misaligned files are refused before any score is printed
-    trained, pairs = _load(model, options), read_test_pairs(test, options.encoding)
-    while chunk := list(islice(pairs, _SCORED_AT_ONCE)):
-        scores = trained.score([pair.source for pair in chunk], [pair.target for pair in chunk])
-        write_lines(f"{value:.6f}" for value in scores)
+    """Print the log-probability of each line, or of each pair's target."""
+    trained = _load(model, settings)
+    for _ in _test_records(trained, test, settings, whole=True) if all(map(Path.is_file, test)) else ():
+        pass  # so that misaligned or broken files are refused before any score is printed
+    records = _test_records(trained, test, settings, whole=True)
+    while chunk := list(islice(records, _SCORED_AT_ONCE)):
+        write_lines(f"{value:.6f}" for value in trained.score(*zip(*chunk, strict=True)))
 
 
-@with_settings(*_COMMON, *_DECODING, within="decoding.")
-def evaluate(
-    model: Model,
-    /,
-    *,
-    test: Test,
-    json: Json = False,
-    settings: Flat,
-) -> None:
-    """Measure loss, BLEU and chrF on a test set."""
-    options = build(settings)
-    pairs = list(read_test_pairs(test, options.encoding))
-    sources, references = [pair.source for pair in pairs], [pair.target for pair in pairs]
-    scores = _load(model, options).evaluate(sources, references, **options.decoding.model_dump(exclude_unset=True))
+@with_settings(*_TRANSLATING, within="decoding.")
+def evaluate(model: Model, /, *, test: Test, json: Json = False, settings: Flat) -> None:
+    """Measure loss, accuracy and bits per byte on a test set, and for translation BLEU and chrF."""
+    decoding, trained = _decoding(settings), _load(model, settings)
+    scores = trained.evaluate(*zip(*_test_records(trained, test, settings, whole=False), strict=True), **decoding)
     if json:
         write_lines([json_module.dumps(scores)])
         return
-    write_lines(
-        f"{name:<14}{value:>9.{2 if name in ('bleu', 'chrf') else 4}f}  {scores.get(f'{name}_signature', '')}".rstrip()
-        for name, value in scores.items()
-        if not name.endswith("_signature")
-    )
+    for name, value in scores.items():
+        if not name.endswith("_signature"):
+            signature = scores.get(f"{name}_signature")
+            write_lines([f"{name:<14}{value:>9.2f}  {signature}" if signature else f"{name:<14}{value:>11.4f}"])

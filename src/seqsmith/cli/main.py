@@ -27,6 +27,8 @@ for order, (name, home, summary) in enumerate(
         ("train", "training:train", "Train a model from raw text, or resume a run."),
         ("inspect", "training:inspect", "Audit the data of a training command."),
         ("translate", "inference:translate", "Translate lines from stdin to stdout."),
+        ("generate", "inference:generate", "Continue prompts with a language model."),
+        ("fill", "inference:fill", "Restore what [MASK] stands for in each line."),
         ("score", "inference:score", "Print a log-probability for each line."),
         ("evaluate", "inference:evaluate", "Measure a model on a test set."),
         ("vocab", "vocab:app", "Learn a vocabulary, or turn text into ids and back."),

@@ -15,7 +15,7 @@ Model = Annotated[Path, Parameter(help="A run folder, for its best checkpoint, o
 Vocab = Annotated[Path, Parameter(help="A vocabulary file, or any model.")]
 Config = Annotated[Path | None, Parameter(help="A YAML file of settings. Flags override it.")]
 Input = Annotated[Path | None, Parameter(help="Read this file, which may be compressed, and not stdin.")]
-Test = Annotated[list[Path], Parameter(help="A source and a target file, or one two-column TSV.")]
+Test = Annotated[list[Path], Parameter(help="Files of the kind that the model was trained on.")]
 Json = Annotated[bool, Parameter(negative=False, help="Print JSON.")]
 
 _GROUPS = {name: Group(name.capitalize() or "Settings", sort_key=order) for order, name in enumerate(["", *SECTIONS])}
@@ -44,8 +44,8 @@ def with_settings(*names: str, within: str = "") -> Callable[[Command], Command]
         keys = {name.replace(".", "__"): name for name in names}
         parameters = [item for item in inspect.signature(command).parameters.values() if item.name != "settings"]
         for key, name in keys.items():
-            field, inherited = FIELDS[name], bool(within) and name.startswith(within)
-            shown = not inherited and field.default not in (None, [])
+            field = FIELDS[name]
+            shown = not (within and name.startswith(within)) and field.default not in (None, [])
             option = Parameter(
                 name=flag(name.removeprefix(within)),
                 help=field.description,

@@ -6,7 +6,7 @@ import threading
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from seqsmith.text.lines import decode_lines, read_lines, refuse_overlong
+from seqsmith.text.lines import decode_fragments, read_lines, refuse_overlong, whole_lines
 
 _BATCH_LINES, _BATCH_CHARACTERS = 4096, 4 << 20
 _PATIENCE = 0.005  # seconds to wait for one more line
@@ -21,7 +21,7 @@ def input_batches(path: Path | None, encoding: str) -> Iterator[list[str]]:
         try:
             # A reader of its own: Python cannot shut down while a thread is blocked on sys.stdin.
             with open(0, "rb", closefd=False) as stdin:
-                lines = read_lines(path, encoding) if path else decode_lines(stdin, name, encoding)
+                lines = read_lines(path, encoding) if path else whole_lines(decode_fragments(stdin, name, encoding))
                 for line in refuse_overlong(lines, name):
                     waiting.put(line)
             waiting.put(None)

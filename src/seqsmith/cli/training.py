@@ -11,14 +11,19 @@ import seqsmith
 from seqsmith.cli.options import Config, Json, with_settings
 from seqsmith.cli.streaming import write_lines
 from seqsmith.console import log, printable
-from seqsmith.data.audit import summary
-from seqsmith.data.dataset import Preparation
+from seqsmith.corpus.dataset import Loader, Preparation
+from seqsmith.corpus.findings import summary
+from seqsmith.corpus.request import read_request
+from seqsmith.data.example import Example
 from seqsmith.demo import generate_pairs
 from seqsmith.files import os_errors, write_atomic
 from seqsmith.settings.checks import check_request
-from seqsmith.settings.reading import FIELDS, Flat, read_settings
+from seqsmith.settings.reading import FIELDS, Flat
+from seqsmith.settings.tasks import with_task_defaults
+from seqsmith.vocab import Vocabulary
 
 _FLAGS = [name for name in FIELDS if name != "corpora"]  # a list of corpora needs YAML
+_MEASURED_TOKENS = 200_000
 
 
 @with_settings(*_FLAGS)
@@ -38,13 +43,30 @@ def inspect(config: Config = None, /, *, json: Json = False, settings: Flat) -> 
 
     It takes the same flags and file as train.
     """
-    request = read_settings(config, settings)
+    request = with_task_defaults(read_request(config, settings))
     check_request(request)
     preparation = Preparation(request)
     with tempfile.TemporaryDirectory() as scratch:
-        audit = preparation.dataset(preparation.vocabulary(), request.cache or Path(scratch)).audit
-    report = [*summary(audit), *(f"warning: {warning}" for warning in audit["warnings"])]
-    write_lines([json_module.dumps(audit)] if json else map(printable, report))
+        dataset = preparation.dataset(preparation.vocabulary(), request.cache or Path(scratch))
+        stored, examples, _ = Loader(dataset, _MEASURED_TOKENS, request.seed).load(0, [0] * len(dataset.streams))
+        noise = dataset.task.measure(stored, examples)
+        shown = [_pieces(example, dataset.vocab) for example in examples[:3]]
+    if json:
+        write_lines([json_module.dumps(dataset.audit | {"noise": noise, "examples": shown})])
+        return
+    report = [*summary(dataset.audit), *(f"  {name.replace('_', ' ')}: {value:.3f}" for name, value in noise.items())]
+    report += [f"warning: {warning}" for warning in dataset.audit["warnings"]]
+    for number, example in enumerate(shown, 1):
+        report += ["", f"Example {number}, as the model sees it:"]
+        report += [
+            f"  {side:<7}{' '.join(pieces[:60])}{' ...' * (len(pieces) > 60)}" for side, pieces in example.items()
+        ]
+    write_lines(map(printable, report))
+
+
+def _pieces(example: Example, vocab: Vocabulary) -> dict[str, list[str]]:
+    sides = {"input": example.target if example.source is None else example.source, "labels": example.labels}
+    return {side: [vocab.piece(int(token)) for token in tokens] for side, tokens in sides.items()}
 
 
 def demo(*, out: Annotated[Path, Parameter(help="The run folder.")] = Path("runs/demo")) -> None:

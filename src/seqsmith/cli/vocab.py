@@ -12,47 +12,65 @@ from seqsmith.console import log
 from seqsmith.errors import UserError
 from seqsmith.files import os_errors, write_atomic
 from seqsmith.settings import defaults
-from seqsmith.settings.reading import Flat, build
-from seqsmith.settings.schema import VocabKind
-from seqsmith.text.lines import read_lines, refuse_overlong
+from seqsmith.settings.checks import check_vocabulary
+from seqsmith.settings.reading import FIELDS, Flat, build
+from seqsmith.text.documents import expand, read_texts
+from seqsmith.text.pairs import names
 from seqsmith.text.sample import Sample
-from seqsmith.vocab import learn_vocabulary, load_vocabulary
+from seqsmith.vocab import Vocabulary, given_vocabulary, learn_vocabulary
+from seqsmith.vocab.onmt import OnmtVocabulary
 
 app = App(name="vocab", help="Learn a vocabulary, or turn text into ids and back.")
 
 
+_ONMT = [name for name in FIELDS if name.startswith("onmt.") and name != "onmt.codes"]
+
+
+def _open(vocab: Path, settings: Flat) -> Vocabulary:
+    chosen = build(settings | {"vocab.path": vocab})
+    check_vocabulary(chosen)
+    return given_vocabulary(chosen)
+
+
 @app.command
-@with_settings("encoding")
+@with_settings("vocab.size", "vocab.kind", "encoding", "text_key", *_ONMT, within="vocab.")
 def train(
     *,
-    train: Annotated[list[Path], Parameter(help="Text files. Tabs separate texts, so a TSV will do.")],
-    out: Annotated[Path, Parameter(help="The file to write.")],
-    size: Annotated[int | None, Parameter(help="The most entries to learn. Follows the corpus.")] = None,
-    kind: Annotated[VocabKind, Parameter(help="words is for text that is already segmented.")] = "bpe",
+    train: Annotated[list[Path], Parameter(help="Text, TSV or JSON files, folders or globs.")],
+    out: Annotated[Path, Parameter(help="The file to write. For onmt, also OUT.codes and OUT.vocab, for Eole.")],
     settings: Flat,
 ) -> None:
-    """Learn a lossless vocabulary."""
+    """Learn a vocabulary."""
+    chosen, files = build(settings), expand(train)
+    check_vocabulary(chosen)
+    kind, sample = chosen.vocab.kind or "bpe", Sample()
 
     def texts() -> Iterator[str]:
-        for path in train:
-            for line in refuse_overlong(read_lines(path, build(settings).encoding), path):
-                yield from filter(None, map(str.strip, line.split("\t")))
+        found = False
+        for record in (record for file in files for record in read_texts(file, chosen.encoding, None, chosen.text_key)):
+            found = found or not record.fault
+            yield from filter(None, map(str.strip, record.texts[0].split("\t")))
+        if not found:
+            raise UserError(f"{names(train)}: there is no text to learn from")
 
-    sample = Sample()
     for text in texts() if kind != "words" else ():
         sample.add(text)
-    size = defaults.vocab_size(kind, sample.characters) if size is None else size
-    vocab = learn_vocabulary(texts() if kind == "words" else (text for (text,) in sample), kind, size)
+    size = chosen.vocab.size or defaults.vocab_size(kind, sample.characters)
+    vocab = learn_vocabulary(texts() if kind == "words" else (text for (text,) in sample), kind, size, chosen.onmt)
+    contents = {out: vocab.data}
+    if isinstance(vocab, OnmtVocabulary):
+        contents |= {Path(f"{out}.codes"): vocab.codes.encode(), Path(f"{out}.vocab"): vocab.eole_list().encode()}
     with os_errors("write", out):
-        if out.exists() and out.read_bytes() != vocab.data:
-            raise UserError(f"{out} exists, and models may depend on it. Remove it, or give another --out.")
+        if taken := [path for path, content in contents.items() if path.exists() and path.read_bytes() != content]:
+            raise UserError(f"{taken[0]} exists, and models may depend on it. Remove it, or give another --out.")
         out.parent.mkdir(parents=True, exist_ok=True)
-    write_atomic(out, vocab.data)
-    log.info(f"Wrote {vocab.size:,} entries to {out}.")
+    for path, content in contents.items():
+        write_atomic(path, content)
+    log.info(f"Wrote {vocab.size:,} entries to {names(list(contents))}.")
 
 
 @app.command
-@with_settings("encoding")
+@with_settings("encoding", "onmt.codes", *_ONMT)
 def encode(
     vocab: Vocab,
     /,
@@ -62,17 +80,17 @@ def encode(
     settings: Flat,
 ) -> None:
     """Turn lines of text into ids separated by spaces, without BOS or EOS."""
-    vocabulary = load_vocabulary(vocab)
+    vocabulary = _open(vocab, settings)
     show = vocabulary.piece if pieces else str
     for lines in input_batches(input, build(settings).encoding):
         write_lines(" ".join(map(show, tokens)) for tokens in vocabulary.encode(lines))
 
 
 @app.command
-@with_settings("encoding")
+@with_settings("encoding", "onmt.codes", *_ONMT)
 def decode(vocab: Vocab, /, *, input: Input = None, settings: Flat) -> None:
     """Turn lines of ids back into text."""
-    vocabulary, done = load_vocabulary(vocab), 0
+    vocabulary, done = _open(vocab, settings), 0
 
     def ids(line: str, number: int) -> list[int]:
         for word in line.split():

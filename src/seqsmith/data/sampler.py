@@ -1,84 +1,83 @@
 """Which examples make each update.
 
-Each corpus is an endless stream: one shuffled epoch after another. The streams are interleaved by
-weight, and an update takes the next examples that fit its token budget. Nothing here knows about devices
-or micro-batches, and the only state is how far each stream has been read, so resuming is immediate.
+The store is divided into streams, such as one for each corpus. Each is endless: one shuffled epoch after
+another. The streams are interleaved by weight, and an update takes the next examples that fit its token
+budget. Nothing here knows about devices or micro-batches, and the only state is how far each stream has
+been read, so resuming is immediate.
 """
 
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from seqsmith.data.example import Ints
-from seqsmith.data.store import Fields, TokenStore
+from seqsmith.data.example import Ints, positions_within, starts_of
 
-_Words = NDArray[np.uint64]
+_Words = NDArray[Any]  # of uint64, which NumPy's types lose track of in arithmetic
 _GOLDEN = np.uint64(0x9E3779B97F4A7C15)  # 2**64 / the golden ratio
 
 
 def _scramble(x: _Words) -> _Words:
     for _ in range(2):
-        x = (x ^ (x >> np.uint64(31))) * _GOLDEN
-    return x ^ (x >> np.uint64(29))
+        x = (x ^ (x >> 31)) * _GOLDEN
+    return x ^ (x >> 29)
 
 
-def shuffled(positions: Ints, size: int, key: int) -> Ints:
-    """The example at each stream position: a fresh permutation of range(size) for every epoch.
+def shuffled(positions: Ints, sizes: Ints, keys: _Words) -> Ints:
+    """The example at each position of a stream of the given size: a fresh permutation for every epoch.
 
     The permutation is computed (a Feistel network, repeated until the result is in range) and not
     stored, so it needs no memory however large the corpus.
     """
-    epochs, values = np.divmod(positions.astype(np.uint64), np.uint64(size))
-    keys = _scramble(_scramble(epochs + np.uint64(1)) ^ np.uint64(key))
-    half = np.uint64(max(2, ((size - 1).bit_length() + 1) // 2))
-    mask = (np.uint64(1) << half) - np.uint64(1)
+    epochs, values = (part.astype(np.uint64) for part in np.divmod(positions, sizes))
+    keys = _scramble(_scramble(epochs + 1) ^ keys)
+    halves = np.maximum(2, (np.frexp(sizes - 1)[1] + 1) // 2).astype(np.uint64)  # of the bits of the largest index
     pending = np.arange(len(values))
     while len(pending):
+        key, half = keys[pending], halves[pending]
+        mask = (1 << half) - 1
         left, right = values[pending] >> half, values[pending] & mask
         for turn in range(6):
-            left, right = (
-                right,
-                left ^ (_scramble(keys[pending] + (right << np.uint64(3)) + np.uint64(turn)) & mask),
-            )
+            left, right = right, left ^ (_scramble(key + (right << 3) + turn) & mask)
         values[pending] = (left << half) | right
-        pending = pending[values[pending] >= size]
+        pending = pending[values[pending] >= sizes[pending]]
     return values.astype(np.int64)
 
 
+class Stream(NamedTuple):
+    size: int  # its examples follow those of the stream before it in the store
+    weight: float
+
+
 class Draw(NamedTuple):
-    examples: list[Fields]
+    indices: Ints
     cursor: list[int]  # where the next update starts
 
 
 class Sampler:
-    def __init__(self, stores: Sequence[TokenStore], weights: Sequence[float], batch_tokens: int, seed: int) -> None:
-        self._stores, self._batch_tokens = stores, batch_tokens
-        self._bounds = np.cumsum(weights)[:-1] / sum(weights)
-        self._keys = np.random.SeedSequence(seed).generate_state(len(stores), np.uint64).tolist()
+    def __init__(self, streams: Sequence[Stream], labels: Callable[[Ints], Ints], batch_tokens: int, seed: int) -> None:
+        """`labels` counts the labels of the examples at some indices."""
+        self._labels, self._batch_tokens = labels, batch_tokens
+        self._sizes, weights = map(np.array, zip(*streams, strict=True))
+        self._bounds = weights.cumsum()[:-1] / weights.sum()
+        self._keys = np.random.SeedSequence(seed).generate_state(len(streams), np.uint64)
         self._guess = 64
 
-    def _upcoming(self, cursor: Sequence[int], count: int) -> tuple[Ints, Ints, Ints]:
-        """The corpus, index and target tokens of the next `count` examples."""
+    def _upcoming(self, cursor: Ints, count: int) -> tuple[Ints, Ints]:
+        """The stream and the index of each of the next `count` examples."""
         # Multiples of the golden ratio spread evenly, so every batch has close to the stated mix.
-        turns = np.arange(sum(cursor), sum(cursor) + count, dtype=np.uint64) * _GOLDEN / 2.0**64
-        corpora = np.searchsorted(self._bounds, turns, side="right")
-        indices, tokens = np.empty((2, count), dtype=np.int64)
-        for corpus, store in enumerate(self._stores):
-            places = np.flatnonzero(corpora == corpus)
-            indices[places] = shuffled(cursor[corpus] + np.arange(len(places)), len(store), self._keys[corpus])
-            tokens[places] = store.target_tokens(indices[places])
-        return corpora, indices, tokens
+        turns = np.arange(cursor.sum(), cursor.sum() + count, dtype=np.uint64) * _GOLDEN / 2.0**64
+        streams = np.searchsorted(self._bounds, turns, side="right")
+        positions = cursor[streams]
+        positions[streams.argsort(kind="stable")] += positions_within(np.bincount(streams))
+        return streams, starts_of(self._sizes)[streams] + shuffled(positions, self._sizes[streams], self._keys[streams])
 
     def draw(self, cursor: Sequence[int]) -> Draw:
         """The update that starts at `cursor`. It has at least one example, however long that is."""
         while True:
-            corpora, indices, tokens = self._upcoming(cursor, self._guess)
-            count = max(1, int(np.searchsorted(tokens.cumsum(), self._batch_tokens, side="right")))
+            streams, indices = self._upcoming(np.array(cursor), self._guess)
+            count = max(1, int(np.searchsorted(self._labels(indices).cumsum(), self._batch_tokens, side="right")))
             if count < self._guess:
-                break
+                return Draw(indices[:count], (np.bincount(streams[:count], minlength=len(cursor)) + cursor).tolist())
             self._guess *= 2
-        chosen = zip(corpora[:count].tolist(), indices[:count].tolist(), strict=True)
-        taken = np.bincount(corpora[:count], minlength=len(self._stores))
-        return Draw([self._stores[corpus][index] for corpus, index in chosen], (taken + cursor).tolist())

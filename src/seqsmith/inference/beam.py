@@ -1,15 +1,21 @@
 """Batched beam search. A finished hypothesis leaves the beam, which narrows by one, as in Marian."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from seqsmith.inference.decoder import IncrementalDecoder
+from seqsmith.errors import UserError
+from seqsmith.inference.decoder import Decoder
 from seqsmith.model.attention import coarse
+from seqsmith.vocab import Vocabulary
 
 _BLOCK = 64
+
+# From log-probabilities, the sentence of each row and the step, to a token for each row and its log-probability.
+Sample = Callable[[Tensor, Tensor, int], tuple[Tensor, Tensor]]
 
 
 class Hypothesis(NamedTuple):
@@ -33,34 +39,44 @@ def top_k(scores: Tensor, k: int) -> tuple[Tensor, Tensor]:
     return values, columns.gather(1, places)
 
 
+@dataclass(frozen=True)
+class Search:
+    eos: int
+    banned: Tensor  # ids, on the model's device
+    beam: int
+    length_penalty: float
+    # Open-ended text may be empty, and is not charged for the EOS that a limit forces on it.
+    open_ended: bool = False
+
+
+def banned_tokens(vocab: Vocabulary, device: torch.device, one_line: bool) -> Tensor:
+    """Control tokens other than EOS, and if asked what would break a line and so shift every later one."""
+    breaks = (token for token, text in enumerate(vocab.surfaces) if one_line and (b"\n" in text or b"\r" in text))
+    return torch.tensor([*vocab.controls - {vocab.eos}, *breaks], dtype=torch.long, device=device)
+
+
 def beam_search(
-    decoder: IncrementalDecoder,
-    limits: Sequence[int],
-    bos: int,
-    eos: int,
-    banned: Tensor,
-    beam: int,
-    length_penalty: float,
+    decoder: Decoder, limits: Sequence[int], search: Search, sample: Sample | None = None
 ) -> list[list[Hypothesis]]:
-    """Up to `beam` hypotheses for each sentence, best first: none empty, none over its limit of tokens."""
-    device = banned.device
+    """Up to `beam` hypotheses for each sentence, best first, none over its limit of tokens."""
+    eos, beam, device = search.eos, search.beam, search.banned.device
     finished: list[list[Hypothesis]] = [[] for _ in limits]
     # Each of these has a row for each sentence that is still in the batch.
     sentence, limit = torch.arange(len(limits), device=device), torch.tensor(limits, device=device)
     open_places = torch.full((len(limits), 1), beam, device=device)
     scores = torch.zeros(len(limits), 1, device=device)
-    history = torch.full((len(limits), 1), bos, device=device)  # a row for each hypothesis
+    history = limit.new_empty(len(limits), 0)  # a row for each hypothesis
 
     for length in range(max(limits) + 1):
-        following = decoder.advance(history[:, -1]).index_fill_(1, banned, -torch.inf)
+        following = decoder.advance(history[:, -1] if length else None).index_fill_(1, search.banned, -torch.inf)
         count, width = scores.shape
-        if length == 0:
+        if length == 0 and not search.open_ended:
             following[:, eos] = -torch.inf
         if len(forced := (limit == length).repeat_interleave(width).nonzero()[:, 0]):
-            ending = following[forced, eos]
+            ending = 0 if search.open_ended else following[forced, eos]
             following.index_fill_(0, forced, -torch.inf)[forced, eos] = ending
 
-        gains, tokens = top_k(following, beam)
+        gains, tokens = sample(following, sentence, length) if sample else top_k(following, beam)
         candidates = (scores.view(-1, 1) + gains).view(count, -1)
         scores, places = candidates.topk(min(beam, candidates.shape[1]))
         tokens = tokens.view(count, -1).gather(1, places)
@@ -69,10 +85,8 @@ def beam_search(
         scores.masked_fill_(torch.arange(scores.shape[1], device=device) >= open_places, -torch.inf)
         ended = (tokens == eos) & scores.isfinite()
         owners = sentence[ended.nonzero()[:, 0]].tolist()
-        for owner, text, total in zip(
-            owners, history[parents[ended], 1:].tolist(), scores[ended].tolist(), strict=True
-        ):
-            score = total / (length + 1) ** length_penalty
+        for owner, text, total in zip(owners, history[parents[ended]].tolist(), scores[ended].tolist(), strict=True):
+            score = total / (length + 1) ** search.length_penalty
             finished[owner].append(Hypothesis(text, total, score, cut=length == limits[owner]))
         open_places -= ended.sum(1, keepdim=True)
         scores.masked_fill_(ended, -torch.inf)
@@ -89,4 +103,6 @@ def beam_search(
         if beam > 1 or kept is not None:
             decoder.select(parents.flatten(), kept)
         history = torch.cat([history[parents.flatten()], tokens.view(-1, 1)], dim=1)
+    if not all(finished):
+        raise UserError("the model's outputs are not finite: it has diverged, or --precision is too narrow")
     return [sorted(found, key=lambda hypothesis: -hypothesis.score) for found in finished]

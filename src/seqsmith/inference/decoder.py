@@ -1,38 +1,78 @@
 """Runs the decoder one token at a time."""
 
 from collections.abc import Sequence
+from typing import Protocol
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 from seqsmith.data.example import Ids
-from seqsmith.inference.cache import PastCache, SourceCache
+from seqsmith.inference.cache import Padding, PastCache, SourceCache
 from seqsmith.model.packed import Packed
 from seqsmith.model.transformer import Transformer
 
 
-class IncrementalDecoder:
-    """Starts with one hypothesis for each source."""
+class Decoder(Protocol):
+    """Starts with one hypothesis for each sentence."""
 
-    def __init__(self, model: Transformer, sources: Sequence[Ids]) -> None:
-        source = Packed.of(sources, model.device)
-        memory = model.encode(source)
-        self._model, self._position = model, 0
-        self._memory: Tensor | None = memory
-        self._caches = [(PastCache(), SourceCache(source, model.shape.heads, memory)) for _ in model.decoder.blocks]
-
-    def advance(self, tokens: Tensor) -> Tensor:
-        """Give each hypothesis its next token. Returns [hypotheses, vocabulary] log-probabilities."""
-        model, position = self._model, tokens.new_full((1,), self._position)
-        hidden = model.decoder(model.embed_target(tokens, position), position, self._caches, self._memory)
-        self._memory, self._position = None, self._position + 1
-        logits = functional.linear(hidden, *model.output_layer(hidden.dtype))
-        return logits.log_softmax(-1, dtype=torch.float32)
+    def advance(self, tokens: Tensor | None) -> Tensor:
+        """Give each hypothesis its next token, or at first none. Returns [hypotheses, vocabulary] log-probabilities."""
 
     def select(self, hypotheses: Tensor, sentences: Tensor | None) -> None:
         """Go on with these hypotheses, equally many for each sentence, and if given only these sentences."""
+
+
+def _distribution(model: Transformer, hidden: Tensor) -> Tensor:
+    return functional.linear(hidden, *model.output_layer(hidden.dtype)).log_softmax(-1, dtype=torch.float32)
+
+
+class SourceDecoder:
+    """For an encoder-decoder."""
+
+    def __init__(self, model: Transformer, sources: Sequence[Ids], bos: int) -> None:
+        source = Packed.of(sources, model.device)
+        padding = Padding(source, model.shape.heads, model.dtype)
+        self._model, self._position = model, 0
+        self._first = source.tokens.new_full((len(sources),), bos)
+        self._memory: Tensor | None = model.encode(source)
+        self._caches = [(PastCache(), SourceCache(padding)) for _ in model.decoder.blocks]
+
+    def advance(self, tokens: Tensor | None) -> Tensor:
+        tokens = self._first if tokens is None else tokens
+        hidden = self._model.decode(tokens, tokens.new_full((1,), self._position), self._caches, self._memory)
+        self._memory, self._position = None, self._position + 1
+        return _distribution(self._model, hidden)
+
+    def select(self, hypotheses: Tensor, sentences: Tensor | None) -> None:
         for past, source in self._caches:
             past.select(hypotheses)
             if sentences is not None:
                 source.select(sentences)
+
+
+class PromptDecoder:
+    """For a language model. A hypothesis that outgrows `window` starts again from its latter half."""
+
+    def __init__(self, model: Transformer, prompts: Sequence[list[int]], window: int) -> None:
+        self._model, self._window, self._contexts = model, window, list(prompts)
+        self._caches = [PastCache() for _ in model.decoder.blocks]
+
+    def advance(self, tokens: Tensor | None) -> Tensor:
+        model, window = self._model, self._window
+        if tokens is not None:
+            self._contexts = [[*context, token] for context, token in zip(self._contexts, tokens.tolist(), strict=True)]
+            if max(map(len, self._contexts)) <= window:
+                positions = tokens.new_tensor([len(context) - 1 for context in self._contexts])
+                return _distribution(model, model.decode(tokens, positions, [(past, None) for past in self._caches]))
+        self._contexts = [context[-(window // 2) :] if len(context) > window else context for context in self._contexts]
+        prompts = Packed.of(self._contexts, model.device)
+        groups, padding = model.groups(prompts, prompts, causal=True), Padding(prompts, model.shape.heads, model.dtype)
+        attends = [(past.recording(groups, padding), None) for past in self._caches]
+        lasts = torch.from_numpy(prompts.lengths.cumsum() - 1).to(model.device)
+        return _distribution(model, model.decode(prompts.tokens, prompts.positions, attends)[lasts])
+
+    def select(self, hypotheses: Tensor, sentences: Tensor | None) -> None:
+        self._contexts = [self._contexts[row] for row in hypotheses.tolist()]
+        for past in self._caches:
+            past.select(hypotheses)

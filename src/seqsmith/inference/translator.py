@@ -2,15 +2,15 @@
 
 import heapq
 import itertools
+import sys
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
 
-from seqsmith.errors import UserError
 from seqsmith.inference.batching import in_batches
-from seqsmith.inference.beam import beam_search
-from seqsmith.inference.decoder import IncrementalDecoder
+from seqsmith.inference.beam import Search, banned_tokens, beam_search
+from seqsmith.inference.decoder import SourceDecoder
 from seqsmith.model.transformer import Transformer
 from seqsmith.settings.schema import DecodingSettings
 from seqsmith.text.sentences import halve, is_unspaced, split_sentences
@@ -31,20 +31,17 @@ def translate(
     model: Transformer, vocab: Vocabulary, lines: Sequence[str], settings: DecodingSettings, count: int = 1
 ) -> list[list[Translation]]:
     """The best `count` translations of each line. A blank line has one, which is empty."""
-    pieces = _pieces(lines, vocab, settings)
-    # A line feed in the output would shift every later line.
-    breaks = [tokens[-1] for tokens in vocab.encode(["\n", "\r"]) if tokens]
-    breaks = [token for token in breaks if vocab.decode([[token]])[0] in ("\n", "\r")]
-    banned = torch.tensor([*vocab.controls - {vocab.eos}, *breaks], dtype=torch.long, device=model.device)
+    positions = model.shape.max_positions or sys.maxsize
+    pieces = _pieces(lines, vocab, settings.split_sentences, min(settings.piece_length, positions - 1))
+    search = Search(vocab.eos, banned_tokens(vocab, model.device, True), settings.beam, settings.length_penalty)
 
     def work(sources: list[tuple[int, ...]]) -> list[list[Translation]]:
-        decoder = IncrementalDecoder(model, [[*source, vocab.eos] for source in sources])
-        limits = [int(len(source) * settings.length_ratio) + _LENGTH_SLACK for source in sources]
-        found = beam_search(decoder, limits, vocab.bos, vocab.eos, banned, settings.beam, settings.length_penalty)
-        if not all(found):
-            raise UserError("the model's outputs are not finite: it has diverged, or --precision is too narrow")
+        limits = [min(int(len(source) * settings.length_ratio) + _LENGTH_SLACK, positions - 1) for source in sources]
+        found = beam_search(
+            SourceDecoder(model, [[*source, vocab.eos] for source in sources], vocab.bos), limits, search
+        )
         return [
-            [Translation(_one_line(vocab.decode([best.tokens])[0]), best.score, best.cut) for best in ranked[:count]]
+            [Translation(vocab.decode([best.tokens])[0].strip(), best.score, best.cut) for best in ranked[:count]]
             for ranked in found
         ]
 
@@ -54,20 +51,16 @@ def translate(
     return [_combine([translated[source] for source in sources], count) for sources in pieces]
 
 
-def _one_line(text: str) -> str:
-    return text.replace("\n", " ").replace("\r", " ").strip()
-
-
-def _pieces(lines: Sequence[str], vocab: Vocabulary, settings: DecodingSettings) -> list[list[tuple[int, ...]]]:
+def _pieces(lines: Sequence[str], vocab: Vocabulary, by_sentence: bool, longest: int) -> list[list[tuple[int, ...]]]:
     """A model drops or garbles what is longer than it was trained on, so long sentences are cut up too."""
 
     def fit(text: str, tokens: list[int]) -> list[tuple[int, ...]]:
-        if len(tokens) <= settings.piece_length or len(text) == 1:
+        if len(tokens) <= longest or len(text) == 1:
             return [tuple(tokens)] if tokens else []
         halves = [half.strip() for half in halve(text)]
         return [piece for half in zip(halves, vocab.encode(halves), strict=True) for piece in fit(*half)]
 
-    split = [split_sentences(line) if settings.split_sentences else [line] for line in lines]
+    split = [split_sentences(line) if by_sentence else [line] for line in lines]
     texts = [sentence.strip() for sentences in split for sentence in sentences]
     fitted = map(fit, texts, vocab.encode(texts))
     return [[piece for _ in sentences for piece in next(fitted)] for sentences in split]

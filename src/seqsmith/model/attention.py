@@ -12,9 +12,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from seqsmith.data.example import Ints
+from seqsmith.data.example import Ints, positions_within
 from seqsmith.model.layers import dropout
-from seqsmith.model.packed import Packed, positions_within, round_up
+from seqsmith.model.packed import Packed, round_up
 
 KeysValues = tuple[Tensor, Tensor]
 
@@ -36,10 +36,10 @@ def attention(query: Tensor, key: Tensor, value: Tensor, bias: Tensor, rate: flo
     return dropout(weights, rate) @ value
 
 
-def padding_bias(lengths: Ints, width: int, heads: int, like: Tensor) -> Tensor:
+def padding_bias(lengths: Ints, width: int, heads: int) -> Tensor:
     """[sequences * heads, 1, width]: minus infinity on the keys past each sequence's end."""
     bias = np.where(np.arange(width) < lengths.repeat(heads)[:, None, None], 0, -np.inf)
-    return torch.from_numpy(bias.astype(np.float32)).to(like)
+    return torch.from_numpy(bias.astype(np.float32))
 
 
 def coarse(size: int, smallest: int = 1) -> int:
@@ -120,7 +120,7 @@ class _Side:
 class LengthGroups:
     """Attention of each sequence in `queries` over its partner in `keys`. Planned once for all layers."""
 
-    def __init__(self, queries: Packed, keys: Packed, heads: int, causal: bool, like: Tensor) -> None:
+    def __init__(self, queries: Packed, keys: Packed, heads: int, causal: bool, dtype: torch.dtype) -> None:
         longer = np.maximum(queries.lengths, keys.lengths)
         classes = np.array([coarse(length, 16) for length in longer.tolist()])
         groups = [np.flatnonzero(classes == size) for size in np.unique(classes)]
@@ -129,10 +129,11 @@ class LengthGroups:
         self._biases = []
         for members, (count, width) in zip(groups, self._keys.shapes, strict=True):
             if causal:  # padding comes last, so no real query sees it
-                self._biases.append(like.new_full((1, width, width), -torch.inf).triu_(1))
+                bias = torch.full((1, width, width), -torch.inf, dtype=dtype).triu_(1)
             else:  # filler sequences borrow a length, or their softmax would be NaN
                 lengths = np.resize(keys.lengths[members], count // heads)
-                self._biases.append(padding_bias(lengths, width, heads, like))
+                bias = padding_bias(lengths, width, heads)
+            self._biases.append(bias.to(keys.tokens.device, dtype))
 
     def __call__(self, query: Tensor, keys_values: KeysValues | None, rate: float) -> Tensor:
         assert keys_values is not None

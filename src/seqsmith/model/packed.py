@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from seqsmith.data.example import Example, Ids, Ints
+from seqsmith.data.example import Example, Ids, Ints, flattened, positions_within, starts_of
 
 # The CPU math library compiles and keeps a kernel per shape, so rows come in few sizes.
 ROW_MULTIPLE = 64
@@ -16,11 +16,6 @@ ROW_MULTIPLE = 64
 
 def round_up(size: int, multiple: int) -> int:
     return -(-size // multiple) * multiple
-
-
-def positions_within(lengths: Ints) -> Ints:
-    """0, 1, ... within each of several sequences laid end to end."""
-    return np.arange(lengths.sum()) - np.repeat(lengths.cumsum() - lengths, lengths)
 
 
 @dataclass(frozen=True)
@@ -33,10 +28,10 @@ class Packed:
 
     @classmethod
     def of(cls, sequences: Sequence[Ids], device: torch.device) -> Self:
-        lengths = np.array([len(sequence) for sequence in sequences], dtype=np.int64)
-        count = int(lengths.sum())
+        flat, lengths = flattened(sequences)
+        count = len(flat)
         rows = np.zeros((2, round_up(count, ROW_MULTIPLE)), dtype=np.int64)
-        rows[0, :count] = np.concatenate(sequences)
+        rows[0, :count] = flat
         rows[1, :count] = positions_within(lengths)
         tokens, positions = torch.from_numpy(rows).to(device)
         return cls(tokens, positions, lengths)
@@ -46,12 +41,20 @@ class Packed:
 class Batch:
     """What a task hands to the model."""
 
-    source: Packed
+    source: Packed | None
     target: Packed  # the decoder's input
-    labels: Tensor  # one for each real row of the target
+    labels: Tensor
+    rows: Tensor | None  # the row that predicts each label, then filler; None if each real row has a label
 
     @classmethod
     def of(cls, examples: Sequence[Example], device: torch.device) -> Self:
-        sources, targets, labels = zip(*examples, strict=True)
-        flat = torch.from_numpy(np.concatenate(labels, dtype=np.int64))
-        return cls(Packed.of(sources, device), Packed.of(targets, device), flat.to(device))
+        sources, targets, labels, chosen = zip(*examples, strict=True)
+        source, target = None if sources[0] is None else Packed.of(sources, device), Packed.of(targets, device)
+        (flat, counts), rows = flattened(labels), None
+        if any(some is not None for some in chosen):
+            within, _ = flattened(
+                [np.arange(n) if some is None else some for n, some in zip(counts, chosen, strict=True)]
+            )
+            padded = np.pad(within + starts_of(target.lengths).repeat(counts), (0, -len(flat) % ROW_MULTIPLE))
+            rows = torch.from_numpy(padded).to(device)
+        return cls(source, target, torch.from_numpy(flat).to(device), rows)

@@ -11,11 +11,11 @@ def _angles(positions: Tensor, half: int, divisor: int) -> Tensor:
     return positions[:, None] * 10_000.0**-exponents
 
 
-def sinusoids(positions: Tensor, width: int, marian: bool) -> Tensor:
-    """[rows, width]: all sines, then all cosines. Marian spaces its frequencies a little wider."""
+def sinusoids(positions: Tensor, width: int, kind: str) -> Tensor:
+    """[rows, width]: sines and then cosines, or the two in turn. Marian spaces its frequencies a little wider."""
     half = width // 2
-    angles = _angles(positions, half, max(1, half - marian))
-    return torch.cat([angles.sin(), angles.cos()], dim=-1)
+    angles = _angles(positions, half, max(1, half - (kind == "sinusoidal-marian")))
+    return torch.stack([angles.sin(), angles.cos()], dim=2 if kind == "sinusoidal-interleaved" else 1).flatten(1)
 
 
 def rotation(positions: Tensor, head_size: int, dtype: torch.dtype) -> Rotation:

@@ -14,27 +14,39 @@ from seqsmith.model.packed import Batch, Packed
 from seqsmith.model.positions import rotation, sinusoids
 from seqsmith.settings.schema import ModelSettings
 
+Attends = Sequence[tuple[Attend, Attend | None]]  # the self-attention and the cross-attention of each block
+
 # For the small initialisation, chosen on validation loss. Sizes are relative to 1 / sqrt(inputs).
 _EMBEDDING_SIZE, _MATRIX_SIZE, _OUTPUT_GAIN = 0.3, 0.6, 0.5
 
 
+def _table(rows: int, width: int) -> nn.Parameter:
+    return nn.Parameter(torch.empty(rows, width))
+
+
 class Stack(nn.Module):
+    """From token vectors to hidden states."""
+
     def __init__(self, shape: ModelSettings, layers: int, cross: bool) -> None:
         super().__init__()
         self.shape = shape
+        self.position_embedding = _table(shape.max_positions, shape.width) if shape.positions == "learned" else None
+        self.embedding_norm = make_norm(shape) if shape.embedding_norm else nn.Identity()
         self.blocks = nn.ModuleList(Block(shape, cross) for _ in range(layers))
         self.norm = nn.Identity() if shape.norm_place == "post" else make_norm(shape)
 
     def forward(
-        self,
-        x: Tensor,
-        positions: Tensor,
-        attends: Sequence[tuple[Attend, Attend | None]],
-        memory: Tensor | None = None,
+        self, vectors: Tensor, positions: Tensor, dtype: torch.dtype, attends: Attends, memory: Tensor | None = None
     ) -> Tensor:
-        """`attends` has the self-attention and the cross-attention of each block."""
-        shape = self.shape
-        turn = rotation(positions, shape.width // shape.heads, x.dtype) if shape.positions == "rotary" else None
+        shape, turn = self.shape, None
+        x = vectors.float() * shape.width**0.5 if shape.scale_embeddings else vectors.float()
+        if shape.positions == "rotary":
+            turn = rotation(positions, shape.width // shape.heads, dtype)
+        elif self.position_embedding is not None:
+            x = x + functional.embedding(positions, self.position_embedding)
+        else:
+            x = x + sinusoids(positions, shape.width, shape.positions)
+        x = dropout(self.embedding_norm(x).to(dtype), shape.dropout * self.training)
         for block, (own, cross) in zip(self.blocks, attends, strict=True):
             x = block(x, turn, own, cross, memory)
         return self.norm(x)
@@ -46,17 +58,15 @@ class Transformer(nn.Module):
     def __init__(self, shape: ModelSettings, vocab_size: int, dtype: torch.dtype = torch.float32) -> None:
         super().__init__()
         self.shape, self.dtype = shape, dtype
-
-        def table(own: bool) -> nn.Parameter | None:
-            return nn.Parameter(torch.empty(vocab_size, shape.width)) if own else None
-
+        both = shape.stacks == "encoder-decoder"
         # A tied matrix is stored once, so every tensor has exactly one name.
-        self.embedding = nn.Parameter(torch.empty(vocab_size, shape.width))
-        self.source_embedding = table(shape.tied != "all")
-        self.output_embedding = table(shape.tied == "none")
-        self.output_bias = nn.Parameter(torch.zeros(vocab_size)) if shape.output_bias else None
-        self.encoder = Stack(shape, shape.layers, cross=False)
-        self.decoder = Stack(shape, shape.decoder_layers or shape.layers, cross=True)
+        self.embedding = _table(vocab_size, shape.width)
+        self.source_embedding = _table(vocab_size, shape.width) if both and shape.tied != "all" else None
+        self.output_embedding = _table(vocab_size, shape.width) if shape.tied == "none" else None
+        self.output_bias = nn.Parameter(torch.empty(vocab_size)) if shape.output_bias else None
+        if both:
+            self.encoder = Stack(shape, shape.layers, cross=False)
+        self.decoder = Stack(shape, shape.decoder_layers or shape.layers, cross=both)
 
     @property
     def device(self) -> torch.device:
@@ -66,6 +76,9 @@ class Transformer(nn.Module):
         weight = self.embedding if self.output_embedding is None else self.output_embedding
         return weight.to(dtype), None if self.output_bias is None else self.output_bias.to(dtype)
 
+    def hidden_matrices(self) -> set[str]:
+        return {f"{name}.weight" for name, module in self.named_modules() if isinstance(module, Linear)}
+
     def frozen(self, dtype: torch.dtype | None = None, weights: Mapping[str, Tensor] | None = None) -> "Transformer":
         """A copy for inference, with its own or the given weights already in the type that it computes in."""
         with torch.device("meta"):
@@ -74,51 +87,47 @@ class Transformer(nn.Module):
         copy.load_state_dict(cast, assign=True)
         return copy.eval().requires_grad_(False)
 
-    def hidden_matrices(self) -> set[str]:
-        return {f"{name}.weight" for name, module in self.named_modules() if isinstance(module, Linear)}
-
     @torch.no_grad()
     def initialise(self) -> None:
-        xavier = self.shape.init == "xavier"
+        init, hidden = self.shape.init, self.hidden_matrices()
         for name, weight in self.named_parameters():
-            if name.endswith("bias"):
-                weight.zero_()
-            elif weight.ndim == 2 and xavier:
+            if weight.ndim == 1:
+                weight.fill_(not name.endswith("bias"))
+            elif init == "xavier":
                 nn.init.xavier_uniform_(weight)
-            elif weight.ndim == 2:
-                weight.normal_(std=(_EMBEDDING_SIZE if "embedding" in name else _MATRIX_SIZE) * weight.shape[1] ** -0.5)
+            elif init == "normal":
+                weight.normal_(std=self.shape.init_std)
+            else:
+                weight.normal_(std=(_MATRIX_SIZE if name in hidden else _EMBEDDING_SIZE) * weight.shape[1] ** -0.5)
         for module in self.modules():
-            if isinstance(module, Sublayer) and not xavier:
+            if isinstance(module, Sublayer) and init == "small":
                 if module.output_norm is None:
                     module.output.weight.zero_()
                 else:
-                    nn.init.constant_(module.output_norm.get_parameter("weight"), _OUTPUT_GAIN)
+                    module.output_norm.get_parameter("weight").fill_(_OUTPUT_GAIN)
 
-    def _embed(self, vectors: Tensor, positions: Tensor) -> Tensor:
-        shape = self.shape
-        x = vectors.float() * shape.width**0.5
-        if shape.positions != "rotary":
-            x = x + sinusoids(positions, shape.width, marian=shape.positions == "sinusoidal-marian")
-        return dropout(x.to(self.dtype), shape.dropout * self.training)
-
-    def embed_target(self, tokens: Tensor, positions: Tensor) -> Tensor:
-        vectors = functional.embedding(tokens, self.embedding)
-        return self._embed(vectors * (positions > 0)[:, None] if self.shape.zero_start else vectors, positions)
+    def groups(self, queries: Packed, keys: Packed, causal: bool) -> LengthGroups:
+        return LengthGroups(queries, keys, self.shape.heads, causal, self.dtype)
 
     def encode(self, source: Packed) -> Tensor:
         table = self.embedding if self.source_embedding is None else self.source_embedding
-        x = self._embed(functional.embedding(source.tokens, table), source.positions)
-        own = LengthGroups(source, source, self.shape.heads, causal=False, like=x)
-        return self.encoder(x, source.positions, [(own, None)] * len(self.encoder.blocks))
+        attends = [(self.groups(source, source, causal=False), None)] * len(self.encoder.blocks)
+        return self.encoder(functional.embedding(source.tokens, table), source.positions, self.dtype, attends)
+
+    def decode(self, tokens: Tensor, positions: Tensor, attends: Attends, memory: Tensor | None = None) -> Tensor:
+        vectors = functional.embedding(tokens, self.embedding)
+        if self.shape.zero_start:
+            vectors = vectors * (positions > 0)[:, None]
+        return self.decoder(vectors, positions, self.dtype, attends, memory)
 
     def hidden(self, batch: Batch) -> Tensor:
-        """The state that predicts each label, then the filler rows."""
-        target, heads = batch.target, self.shape.heads
-        memory = self.encode(batch.source)
-        x = self.embed_target(target.tokens, target.positions)
-        own = LengthGroups(target, target, heads, causal=True, like=x)
-        cross = LengthGroups(target, batch.source, heads, causal=False, like=x)
-        return self.decoder(x, target.positions, [(own, cross)] * len(self.decoder.blocks), memory)
+        """The state that predicts each label, then filler rows."""
+        source, target, memory, cross = batch.source, batch.target, None, None
+        if source is not None:
+            memory, cross = self.encode(source), self.groups(target, source, causal=False)
+        attends = [(self.groups(target, target, causal=True), cross)] * len(self.decoder.blocks)
+        states = self.decode(target.tokens, target.positions, attends, memory)
+        return states if batch.rows is None else states.index_select(0, batch.rows)
 
     def forward(self, batch: Batch, label_smoothing: float = 0.0) -> Tensor:
         """The loss, summed over the labels."""

@@ -5,28 +5,82 @@ import shutil
 
 from seqsmith.errors import UserError
 from seqsmith.settings.reading import flag, given
-from seqsmith.settings.schema import ModelSettings, Settings
+from seqsmith.settings.schema import Settings
+from seqsmith.settings.tasks import STACKS, is_paired, refuse_foreign
+
+DROPOUTS = ("dropout", "attention_dropout", "ffn_dropout")
+
+
+def _refuse_idle(settings: Settings, reasons: dict[tuple[str, ...], object]) -> None:
+    """`reasons` maps the starts of names to why such a setting would be idle, or to something false."""
+    for name in given(settings):
+        for prefixes, reason in reasons.items():
+            if reason and name.startswith(prefixes):
+                raise UserError(f"{flag(name)} would have no effect, because {reason}")
+
+
+def check_vocabulary(settings: Settings) -> None:
+    vocab, codes = settings.vocab, settings.onmt.codes
+    if codes and not vocab.path:
+        raise UserError(
+            "--onmt.codes needs its Eole vocabulary in --vocab.path. To learn both, give --vocab.kind onmt."
+        )
+    _refuse_idle(
+        settings,
+        {
+            ("vocab.kind",): vocab.path and "the vocabulary is given by --vocab.path",
+            ("vocab.size",): vocab.path and not codes and "the vocabulary is given by --vocab.path",
+            ("onmt.",): not codes and vocab.kind != "onmt" and "there is neither --onmt.codes nor the kind onmt",
+        },
+    )
 
 
 def check_request(settings: Settings) -> None:
     """What can be seen before any data is read."""
     if bool(settings.train) == bool(settings.corpora):
         raise UserError("give the training files with --train, or several corpora under `corpora`, but not both")
-    if len({corpus.weight is None for corpus in settings.all_corpora}) > 1:
-        raise UserError("corpora: give every corpus a weight, or none to mix them by size")
-    chosen, validation, schedule = given(settings), settings.validation, settings.schedule
-    conflicts = {
-        "vocab.size": settings.vocab.path and "the vocabulary is given by --vocab.path",
-        "vocab.kind": settings.vocab.path and "the vocabulary is given by --vocab.path",
-        "validation.held_out": settings.valid and "--valid gives the validation data",
-        "schedule.cooldown": schedule.name not in (None, "constant") and "only the constant schedule has one",
-        "validation.script": "script" not in (validation.metrics or ["script"])
-        and "script is not among --validation.metrics",
-    }
-    for name, reason in conflicts.items():
-        if reason and name in chosen:
-            raise UserError(f"{flag(name)} would have no effect, because {reason}")
-    if "script" in (validation.metrics or []) and not validation.script:
+    refuse_foreign(given(settings), settings.task)
+    check_vocabulary(settings)
+    noise, schedule = settings.noise, settings.schedule
+    _refuse_idle(
+        settings,
+        {
+            ("validation.held_out",): settings.valid and "--valid gives the validation data",
+            ("validation.script",): "script" not in settings.validation.metrics
+            and "script is not among --validation.metrics",
+            ("schedule.cooldown",): schedule.name not in (None, "constant") and "only the constant schedule has one",
+            ("schedule.factor",): schedule.name not in (None, "noam") and "only the noam schedule has one",
+            ("text_key",): is_paired(settings) and "pairs are not read from JSON",
+            ("noise.rate", "noise.span", "noise.mask_"): noise.infilling is False and "infilling is switched off",
+            ("noise.separator_",): noise.permutation is False and "permutation is switched off",
+        },
+    )
+    _check_data(settings)
+    _check_validation(settings)
+    changes = [values for name in DROPOUTS if (values := getattr(schedule, name)) is not None]
+    steps = schedule.dropout_steps or []
+    if (
+        bool(steps) != bool(changes)
+        or any(len(values) != len(steps) for values in changes)
+        or steps != sorted(set(steps))
+    ):
+        raise UserError("--schedule.dropout-steps must rise, and --schedule.dropout and its kin need a value for each")
+
+
+def _check_data(settings: Settings) -> None:
+    if {corpus.weight is not None for corpus in settings.all_corpora} != {settings.mixing == "weight"}:
+        raise UserError("--mixing weight needs a weight for every corpus under `corpora`, and other mixing takes none")
+    if is_paired(settings) and settings.task == "lm":
+        raise UserError("--unit pair does not suit a language model, which reads lines or documents")
+    if is_paired(settings) and settings.overlong == "window":
+        raise UserError("--overlong window cannot keep the sides of a pair aligned: give filter or slice")
+
+
+def _check_validation(settings: Settings) -> None:
+    validation = settings.validation
+    if settings.task != "translation" and (odd := {"bleu", "chrf", "script"}.intersection(validation.metrics)):
+        raise UserError(f"--validation.metrics {min(odd)} is for translation, and the task is {settings.task}")
+    if "script" in validation.metrics and not validation.script:
         raise UserError("the metric script needs a command in --validation.script")
     if validation.script:
         try:
@@ -37,9 +91,26 @@ def check_request(settings: Settings) -> None:
             raise UserError(f"--validation.script: {program} is not found, or is not executable")
 
 
-def check_shape(shape: ModelSettings) -> None:
+def check_model(settings: Settings) -> None:
+    """For settings that have been resolved."""
+    shape = settings.model
+    if shape.stacks != STACKS[settings.task]:
+        raise UserError(
+            f"--task {settings.task} needs a model whose stacks are {STACKS[settings.task]}, "
+            f"and this one's are {shape.stacks}: give another --preset"
+        )
     if shape.width % shape.heads:
         raise UserError(f"--model.width {shape.width} is not a multiple of --model.heads {shape.heads}")
-    if (shape.width // shape.heads if shape.positions == "rotary" else shape.width) % 2:
+    if shape.positions == "learned":
+        if shape.max_positions < settings.max_length:
+            raise UserError(f"--max-length {settings.max_length} exceeds --model.max-positions {shape.max_positions}")
+    elif (shape.width // shape.heads if shape.positions == "rotary" else shape.width) % 2:
         size = "--model.width / --model.heads" if shape.positions == "rotary" else "--model.width"
         raise UserError(f"{shape.positions} positions need {size} to be even")
+    _refuse_idle(
+        settings,
+        {
+            ("model.max_positions",): shape.positions != "learned" and "the positions are not learned",
+            ("model.init_std",): shape.init != "normal" and "--model.init is not normal",
+        },
+    )

@@ -3,9 +3,11 @@
 import math
 from dataclasses import dataclass
 
-from seqsmith.settings.presets import PRESETS
+from seqsmith.errors import UserError
+from seqsmith.settings.presets import preset_shape
 from seqsmith.settings.reading import Flat, build, given
 from seqsmith.settings.schema import Settings, VocabKind
+from seqsmith.settings.tasks import STACKS
 
 
 @dataclass(frozen=True)
@@ -34,8 +36,23 @@ def vocab_size(kind: VocabKind, characters: int) -> int:
     return 64 * round(_clamp(2.5 * math.sqrt(characters), 1024, 32_000) / 64)
 
 
-def held_out(examples: int) -> int:
-    return min(examples // 20, int(_clamp(examples / 100, 500, 2000)))
+def held_out(examples: int, characters: int) -> int:
+    """Enough for a steady score, and little enough to be quick and not to be missed."""
+    few_documents = max(10, 400_000 * examples // max(1, characters))
+    return min(examples // 20, few_documents, int(_clamp(examples / 100, 500, 2000)))
+
+
+def resolve(settings: Settings, corpus: CorpusFacts, accelerated: bool) -> Settings:
+    """Each choice may build on the earlier ones, whether they were made here or by the user."""
+    chosen = given(settings)
+    _choose_shape(chosen, STACKS[settings.task], corpus.target_tokens, accelerated)
+    _choose_length(chosen, corpus.target_tokens, accelerated)
+    _choose_optimizer(chosen)
+    _choose_regularisation(chosen, corpus.target_tokens)
+    if settings.task == "translation":
+        chosen.setdefault("decoding.length_ratio", _round(max(2, 2 * corpus.target_tokens / corpus.source_tokens)))
+        chosen.setdefault("decoding.piece_length", max(8, corpus.long_source))
+    return build(chosen)
 
 
 def _preset(tokens: int, accelerated: bool) -> str:
@@ -46,49 +63,60 @@ def _preset(tokens: int, accelerated: bool) -> str:
     return "big" if accelerated and tokens > 500_000_000 else "base"
 
 
-def resolve(settings: Settings, corpus: CorpusFacts, accelerated: bool) -> Settings:
-    """Each choice may build on the earlier ones, whether they were made here or by the user."""
-    tokens, chosen = corpus.target_tokens, given(settings)
+def _choose_shape(chosen: Flat, stacks: str, tokens: int, accelerated: bool) -> None:
     choose = chosen.setdefault
-
-    for name, value in PRESETS[choose("preset", _preset(tokens, accelerated))].items():
+    shape = preset_shape(choose("preset", _preset(tokens, accelerated)), stacks)
+    max_positions = shape.pop("max_positions", 0)
+    for name, value in shape.items():
         choose(f"model.{name}", value)
     width = chosen["model.width"]
-    choose(
-        "model.heads",
-        max(heads for heads in (1, 2, 4, max(1, width // 64)) if width % (2 * heads) == 0 or heads == 1),
-    )
+    choose("model.heads", max([1, *(heads for heads in (2, 4, width // 64) if heads and width % (2 * heads) == 0)]))
     choose("model.ffn", width * (2 if chosen["model.gated"] else 4))
+    if chosen["model.positions"] == "learned":
+        choose("model.max_positions", max(max_positions, chosen["max_length"]))
+    if chosen["model.init"] == "normal":
+        choose("model.init_std", 0.02)
 
-    # Larger corpora bear larger batches, and need fewer passes.
-    batch = choose("batch_tokens", 1 << round(math.log2(_clamp(3 * math.sqrt(tokens), 512, 65_536))))
-    passes = _clamp(10 * (500_000 / tokens) ** 0.1, 3, 20)
-    steps = choose("steps", int(_round(max(200, passes * tokens / batch))))
+
+def _choose_length(chosen: Flat, tokens: int, accelerated: bool) -> None:
+    """Larger corpora bear larger batches, and need fewer passes."""
+    choose = chosen.setdefault
+    total = tokens * _clamp(10 * (500_000 / tokens) ** 0.1, 3, 20)
+    if not accelerated:  # the last passes gain little, and on a CPU they cost hours
+        total = min(total, max(6_000_000, 2 * tokens))
+    batch = choose("batch_tokens", 1 << round(math.log2(_clamp(total**0.5, 512, 65_536))))
+    steps = choose("steps", int(_round(max(200, total / batch))))
     choose("micro_batch_tokens", 16_384 if accelerated else 4096)
+    choose("valid_every", int(_round(_clamp(steps / 8, 100, 5000))))
+    choose("save_every", min(chosen["valid_every"], 1000))
+    choose("log_every", int(_round(_clamp(steps / 50, 1, 100), digits=1)))
 
-    # Regularisation answers repetition: how often each example is seen, and how few there are.
-    repeats = steps * batch / tokens
-    ceiling = _clamp(0.25 - 0.075 * math.log10(tokens / 500_000), 0.1, 0.3)
-    choose("model.dropout", round(_clamp(0.1 * math.log2(repeats / 2), 0, ceiling), 2))
 
+def _choose_optimizer(chosen: Flat) -> None:
+    choose, steps, width = chosen.setdefault, chosen["steps"], chosen["model.width"]
+    implied = "constant" if "schedule.cooldown" in chosen else "noam" if "schedule.factor" in chosen else "linear"
+    schedule = choose("schedule.name", implied)
+    if schedule == "constant":
+        choose("schedule.cooldown", 0.2)
+    muon = choose("optimizer.name", "adamw" if schedule == "noam" else "muon") == "muon"  # noam's rates are Adam's
     # Post-norm layers diverge at the rates, and after the short warm-up, that suit the others.
     fragile = chosen["model.norm_place"] == "post"
-    muon = choose("optimizer.name", "muon") == "muon"
+    choose("schedule.warmup", min(4000, steps // (15 if muon and not fragile else 5)))
+    if schedule == "noam":
+        peak = chosen.get("schedule.factor", 1) / math.sqrt(width * max(1, chosen["schedule.warmup"]))
+        choose("optimizer.lr", peak)
+        if not math.isclose(chosen["optimizer.lr"], peak) and "schedule.factor" in chosen:
+            raise UserError("--optimizer.lr and --schedule.factor both set the peak rate, and disagree: give one")
     peak = (0.02 if muon else 0.003) * min(1, 256 / width) ** 0.5 / (3 if fragile else 1)
     choose("optimizer.lr", _round(peak * min(1, 300 / steps) ** 0.25))
     choose("optimizer.betas", (0.85, 0.96) if muon else (0.9, 0.98))
     choose("optimizer.eps", 1e-9)
-    choose("optimizer.weight_decay", 0.1)
     choose("optimizer.clip", 1.0)
-    if choose("schedule.name", "constant" if "schedule.cooldown" in chosen else "linear") == "constant":
-        choose("schedule.cooldown", 0.2)
-    choose("schedule.warmup", min(4000, steps // (15 if muon and not fragile else 5)))
-    choose("weight_smoothing", 0.0)
 
-    choose("valid_every", int(_round(_clamp(steps / 8, 100, 5000))))
-    choose("save_every", min(chosen["valid_every"], 1000))
-    choose("log_every", int(_round(_clamp(steps / 50, 1, 100), digits=1)))
-    choose("validation.metrics", ["script", "bleu", "chrf"] if settings.validation.script else ["bleu", "chrf"])
-    choose("decoding.length_ratio", _round(max(2, 2 * tokens / corpus.source_tokens)))
-    choose("decoding.piece_length", max(8, corpus.long_source))
-    return build(chosen)
+
+def _choose_regularisation(chosen: Flat, tokens: int) -> None:
+    """Regularisation answers repetition: how often each example is seen, and how few there are."""
+    repeats = chosen["steps"] * chosen["batch_tokens"] / tokens
+    ceiling = _clamp(0.25 - 0.075 * math.log10(tokens / 500_000), 0.1, 0.3)
+    chosen.setdefault("model.dropout", round(_clamp(0.1 * math.log2(repeats / 2), 0, ceiling), 2))
+    chosen.setdefault("optimizer.weight_decay", 0.1)

@@ -1,9 +1,16 @@
-"""Model shapes by name. Heads and the feed-forward size follow the width unless a preset states them."""
+"""Model shapes by name. Heads and the feed-forward size follow the width unless they are given."""
 
 from typing import Any
 
-# The architecture of T5Gemma, which transformers and CTranslate2 both know.
-_MODERN = {
+_COMMON = {
+    "embedding_norm": False,
+    "scale_embeddings": True,
+    "output_bias": False,
+    "tied": "all",
+    "zero_start": False,
+}
+# The block of T5Gemma and Gemma 2, which transformers and CTranslate2 both know.
+_MODERN = _COMMON | {
     "activation": "gelu",
     "gated": True,
     "norm": "rms",
@@ -11,30 +18,59 @@ _MODERN = {
     "norm_eps": 1e-6,
     "positions": "rotary",
     "bias": False,
-    "output_bias": False,
-    "tied": "all",
-    "zero_start": False,
     "init": "small",
 }
+_CLASSIC = _COMMON | {
+    "stacks": "encoder-decoder",
+    "layers": 6,
+    "width": 512,
+    "gated": False,
+    "norm": "layer",
+    "norm_place": "post",
+    "norm_eps": 1e-5,
+    "bias": True,
+    "init": "xavier",
+}
 
-PRESETS: dict[str, dict[str, Any]] = {
+_PRESETS: dict[str, dict[str, Any]] = {
     "tiny": _MODERN | {"layers": 2, "width": 128},
     "small": _MODERN | {"layers": 3, "width": 256},
     "base": _MODERN | {"layers": 6, "width": 512},
     "big": _MODERN | {"layers": 6, "width": 1024},
     "marian-base": {
-        "layers": 6,
-        "width": 512,
+        **_CLASSIC,
         "activation": "swish",
-        "gated": False,
-        "norm": "layer",
-        "norm_place": "post",
         "norm_eps": 1e-6,
         "positions": "sinusoidal-marian",
-        "bias": True,
         "output_bias": True,
-        "tied": "all",
         "zero_start": True,
-        "init": "xavier",
+    },
+    "eole-lm": {
+        **_CLASSIC,
+        "stacks": "decoder",
+        "activation": "relu",
+        "norm_place": "pre",
+        "positions": "sinusoidal-interleaved",
+        "bias": False,
+        "output_bias": True,
+        "tied": "none",
+    },
+    "bart-base": {
+        **_CLASSIC,
+        "width": 768,
+        "activation": "gelu",
+        "embedding_norm": True,
+        "scale_embeddings": False,
+        "positions": "learned",
+        "max_positions": 1024,
+        "init": "normal",
     },
 }
+
+
+def preset_shape(name: str, stacks: str) -> dict[str, Any]:
+    """The modern presets serve every task. A lone stack gets the layers that two would share."""
+    shape = _PRESETS[name]
+    if "stacks" in shape:
+        return dict(shape)
+    return shape | {"stacks": stacks, "layers": shape["layers"] * (1 if stacks == "encoder-decoder" else 2)}

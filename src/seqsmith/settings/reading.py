@@ -10,13 +10,12 @@ from typing import Any, TypeVar
 from pydantic import ValidationError
 
 from seqsmith.errors import UserError
-from seqsmith.files import os_errors
+from seqsmith.files import read_small
 from seqsmith.settings.schema import CorpusSettings, Section, Settings
 
 Flat = dict[str, Any]  # by dotted name, such as model.layers
 S = TypeVar("S", bound=Section)
 
-MAX_YAML_BYTES = 1 << 20
 SECTIONS: dict[str, type[Section]] = {
     name: field.annotation
     for name, field in Settings.model_fields.items()
@@ -97,10 +96,7 @@ def read_yaml(path: Path) -> Flat:
     from ruamel.yaml import YAML
     from ruamel.yaml.error import YAMLError
 
-    with os_errors("read the settings in", path), path.open("rb") as file:
-        content = file.read(MAX_YAML_BYTES + 1)
-    if len(content) > MAX_YAML_BYTES:
-        raise UserError(f"{path} is too large for a settings file: the limit is {MAX_YAML_BYTES >> 20} MB")
+    content = read_small(path, "a settings file", megabytes=1)
     try:
         values = YAML(typ="safe", pure=True).load(content) or {}
         if not isinstance(values, dict):
@@ -120,5 +116,6 @@ def to_yaml(settings: Settings) -> str:
 
     writer, text = YAML(pure=True), io.StringIO()
     writer.width = 4096
-    writer.dump(settings.model_dump(mode="json", exclude_none=True), text)
+    values = settings.model_dump(mode="json", exclude_none=True)
+    writer.dump({name: value for name, value in values.items() if value not in ({}, [])}, text)
     return text.getvalue()

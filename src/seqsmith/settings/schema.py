@@ -28,9 +28,16 @@ def _as_list(value: Any) -> Any:
 File = Annotated[Path, AfterValidator(lambda path: path.expanduser().absolute())]
 Files = Annotated[list[File], BeforeValidator(_as_list)]
 Encoding = Annotated[str, AfterValidator(_text_encoding)]
+Share = Annotated[float, Field(ge=0, lt=1)]
 Precision = Literal["fp32", "bf16", "fp16"]
-Metric = Literal["loss", "perplexity", "bleu", "chrf", "script"]
-VocabKind = Literal["bpe", "unigram", "words"]
+TaskName = Literal["translation", "lm", "denoising"]
+Metric = Literal["loss", "perplexity", "accuracy", "bits_per_byte", "bleu", "chrf", "script"]
+VocabKind = Literal["bpe", "unigram", "words", "onmt"]
+
+
+def optional(description: str, **limits: Any) -> Any:
+    """A setting that may stay unset."""
+    return Field(default=None, description=description, **limits)
 
 
 class Section(BaseModel):
@@ -38,19 +45,44 @@ class Section(BaseModel):
 
 
 class CorpusSettings(Section):
-    train: Files = Field(min_length=1, description="A source and a target file, or one TSV.")
-    weight: float | None = Field(default=None, gt=0, description="Its share of examples, relative to the others.")
+    train: Files = Field(min_length=1, description="Its files, as for the setting train.")
+    weight: float | None = optional("Its share of examples, relative to the others.", gt=0)
 
 
 class VocabSettings(Section):
-    path: File | None = Field(default=None, description="Use this vocabulary, or this model's, and learn none.")
-    kind: VocabKind = auto("What to learn: bpe (the default), unigram, or words for segmented text.")
+    path: File | None = optional("Use this vocabulary, or this model's, and learn none.")
+    kind: VocabKind = auto("What to learn: bpe (the default), unigram, words for segmented text, or onmt.")
     size: int = auto("The most entries to learn. Follows the corpus.", gt=0)
 
 
+class OnmtSettings(Section):
+    """OpenNMT tokenisation. The defaults are those of Eole's WikiText-103 recipe."""
+
+    codes: File | None = optional("BPE codes. They make the vocabulary file an Eole one.")
+    mode: Literal["aggressive", "conservative", "space"] = auto("How words are split; aggressive by default.")
+    joiner_annotate: bool = auto("Mark where there was no space. On by default, like those below.")
+    case_markup: bool = auto("Lower-case the text, and mark capitals with tokens.")
+    soft_case_regions: bool = auto("Let a run of capitals span tokens that have no case.")
+    preserve_placeholders: bool = auto("Keep joiners apart from placeholders.")
+    preserve_segmented_tokens: bool = auto("Keep joiners apart from tokens that were split at a change of case.")
+
+
+class NoiseSettings(Section):
+    infilling: bool = auto("Replace spans of tokens, each by one mask. On by default.")
+    rate: float = auto("The share of tokens that are masked; 0.3 by default.", gt=0, le=0.8)
+    span: float = auto("The mean of the Poisson law of span lengths; 3 by default.", ge=1, le=1000)
+    permutation: bool = auto("Shuffle the sentences. On by default.")
+    mask_token: str | None = optional("The mask token, if it is not [MASK] or <mask>.")
+    mask_id: int | None = optional("The mask token, by id.", ge=0)
+    separator_token: str | None = optional("Sentences end at this token, not at their punctuation.")
+    separator_id: int | None = optional("The separator token, by id.", ge=0)
+
+
 class ModelSettings(Section):
-    layers: int = auto("Layers per stack.", gt=0)
-    decoder_layers: int | None = Field(default=None, gt=0, description="Decoder layers, if not as many as layers.")
+    config: File | None = optional("A Hugging Face BartConfig JSON file that gives the shape.")
+    stacks: Literal["encoder-decoder", "decoder"] = auto("Which stacks there are. Follows the task.")
+    layers: int = auto("Layers per stack.", gt=0, le=1000)
+    decoder_layers: int | None = optional("Decoder layers, if not as many as the encoder's.", gt=0, le=1000)
     width: int = auto("Size of embeddings and hidden states.", gt=0)
     heads: int = auto("Attention heads.", gt=0)
     ffn: int = auto("Inner size of the feed-forward layers.", gt=0)
@@ -61,81 +93,100 @@ class ModelSettings(Section):
         "Normalise each sublayer's input, the residual sum, or the sublayer's input and output."
     )
     norm_eps: float = auto("Epsilon of the norms.", gt=0)
-    positions: Literal["rotary", "sinusoidal", "sinusoidal-marian"] = auto("How order is encoded.")
+    embedding_norm: bool = auto("Normalise the embeddings.")
+    scale_embeddings: bool = auto("Multiply the embeddings by the square root of the width.")
+    positions: Literal["rotary", "learned", "sinusoidal", "sinusoidal-interleaved", "sinusoidal-marian"] = auto(
+        "How order is encoded."
+    )
+    max_positions: int = auto("How many positions are learned.", gt=3)
     bias: bool = auto("Biases in the attention and feed-forward layers.")
     output_bias: bool = auto("A bias in the output layer.")
     tied: Literal["all", "output", "none"] = auto(
         "Share one matrix between source, target and output; between target and output; or not at all."
     )
     zero_start: bool = auto("Start the decoder from a zero vector, as Marian does, not from BOS.")
-    init: Literal["small", "xavier"] = auto("Start with small weights and damped sublayers, or Xavier uniform.")
-    dropout: float = auto("Dropout on embeddings and sublayer outputs. Follows the corpus.", ge=0, lt=1)
-    attention_dropout: float = Field(default=0.0, ge=0, lt=1, description="Dropout on attention weights.")
-    ffn_dropout: float = Field(default=0.0, ge=0, lt=1, description="Dropout inside the feed-forward layers.")
+    init: Literal["small", "xavier", "normal"] = auto("Small weights and damped sublayers, Xavier uniform, or normal.")
+    init_std: float = auto("The standard deviation of the normal initialisation.", gt=0)
+    dropout: Share = auto("Dropout on embeddings and sublayer outputs. Follows the corpus.")
+    attention_dropout: Share = Field(default=0.0, description="Dropout on attention weights.")
+    ffn_dropout: Share = Field(default=0.0, description="Dropout inside the feed-forward layers.")
 
 
 class OptimizerSettings(Section):
-    name: Literal["adamw", "muon"] = auto("muon leaves embeddings, norms and biases to AdamW.")
+    name: Literal["adamw", "muon"] = auto("muon, the default, leaves embeddings, norms and biases to AdamW.")
     lr: float = auto("The peak learning rate. Follows the optimizer, the width and the steps.", gt=0)
-    betas: tuple[Annotated[float, Field(ge=0, lt=1)], Annotated[float, Field(ge=0, lt=1)]] = auto(
-        "Decay of the first and second moments."
-    )
+    betas: tuple[Share, Share] = auto("Decay of the first and second moments.")
     eps: float = auto("AdamW's epsilon.", gt=0)
     weight_decay: float = auto("Decoupled weight decay, on matrices only.", ge=0)
     clip: float = auto("Limit on the norm of the mean gradient per token; 0 for none.", ge=0)
 
 
 class ScheduleSettings(Section):
-    name: Literal["linear", "cosine", "inverse-sqrt", "constant"] = auto("What follows the warm-up.")
+    name: Literal["linear", "cosine", "inverse-sqrt", "noam", "constant"] = auto("What follows the warm-up.")
     warmup: int = auto("Updates of linear warm-up.", ge=0)
     cooldown: float = auto("For constant: the last share of the run, in which the rate falls.", ge=0, le=1)
+    factor: float | None = optional("For noam: the peak is this / sqrt(width * warmup); 1 by default.", gt=0)
+    dropout_steps: list[Annotated[int, Field(ge=0)]] | None = optional("Updates after which dropout changes.")
+    dropout: list[Share] | None = optional("What model.dropout becomes after each of those.")
+    attention_dropout: list[Share] | None = optional("What model.attention_dropout becomes after each.")
+    ffn_dropout: list[Share] | None = optional("What model.ffn_dropout becomes after each.")
 
 
 class ValidationSettings(Section):
     metrics: Annotated[list[Metric], BeforeValidator(_as_list)] = auto(
-        "What to measure. The first picks the best checkpoint. By default bleu and chrf.", min_length=1
+        "What to watch. The first picks the best checkpoint: bleu for translation, otherwise loss.", min_length=1
     )
     patience: int = Field(default=10, ge=0, description="Stop after this many without a new best; 0 for never.")
-    beam: int = Field(default=1, gt=0, description="Beam size while validating.")
-    script: str | None = Field(
-        default=None, min_length=1, description="A command that is given the translations' file and prints a score."
-    )
+    beam: int = auto("Beam size while validating a translation model; 1 by default.", gt=0)
+    script: str | None = optional("A command that is given the translations' file and prints a score.", min_length=1)
     held_out: int = auto("Without valid files, how many examples to hold out. Follows the corpus.", ge=0)
 
 
 class DecodingSettings(Section):
     """What a trained model does unless it is told otherwise."""
 
-    beam: int = Field(default=4, gt=0, le=1024, description="Beam size; 1 is greedy.")
+    beam: int = auto("Beam size; 1 is greedy. By default 1 for generating, otherwise 4.", gt=0, le=1024)
     length_penalty: float = Field(default=1.0, ge=0, description="Rank by log-probability / length ** this.")
-    length_ratio: float = auto("An output stops at this many times its source's tokens, plus 10.", gt=0)
-    split_sentences: bool = Field(default=True, description="Translate each sentence of a line by itself.")
+    length_ratio: float = auto("A translation stops at this many times its source's tokens, plus 10.", gt=0)
+    split_sentences: bool = auto("Translate each sentence of a line by itself. On by default.")
     piece_length: int = auto("Input of more tokens than this is translated in pieces.", gt=1)
+    max_new_tokens: int = auto("The most tokens to generate, or to put in place of one mask.", gt=0, le=1_000_000)
+    temperature: float | None = optional("Sample, at this temperature; 0 is greedy.", ge=0)
+    top_k: int | None = optional("Sample from this many likeliest tokens.", gt=0)
+    top_p: float | None = optional("Sample from the likeliest tokens that add up to this.", gt=0, le=1)
 
 
 class Settings(Section):
-    task: Literal["translation"] = Field(default="translation", description="What to learn.")
-    train: Files = Field(default=[], description="A source and a target file, or one two-column TSV.")
+    task: TaskName = Field(default="translation", description="What to learn.")
+    train: Files = Field(
+        default=[], description="A source and a target file, or a TSV. For other tasks: files, folders or globs."
+    )
     corpora: list[CorpusSettings] = Field(default=[], description="Several corpora, in place of train.")
+    mixing: Literal["size", "weight", "equal"] = auto("Mix by size, by the corpora's weights, or every file equally.")
     valid: Files = Field(default=[], description="Validation files. Without them a small part is held out.")
     out: File = auto("The run folder. The same command again resumes it.")
     encoding: Encoding = Field(default="utf-8", description="Encoding of the text files.")
-    max_length: int = Field(default=512, gt=1, le=65_536, description="Drop pairs with more tokens on a side.")
-    cache: File | None = Field(default=None, description="Keep tokenised data here, to share it between runs.")
+    unit: Literal["line", "document", "pair"] | None = optional(
+        "What an example is. By default a line of a text file, or a document of a JSON file."
+    )
+    text_key: str | None = optional("The field of a JSON record that holds its text, if not content or text.")
+    max_length: int = auto("The most tokens in a sequence: 512, or 256 for denoising.", gt=3, le=65_536)
+    overlong: Literal["window", "filter", "slice"] = auto(
+        "Cut longer text into windows (the default), drop it (the default for pairs), or keep its start."
+    )
+    cache: File | None = optional("Keep tokenised data here, to share it between runs.")
 
-    preset: Literal["tiny", "small", "base", "big", "marian-base"] = auto(
+    preset: Literal["tiny", "small", "base", "big", "marian-base", "eole-lm", "bart-base"] = auto(
         "A model shape. Follows the corpus and the device."
     )
     steps: int = auto("Updates to train for. Follows the corpus.", gt=0)
     batch_tokens: int = auto("Real target tokens per update. Follows the corpus.", gt=0)
     micro_batch_tokens: int = auto("Accumulate an update in parts of at most this many target tokens.", gt=0)
-    label_smoothing: float = Field(default=0.1, ge=0, lt=1, description="Share of a label spread over all tokens.")
-    weight_smoothing: float = auto(
-        "Validate and save a moving average of the weights, with this rate (say 1e-4); 0 for none.",
-        ge=0,
-        lt=1,
+    label_smoothing: Share = auto("Share of a label spread over all tokens: 0.1 for translation, otherwise 0.")
+    weight_smoothing: Share = Field(
+        default=0.0, description="Validate and save a moving average of the weights, at this rate, such as 1e-4."
     )
-    seed: int = Field(default=1, ge=0, lt=2**63, description="Seeds the weights, the data order and dropout.")
+    seed: int = Field(default=1, ge=0, lt=2**63, description="Seeds everything that is random.")
     device: str = auto("cpu, cuda, cuda:1 and so on. By default the accelerator, if there is one.")
     precision: Precision = auto("By default bf16 where the hardware is fast at it.")
 
@@ -145,6 +196,8 @@ class Settings(Section):
     keep_checkpoints: int = Field(default=3, ge=0, description="Newest checkpoints kept beside the best; 0 for all.")
 
     vocab: VocabSettings = Field(default_factory=VocabSettings)
+    onmt: OnmtSettings = Field(default_factory=OnmtSettings)
+    noise: NoiseSettings = Field(default_factory=NoiseSettings)
     model: ModelSettings = Field(default_factory=ModelSettings)
     optimizer: OptimizerSettings = Field(default_factory=OptimizerSettings)
     schedule: ScheduleSettings = Field(default_factory=ScheduleSettings)

@@ -6,19 +6,32 @@ from typing import Any
 
 import numpy as np
 
-from seqsmith.data.example import Example, Ids
+from seqsmith.data.example import Example, flattened, framed
+from seqsmith.data.store import Fields
+from seqsmith.settings.schema import Settings
+from seqsmith.tasks.base import Sides, Task
 from seqsmith.vocab import Vocabulary
 
 _HAN = re.compile("[\u3400-\u9fff]")
 _OTHER_UNSPACED = re.compile("[\u3040-\u30ff\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff]")  # kana, Thai to Khmer
 
 
-def example(source: Ids, target: Ids, vocab: Vocabulary) -> Example:
-    both = np.empty(len(source) + len(target) + 3, dtype=np.int64)
-    start = len(source) + 1
-    both[: start - 1], both[start + 1 : -1] = source, target
-    both[start - 1], both[start], both[-1] = vocab.eos, vocab.bos, vocab.eos
-    return Example(both[:start], both[start:-1], both[start + 1 :])
+class Translation(Task):
+    fields = 2
+
+    def __init__(self, settings: Settings, vocab: Vocabulary) -> None:
+        super().__init__(settings, vocab)
+        self.room = settings.max_length - 1
+
+    def stored(self, sides: Sides) -> list[Fields]:
+        return [tuple(sides)]
+
+    def examples(self, stored: Sequence[Fields], random: np.random.Generator | None = None) -> list[Example]:
+        sides = (framed(*flattened(side), self.vocab.bos, self.vocab.eos) for side in zip(*stored, strict=True))
+        return [Example(source[1:], target[:-1], target[1:]) for source, target in zip(*sides, strict=True)]
+
+    def scored(self, sides: Sides) -> list[Example]:
+        return self.examples(self.stored(sides))
 
 
 def bleu_tokenizer(references: Sequence[str]) -> str:

@@ -20,35 +20,34 @@ codecs.register_error("seqsmith-mark", lambda error: (_BAD_BYTES, error.end))
 
 
 class Overlong(str):
-    """Stands for a line of more than MAX_LINE characters, which is never held in memory."""
+    """Stands for a line of MAX_LINE characters or more, which is never held in memory."""
 
 
-def read_lines(path: Path, encoding: str) -> Iterator[str]:
-    """The lines of a file, which may be compressed."""
+def read_fragments(path: Path, encoding: str) -> Iterator[str]:
+    """The text of a file, which may be compressed. See `decode_fragments`."""
     if path.is_dir():
         raise UserError(f"{path} is a folder, and a text file is needed here")
     with os_errors("read", path):
         stream = xopen(path, "rb", threads=0)
     with stream:
-        yield from decode_lines(stream, str(path), encoding)
+        yield from decode_fragments(stream, str(path), encoding)
 
 
-def decode_lines(stream: IO[bytes], name: str, encoding: str) -> Iterator[str]:
-    """Only LF ends a line. A CR before it and a byte-order mark are not part of the text."""
+def decode_fragments(stream: IO[bytes], name: str, encoding: str) -> Iterator[str]:
+    """Lines with their LF, and without a byte-order mark. One of over MAX_LINE characters comes in parts."""
     text = io.TextIOWrapper(stream, encoding, errors="seqsmith-mark", newline="\n")
     number = 1
     try:
-        while line := text.readline(MAX_LINE + 1):
-            # UTF-16 without a mark is valid UTF-8, full of NULs.
-            if _BAD_BYTES in line or (number == 1 and "\0" in line[:2] and len(line) > 2):
+        fragment = text.readline(MAX_LINE + 1)
+        if "\0" in fragment[:2] and len(fragment) > 2:  # UTF-16 without a mark is valid UTF-8, full of NULs
+            raise UnicodeError
+        fragment = fragment.removeprefix("\ufeff")
+        while fragment:
+            if _BAD_BYTES in fragment:
                 raise UnicodeError
-            if len(line) > MAX_LINE and not line.endswith("\n"):
-                while line and not line.endswith("\n"):
-                    line = text.readline(MAX_LINE)
-                yield Overlong()
-            elif number > 1 or (line := line.removeprefix("\ufeff")):
-                yield line.rstrip("\r\n")
-            number += 1
+            yield fragment
+            number += fragment[-1] == "\n"
+            fragment = text.readline(MAX_LINE + 1)
     except UnicodeError:
         raise UserError(
             f"{name}, line {number}: this is not {encoding} text. "
@@ -60,9 +59,25 @@ def decode_lines(stream: IO[bytes], name: str, encoding: str) -> Iterator[str]:
         raise UserError(f"{name} is damaged or cut short, near line {number}: {error}") from error
 
 
+def whole_lines(fragments: Iterator[str]) -> Iterator[str]:
+    """Only LF ends a line. A CR before it is not part of the text."""
+    for fragment in fragments:
+        if len(fragment) < MAX_LINE or fragment[-1] == "\n":
+            yield fragment.rstrip("\r\n")
+            continue
+        for rest in fragments:
+            if rest[-1] == "\n":
+                break
+        yield Overlong()
+
+
+def read_lines(path: Path, encoding: str) -> Iterator[str]:
+    return whole_lines(read_fragments(path, encoding))
+
+
 def refuse_overlong(lines: Iterable[str], name: Path | str) -> Iterator[str]:
     """For commands that answer every line, and so cannot drop one."""
     for number, line in enumerate(lines, 1):
         if isinstance(line, Overlong):
-            raise UserError(f"{name}, line {number}: a line may hold at most {MAX_LINE:,} characters")
+            raise UserError(f"{name}, line {number}: a line must have under {MAX_LINE:,} characters")
         yield line

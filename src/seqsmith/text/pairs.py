@@ -4,10 +4,10 @@ import re
 from collections.abc import Iterator, Sequence
 from itertools import chain, islice, zip_longest
 from pathlib import Path
-from typing import NamedTuple
 
 from seqsmith.errors import UserError
-from seqsmith.text.lines import MAX_LINE, Overlong, read_lines
+from seqsmith.text.lines import Overlong, read_lines
+from seqsmith.text.record import Record
 
 _LANGUAGES = (
     "arabic|chinese|czech|dutch|english|finnish|french|german|hindi|italian|japanese|korean|polish|portuguese"
@@ -21,35 +21,28 @@ _COLUMN_NAME = re.compile(
 )
 
 
-class Pair(NamedTuple):
-    line: int
-    source: str
-    target: str
-    fault: str | None = None  # why it cannot be trained on: empty, too_long, columns or header
-
-
 def names(files: Sequence[Path]) -> str:
     return " and ".join(map(str, files))
 
 
-def read_pairs(files: Sequence[Path], encoding: str) -> Iterator[Pair]:
-    """One Pair for each line, usable or not, without the white space around each side."""
-    if len(files) not in (1, 2) or (len(files) == 2 and all(".tsv" in f.name.lower() for f in files)):
+def read_pairs(files: Sequence[Path], encoding: str) -> Iterator[Record]:
+    """One record for each line, usable or not, without the white space around each side."""
+    if len(files) not in (1, 2):
         raise UserError(
-            "translation takes a source and a target file, or one two-column TSV, and was given: "
+            "pairs come from a source and a target file, or from two-column .tsv files, not from: "
             f"{', '.join(map(str, files))}. Several corpora go under `corpora` in a YAML file."
         )
     return _from_tsv(files[0], encoding) if len(files) == 1 else _from_two(files, encoding)
 
 
-def _pair(line: int, source: str, target: str) -> Pair:
+def _pair(line: int, source: str, target: str) -> Record:
     if isinstance(source, Overlong) or isinstance(target, Overlong):
-        return Pair(line, "", "", "too_long")
+        return Record(line, ("", ""), "too_long")
     source, target = source.strip(), target.strip()
-    return Pair(line, source, target, None if source and target else "empty")
+    return Record(line, (source, target), None if source and target else "empty")
 
 
-def _from_two(files: Sequence[Path], encoding: str) -> Iterator[Pair]:
+def _from_two(files: Sequence[Path], encoding: str) -> Iterator[Record]:
     sides = zip_longest(*(_lines(file, encoding) for file in files))
     for number, (source, target) in enumerate(sides, 1):
         if source is None or target is None:
@@ -67,16 +60,16 @@ def _from_two(files: Sequence[Path], encoding: str) -> Iterator[Pair]:
         yield _pair(number, source, target)
 
 
-def _from_tsv(file: Path, encoding: str) -> Iterator[Pair]:
+def _from_tsv(file: Path, encoding: str) -> Iterator[Record]:
     """Quotes are text: reading them as CSV does would let one stray quote swallow the lines after it."""
     for number, line in enumerate(_lines(file, encoding), 1):
         source, tab, target = line.partition("\t")
         if isinstance(line, Overlong):
             yield _pair(number, line, line)
         elif "\t" in target.rstrip() or (source.strip() and not tab):
-            yield Pair(number, "", "", "columns")
+            yield Record(number, ("", ""), "columns")
         elif number == 1 and source != target and all(_COLUMN_NAME.fullmatch(s.strip()) for s in (source, target)):
-            yield Pair(number, "", "", "header")
+            yield Record(number, ("", ""), "header")
         else:
             yield _pair(number, source, target)
 
@@ -88,16 +81,3 @@ def _lines(file: Path, encoding: str) -> Iterator[str]:
         raise UserError(f"{file} ends its lines with CR alone. Only LF ends a line: convert it with `tr '\\r' '\\n'`.")
     yield from head
     yield from lines
-
-
-def read_test_pairs(files: Sequence[Path], encoding: str) -> Iterator[Pair]:
-    """Pairs to score. Leaving one out would change the result, so an unreadable line is an error."""
-    problems = {
-        "columns": "expected two columns separated by one tab",
-        "too_long": f"a line may hold at most {MAX_LINE:,} characters",
-    }
-    for pair in read_pairs(files, encoding):
-        if pair.fault in problems:
-            raise UserError(f"{names(files)}, line {pair.line}: {problems[pair.fault]}")
-        if pair.fault != "header":
-            yield pair

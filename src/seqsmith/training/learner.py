@@ -15,7 +15,7 @@ from seqsmith.model.packed import Batch
 from seqsmith.model.transformer import Transformer
 from seqsmith.settings.schema import Settings
 from seqsmith.training.optimizer import Optimizer
-from seqsmith.training.schedule import learning_rate
+from seqsmith.training.schedule import dropouts, learning_rate
 from seqsmith.training.state import TrainingState
 
 MAX_SKIPPED_IN_A_ROW = 20
@@ -39,7 +39,7 @@ def micro_batches(examples: Sequence[Example], tokens: int) -> list[list[Example
 class Learner:
     def __init__(self, settings: Settings, vocab_size: int, device: torch.device, state: TrainingState) -> None:
         self.settings, self.state = settings, state
-        self.model = Transformer(settings.model, vocab_size, DTYPES[settings.precision])
+        self.model = Transformer(settings.model.model_copy(), vocab_size, DTYPES[settings.precision])
         torch.manual_seed(settings.seed)
         self.model.initialise()  # on the CPU, so that a seed means the same weights on any device
         self.model.to(device)
@@ -71,6 +71,8 @@ class Learner:
         settings, state = self.settings, self.state
         # Dropout depends on the seed and the step alone, so there is no random state to save.
         torch.manual_seed(int(np.random.SeedSequence([settings.seed, state.step]).generate_state(1)[0]))
+        for name, rate in dropouts(settings, state.step + 1).items():
+            setattr(self.model.shape, name, rate)  # every layer shares this one object
         self.model.zero_grad()
         scale = state.loss_scale / sum(len(example.labels) for example in examples)
         losses = []

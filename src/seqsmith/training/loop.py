@@ -5,10 +5,8 @@ from dataclasses import asdict
 
 from seqsmith.checkpoint import Checkpoint
 from seqsmith.console import duration, log, progress_bar
-from seqsmith.data.dataset import Dataset
-from seqsmith.data.sampler import Sampler
+from seqsmith.corpus.dataset import Dataset, Loader
 from seqsmith.errors import Interrupted, UserError
-from seqsmith.tasks import translation
 from seqsmith.trained import TrainedModel
 from seqsmith.training.learner import Learner
 from seqsmith.training.metrics import Metrics
@@ -22,7 +20,7 @@ class Loop:
     def __init__(self, run: RunFolder, dataset: Dataset, learner: Learner) -> None:
         self._run, self._dataset, self._learner = run, dataset, learner
         self._settings, self._state = settings, state = learner.settings, learner.state
-        self._sampler = Sampler(dataset.stores, dataset.weights, settings.batch_tokens, settings.seed)
+        self._loader = Loader(dataset, settings.batch_tokens, settings.seed)
         self._metrics = Metrics(run.path, state)
         self._stop = StopRequest()
         self._saved = state.step, state.validated
@@ -55,8 +53,8 @@ class Loop:
 
     def _update(self) -> None:
         began = time.perf_counter()
-        examples, self._state.cursor = self._sampler.draw(self._state.cursor)
-        self._learner.update([translation.example(source, target, self._dataset.vocab) for source, target in examples])
+        _, examples, self._state.cursor = self._loader.load(self._state.step, self._state.cursor)
+        self._learner.update(examples)
         self._state.seconds += time.perf_counter() - began
 
     def _pace(self) -> str:
@@ -101,7 +99,7 @@ class Loop:
         self._metrics.record("valid", state.step, {"set": "valid", **scores})
         track_best(state, scores, settings.validation.metrics[0])
         shown = ", ".join(
-            f"{name} {scores[name]:.2f}" for name in dict.fromkeys(["loss", *settings.validation.metrics])
+            f"{name} {scores[name]:.4g}" for name in dict.fromkeys(["loss", *settings.validation.metrics])
         )
         verdict = f"the best is still at {state.best_step}" if state.stalled else "new best"
         log.info(f"validation at {state.step}: {shown} ({verdict})")

@@ -4,7 +4,8 @@ from seqsmith.checkpoint import Checkpoint
 from seqsmith.errors import UserError
 from seqsmith.settings.reading import build, everything, flag, given
 from seqsmith.settings.schema import Settings
-from seqsmith.vocab import load_vocabulary
+from seqsmith.settings.tasks import with_task_defaults
+from seqsmith.vocab import given_vocabulary
 
 # These say how long, where and how visibly a run goes on, and not what it is.
 _MAY_CHANGE = frozenset(
@@ -25,14 +26,14 @@ def refusal(checkpoint: Checkpoint, differences: list[str]) -> UserError:
 def resumed_settings(request: Settings, checkpoint: Checkpoint) -> Settings:
     """What was chosen for the run stays as it was chosen, whatever the defaults have become."""
     stored, wanted = everything(checkpoint.settings), given(request)
-    free = _MAY_CHANGE | _DATA | {"vocab.path"}
+    free = _MAY_CHANGE | _DATA | {"vocab.path", "onmt.codes"}
     differences = [
         f"its {flag(name)} is {stored.get(name, 'not set')}, not {value}"
         for name, value in wanted.items()
         if name not in free and not name.startswith("decoding.") and value != stored.get(name)
     ]
     if request.train or request.corpora:  # a whole command, as opposed to --out alone
-        fallback = everything(Settings())
+        fallback = everything(with_task_defaults(request))
         differences += [
             f"it was started with {flag(name)} {stored[name]}, which this command leaves out"
             for name in checkpoint.state["requested"]
@@ -40,9 +41,11 @@ def resumed_settings(request: Settings, checkpoint: Checkpoint) -> Settings:
         ]
         stored = {name: value for name, value in stored.items() if name not in _DATA}
         if request.valid and "validation.held_out" in stored:
-            differences.append("it validates on held-out pairs, not on --valid")
+            differences.append("it validates on held-out examples, not on --valid")
     path = request.vocab.path
-    if path and ("vocab.path" not in stored or (path.exists() and load_vocabulary(path).data != checkpoint.vocab.data)):
+    if path and (
+        "vocab.path" not in stored or (path.exists() and given_vocabulary(request).data != checkpoint.vocab.data)
+    ):
         differences.append(f"its vocabulary is not {path}")
     if differences:
         raise refusal(checkpoint, differences)

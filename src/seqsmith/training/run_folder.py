@@ -11,14 +11,14 @@ from filelock import FileLock, Timeout
 
 from seqsmith.checkpoint import CONFIG, MANIFEST, Checkpoint, first_intact, saved_steps
 from seqsmith.console import log, printable
-from seqsmith.data.dataset import Dataset
+from seqsmith.corpus.dataset import Dataset
 from seqsmith.errors import UserError
 from seqsmith.files import link_atomic, os_errors, remove_folder, write_atomic
 from seqsmith.settings.reading import to_yaml
 from seqsmith.settings.schema import Settings
+from seqsmith.text.documents import RUN_MARKER
 from seqsmith.vocab import FILENAMES
 
-_MARKER = ".seqsmith"
 _OURS = (
     *("config.yaml", "data.json", "metrics.jsonl", "train.log", "valid.output", *FILENAMES),
     *("checkpoints", "tensorboard", "tokens"),
@@ -46,13 +46,13 @@ class RunFolder:
     @contextmanager
     def claimed(self) -> Iterator[None]:
         """Holds the folder against other runs. The system frees the lock however the process ends."""
-        ours = (self.path / _MARKER).exists() or any(self.checkpoints.glob(f"step-*/{MANIFEST}"))
+        ours = (self.path / RUN_MARKER).exists() or any(self.checkpoints.glob(f"step-*/{MANIFEST}"))
         if not ours and (taken := [name for name in _OURS if (self.path / name).exists()]):
             raise UserError(f"--out {self.path} is not a run, and its {taken[0]} would be overwritten")
         lock = FileLock(self.path / ".lock")
         with os_errors("write", self.path):
             self.path.mkdir(parents=True, exist_ok=True)
-            (self.path / _MARKER).touch()
+            (self.path / RUN_MARKER).touch()
             try:
                 lock.acquire(blocking=False)
             except Timeout:

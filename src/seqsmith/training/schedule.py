@@ -1,7 +1,9 @@
-"""The learning rate, as a function of the update alone."""
+"""The learning rate and dropout, as functions of the update alone."""
 
 import math
+from bisect import bisect_left
 
+from seqsmith.settings.checks import DROPOUTS
 from seqsmith.settings.schema import Settings
 
 
@@ -17,10 +19,17 @@ def learning_rate(settings: Settings, step: int) -> float:
             return peak * remaining
         case "cosine":
             return peak * (1 - math.cos(math.pi * remaining)) / 2
-        case "inverse-sqrt":
+        case "inverse-sqrt" | "noam":  # which differ only in how the peak is chosen
             return peak * math.sqrt(start / step)
         case "constant":
             return peak * min(1, (end - step) / (schedule.cooldown * settings.steps + 1))
+
+
+def dropouts(settings: Settings, step: int) -> dict[str, float]:
+    """The model's dropout settings for update `step`."""
+    changes = bisect_left(settings.schedule.dropout_steps or [], step)
+    rates = {name: [getattr(settings.model, name), *(getattr(settings.schedule, name) or [])] for name in DROPOUTS}
+    return {name: values[min(changes, len(values) - 1)] for name, values in rates.items()}
 
 
 def describe(settings: Settings, step: int) -> str:

@@ -8,15 +8,18 @@ import torch
 
 from seqsmith.checkpoint import Checkpoint
 from seqsmith.console import duration, log
-from seqsmith.data.audit import summary
-from seqsmith.data.dataset import Dataset, Preparation
+from seqsmith.corpus.dataset import Dataset, Preparation
+from seqsmith.corpus.findings import summary
+from seqsmith.corpus.request import read_request
 from seqsmith.device import choose_device, choose_precision, out_of_memory
 from seqsmith.errors import UserError
 from seqsmith.files import remove_folder
+from seqsmith.model.transformer import Stack
 from seqsmith.settings import defaults
-from seqsmith.settings.checks import check_request, check_shape
-from seqsmith.settings.reading import flag, given, read_settings
+from seqsmith.settings.checks import check_model, check_request
+from seqsmith.settings.reading import given
 from seqsmith.settings.schema import Settings
+from seqsmith.settings.tasks import with_task_defaults
 from seqsmith.training import schedule
 from seqsmith.training.learner import Learner
 from seqsmith.training.loop import Loop
@@ -30,12 +33,11 @@ def train(config: str | PathLike[str] | None = None, /, **settings: Any) -> Path
 
     Keywords override the YAML file `config`, and have the same names: `steps=1000, model={"layers": 2}`.
     """
-    request = read_settings(config, settings)
+    request = read_request(config, settings)
     if request.out is None:
         raise UserError("give the run folder with --out")
     if not request.out.exists():  # so that a mistyped command leaves no folder behind
-        check_request(request)
-        Preparation(request)
+        _preparation(request)
     run = RunFolder(request.out)
     with run.claimed():
         checkpoint = run.newest()
@@ -56,35 +58,34 @@ def train(config: str | PathLike[str] | None = None, /, **settings: Any) -> Path
     return run.path
 
 
+def _preparation(request: Settings) -> Preparation:
+    settings = with_task_defaults(request)
+    check_request(settings)
+    return Preparation(settings)
+
+
 def _start(request: Settings, run: RunFolder) -> tuple[Dataset, Learner]:
-    check_request(request)
-    device = choose_device(request.device)
-    preparation = Preparation(request)
+    preparation, device = _preparation(request), choose_device(request.device)
     log.info("Reading the corpus...")
     dataset = preparation.dataset(preparation.vocabulary(), request.cache or run.tokens)
-    if not dataset.valid:
-        _refuse_validation_settings(request)
-    source, target = dataset.audit["lengths"].values()
+    if request.validation.script and not dataset.valid:
+        raise UserError("--validation.script would have no effect: give validation data with --valid")
+    target = dataset.audit["lengths"]["target"]
+    source = dataset.audit["lengths"].get("source", target)
     facts = defaults.CorpusFacts(source["tokens"], target["tokens"], source["p99.9"])
     settings = defaults.resolve(preparation.settings, facts, accelerated=device.type != "cpu")
     settings = defaults.fill(settings, {"device": str(device), "precision": choose_precision(device)})
-    state = TrainingState(dataset.fingerprint, list(given(request)), cursor=[0] * len(dataset.stores))
+    state = TrainingState(dataset.fingerprint, list(given(request)), cursor=[0] * len(dataset.streams))
     return dataset, _learner(settings, dataset, device, state)
-
-
-def _refuse_validation_settings(request: Settings) -> None:
-    if request.validation.script:
-        raise UserError(f"{flag('validation.script')} would have no effect: give validation data with --valid")
 
 
 def _resume(request: Settings, run: RunFolder, checkpoint: Checkpoint) -> tuple[Dataset, Learner]:
     settings = resumed_settings(request, checkpoint)
-    check_request(settings)
-    device = choose_device(settings.device)
+    preparation, device = _preparation(settings), choose_device(settings.device)
     if settings.device != checkpoint.settings.device and request.precision is None:
         settings.precision = choose_precision(device)
     stores = set(run.tokens.glob("*"))
-    dataset = Preparation(settings).dataset(checkpoint.vocab, settings.cache or run.tokens)
+    dataset = preparation.dataset(checkpoint.vocab, settings.cache or run.tokens)
     state = TrainingState(**checkpoint.state)
     if changed := [name for name, digest in dataset.fingerprint.items() if digest != state.fingerprint[name]]:
         if not settings.cache and dataset.folder not in stores:
@@ -96,7 +97,7 @@ def _resume(request: Settings, run: RunFolder, checkpoint: Checkpoint) -> tuple[
 
 
 def _learner(settings: Settings, dataset: Dataset, device: torch.device, state: TrainingState) -> Learner:
-    check_shape(settings.model)
+    check_model(settings)
     try:
         return Learner(settings, dataset.vocab.size, device, state)
     except (RuntimeError, MemoryError) as error:
@@ -112,9 +113,10 @@ def _announce(dataset: Dataset, learner: Learner, checkpoint: Checkpoint | None)
     for line in dataset.audit["warnings"]:
         log.warning(line)
     parameters = sum(weight.numel() for weight in learner.weights.values())
+    layers = "+".join(str(len(stack.blocks)) for stack in learner.model.children() if isinstance(stack, Stack))
     epochs = settings.steps * settings.batch_tokens / dataset.audit["lengths"]["target"]["tokens"]
     log.info(
-        f"Model: preset {settings.preset}, {shape.layers}+{shape.decoder_layers or shape.layers} layers of width "
+        f"Model: preset {settings.preset}, {layers} layers of width "
         f"{shape.width}, {parameters / 1e6:.1f}M parameters, dropout {shape.dropout}."
     )
     log.info(

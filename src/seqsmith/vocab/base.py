@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from functools import cached_property
 from typing import ClassVar
 
 # The control tokens of vocabularies that we learn, in id order. The last serves the masking objectives
@@ -30,6 +31,26 @@ class Vocabulary(ABC):
 
     @abstractmethod
     def piece(self, token: int) -> str: ...
+
+    def find(self, piece: str) -> int | None:
+        return next((token for token in range(self.size) if self.piece(token) == piece), None)
+
+    def encode_after(self, text: str) -> list[int]:
+        """As text that follows other text, without the space that a tokenizer may put at the start."""
+        # A line feed is a token of its own, or none.
+        before, tokens = self.encode(["\n", "\n" + text])
+        return tokens[len(before) :] if tokens[: len(before)] == before else self.encode([text])[0]
+
+    def decode_after(self, sequences: Sequence[Sequence[int]]) -> list[str]:
+        """As tokens that follow other tokens, with the space, if any, that comes between."""
+        (anchor,) = self.encode(["a"])
+        before, *texts = self.decode([anchor, *([*anchor, *tokens] for tokens in sequences)])
+        return [text[len(before) :] for text in texts]
+
+    @cached_property
+    def surfaces(self) -> list[bytes]:
+        """The UTF-8 that each token stands for in running text, for finding places in text by token."""
+        return [text.encode() for text in self.decode_after([[token] for token in range(self.size)])]
 
     def desegment(self, text: str) -> str:
         """Undo subword marks that the user's own files carry, so that BLEU counts words."""

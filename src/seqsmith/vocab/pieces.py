@@ -85,5 +85,13 @@ class PieceVocabulary(Vocabulary):
     def decode(self, sequences: Sequence[Sequence[int]]) -> list[str]:
         return [self._model.decode(list(tokens)) if len(tokens) else "" for tokens in sequences]
 
+    @cached_property
+    def surfaces(self) -> list[bytes]:
+        tokens = list(range(self.size))
+        pieces = zip(self._model.id_to_piece(tokens), self._model.is_byte(tokens), strict=True)
+        return [
+            bytes.fromhex(piece[3:5]) if byte else piece.replace(_SPACE_MARK, " ").encode() for piece, byte in pieces
+        ]
+
     def piece(self, token: int) -> str:
         return self._model.id_to_piece(token)

@@ -20,9 +20,9 @@ class WordVocabulary(Vocabulary):
         self.data = data
         self._words: list[str] = json.loads(data)["words"]
         self._ids = {word: token for token, word in enumerate(self._words, RESERVED)}
-        self._bytes = [b""] * len(CONTROLS) + [bytes([byte]) for byte in range(256)]
-        self._bytes += [b" " + word.encode() for word in self._words]
-        self.size = len(self._bytes)
+        self.surfaces = [b""] * len(CONTROLS) + [bytes([byte]) for byte in range(256)]
+        self.surfaces += [b" " + word.encode() for word in self._words]
+        self.size = len(self.surfaces)
         self.unk, self.bos, self.eos = map(CONTROLS.index, ("<unk>", "<s>", "</s>"))
         self.controls = frozenset(range(len(CONTROLS)))
 
@@ -50,7 +50,7 @@ class WordVocabulary(Vocabulary):
         return [self._encode(text) if text else [] for text in texts]
 
     def decode(self, sequences: Sequence[Sequence[int]]) -> list[str]:
-        joined = (b"".join(self._bytes[token] for token in tokens) for tokens in sequences)
+        joined = (b"".join(self.surfaces[token] for token in tokens) for tokens in sequences)
         return [text.decode(errors="replace").removeprefix(" ") for text in joined]
 
     def piece(self, token: int) -> str:

@@ -1,0 +1,1 @@
+"""From the files that the settings name to an audited token store."""

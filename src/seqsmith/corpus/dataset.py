@@ -1,0 +1,183 @@
+"""From the files that the settings name to a vocabulary and a token store, made once and then reused."""
+
+import hashlib
+import json
+import stat
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import islice
+from pathlib import Path
+
+import numpy as np
+
+from seqsmith.console import log
+from seqsmith.corpus.audit import Audit
+from seqsmith.corpus.encoder import Encoder
+from seqsmith.corpus.findings import findings
+from seqsmith.corpus.sources import find_sources, read_records
+from seqsmith.data.example import Example
+from seqsmith.data.sampler import Sampler, Stream
+from seqsmith.data.store import Fields, TokenStore
+from seqsmith.errors import UserError
+from seqsmith.files import Damaged, os_errors, sealed_folder, sha256, verify
+from seqsmith.settings import defaults
+from seqsmith.settings.schema import Settings
+from seqsmith.tasks import Task, make_task
+from seqsmith.text.documents import is_json
+from seqsmith.text.record import Texts
+from seqsmith.text.sample import Sample
+from seqsmith.vocab import Vocabulary, given_vocabulary, learn_vocabulary
+
+# Raise this when the same files would give another store or another audit.
+_STORE_VERSION = 1
+
+
+@dataclass(frozen=True)
+class Dataset:
+    folder: Path
+    task: Task
+    store: TokenStore
+    streams: list[Stream]
+    valid: list[Texts]
+    audit: Audit
+    # Of the tokens, not of the files: the same text compressed or with other line ends is the same data.
+    fingerprint: dict[str, str]
+
+    @property
+    def vocab(self) -> Vocabulary:
+        return self.task.vocab
+
+
+class Loader:
+    """The examples of each update: a function of the seed, the data and the step."""
+
+    def __init__(self, dataset: Dataset, batch_tokens: int, seed: int) -> None:
+        self._dataset, self._seed = dataset, seed
+        task, store = dataset.task, dataset.store
+        self._sampler = Sampler(dataset.streams, lambda some: task.labels(store.last_lengths(some)), batch_tokens, seed)
+
+    def load(self, step: int, cursor: list[int]) -> tuple[list[Fields], list[Example], list[int]]:
+        """What is stored, the same with this update's noise, and the cursor of the next update."""
+        indices, cursor = self._sampler.draw(cursor)
+        stored = self._dataset.store.take(indices)
+        return stored, self._dataset.task.examples(stored, np.random.default_rng([self._seed, step, 1])), cursor
+
+
+def _digest(*parts: object) -> str:
+    return hashlib.sha256(json.dumps(parts).encode()).hexdigest()[:32]
+
+
+class Preparation:
+    """`settings` gains the choices that are made on the way."""
+
+    def __init__(self, settings: Settings) -> None:
+        self.settings = settings
+        self._corpora = [find_sources(corpus.train, settings) for corpus in settings.all_corpora]
+        self._valid = find_sources(settings.valid, settings)
+        self._vocab: Vocabulary | None = None
+        paths = [path for sources in (*self._corpora, self._valid) for source in sources for path in source]
+        if settings.text_key and not any(map(is_json, paths)):
+            raise UserError("--text-key would have no effect, because no file is named .json or .jsonl")
+        for path in paths:
+            with os_errors("read", path):
+                mode = path.stat().st_mode
+            if not stat.S_ISREG(mode):
+                kind = "a folder" if stat.S_ISDIR(mode) else "a pipe or a device, which cannot be read twice"
+                raise UserError(f"{path} is {kind}. Give a file; it may be compressed.")
+
+    def _usable_texts(self) -> Iterator[Texts]:
+        for source in (source for sources in self._corpora for source in sources):
+            yield from (record.texts for record in read_records(source, self.settings, self._vocab) if not record.fault)
+
+    @cached_property
+    def _sample(self) -> Sample:
+        sample = Sample()
+        for texts in self._usable_texts():
+            sample.add(*texts)
+        return sample
+
+    @cached_property
+    def _held_out(self) -> set[str]:
+        count = self.settings.validation.held_out
+        return self._sample.hold_out(count) if count else set()
+
+    def _choose_held_out(self) -> None:
+        if not self.settings.valid and self.settings.validation.held_out is None:
+            count = defaults.held_out(self._sample.examples, self._sample.characters)
+            self.settings = defaults.fill(self.settings, {"validation.held_out": count})
+
+    def vocabulary(self) -> Vocabulary:
+        if self.settings.vocab.path:
+            return given_vocabulary(self.settings)
+        self._choose_held_out()
+        kind = self.settings.vocab.kind or "bpe"
+        size = defaults.vocab_size(kind, self._sample.characters)
+        self.settings = defaults.fill(self.settings, {"vocab.kind": kind, "vocab.size": size})
+        # A word list must see every word; subwords are learnt as well from a sample.
+        examples = self._usable_texts() if kind == "words" else self._sample
+        texts = (text for example in examples if example[0] not in self._held_out for text in example)
+        return learn_vocabulary(texts, kind, self.settings.vocab.size, self.settings.onmt)
+
+    def dataset(self, vocab: Vocabulary, cache: Path) -> Dataset:
+        from filelock import FileLock
+
+        self._vocab = vocab
+        self._choose_held_out()
+        task = make_task(self.settings, vocab)
+        folder = cache / self._key(vocab)
+        with os_errors("write", cache):
+            cache.mkdir(parents=True, exist_ok=True)
+            with FileLock(cache / ".lock"):  # runs that share a cache take turns to fill it
+                checksums = self._intact(folder) or self._write(folder, task)
+
+        audit = json.loads((folder / "audit.json").read_bytes())
+        reports = audit["corpora"] + (audit["valid"]["corpora"] if audit["valid"] else [])
+        for report, source in zip(
+            reports, (one for some in (*self._corpora, self._valid) for one in some), strict=True
+        ):
+            report["files"] = list(map(str, source))
+        audit["warnings"] = list(findings(audit))
+        streams = self._streams([report["examples"] for report in audit["corpora"]])
+        valid = [tuple(texts) for texts in json.loads((folder / "valid.json").read_bytes())]
+        training = _digest(checksums["tokens"], checksums["offsets"], streams)
+        fingerprint = {"training data": training, "validation data": _digest(valid)}
+        return Dataset(folder, task, TokenStore(folder, vocab.size, task.fields), streams, valid, audit, fingerprint)
+
+    def _key(self, vocab: Vocabulary) -> str:
+        """Of everything that the store depends on. A file's ending decides how it is read."""
+        groups = (*self._corpora, self._valid)
+        contents = [[[(sha256(path), path.suffixes) for path in source] for source in sources] for sources in groups]
+        options = self.settings.model_dump(
+            include={
+                **dict.fromkeys(("task", "encoding", "unit", "text_key", "max_length", "overlong"), True),
+                "validation": {"held_out"},
+                "noise": {"separator_token", "separator_id"},
+            }
+        )
+        return _digest(_STORE_VERSION, contents, options, hashlib.sha256(vocab.data).hexdigest())
+
+    def _streams(self, examples: list[int]) -> list[Stream]:
+        """`examples` counts those of each source."""
+        if self.settings.mixing == "equal":
+            return [Stream(count, 1) for count in examples if count]
+        if self.settings.mixing == "size":
+            return [Stream(sum(examples), 1)]
+        counts, corpora = iter(examples), zip(self.settings.all_corpora, self._corpora, strict=True)
+        return [Stream(sum(islice(counts, len(sources))), corpus.weight or 1) for corpus, sources in corpora]
+
+    @staticmethod
+    def _intact(folder: Path) -> dict[str, str] | None:
+        try:
+            return verify(folder) if folder.exists() else None
+        except Damaged as damage:
+            log.warning(f"{damage}. Tokenising again.")
+            return None
+
+    def _write(self, folder: Path, task: Task) -> dict[str, str]:
+        encoder = Encoder(task)
+        with sealed_folder(folder) as partial:
+            audit = encoder.write(partial, self._corpora, self._valid, self._held_out)
+            (partial / "audit.json").write_text(json.dumps(audit))
+            (partial / "valid.json").write_text(json.dumps(encoder.valid))
+        return verify(folder)

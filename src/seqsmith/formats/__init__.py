@@ -1,0 +1,1 @@
+"""Other tools' files. Their names for things stop here."""

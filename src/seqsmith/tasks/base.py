@@ -1,0 +1,52 @@
+"""What the trainer needs from an objective."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from seqsmith.data.example import Example, Ints
+from seqsmith.data.store import Fields
+from seqsmith.settings.schema import Settings
+from seqsmith.vocab import Vocabulary
+
+Sides = Sequence[list[int]]  # one text's ids, or a source's and a target's
+
+
+class Task(ABC):
+    fields: int  # of a stored example
+    room: int  # the most tokens of text in an example
+
+    def __init__(self, settings: Settings, vocab: Vocabulary) -> None:
+        self.settings, self.vocab = settings, vocab
+
+    @abstractmethod
+    def stored(self, sides: Sides) -> list[Fields]:
+        """What goes into the token store for a record: one example, or one for each window of a long text."""
+
+    def labels(self, last_lengths: Ints) -> Ints:
+        """How many labels examples have, given the lengths of their last fields."""
+        return last_lengths + 1
+
+    @abstractmethod
+    def examples(self, stored: Sequence[Fields], random: np.random.Generator) -> list[Example]:
+        """What the model is trained on."""
+
+    @abstractmethod
+    def scored(self, sides: Sides) -> list[Example]:
+        """Examples in which each token of the target, and EOS, is a label once. Always the same ones."""
+
+    def check_corpus(self) -> None:
+        """Called once the whole corpus has been stored, to refuse settings that turned out to do nothing."""
+        return
+
+    def measure(self, stored: Sequence[Fields], examples: Sequence[Example]) -> dict[str, Any]:
+        """Figures about the noise in some examples."""
+        return {}
+
+
+def even_cuts(length: int, limit: int) -> list[int]:
+    """Bounds of the fewest windows of at most `limit`. They are equal, so the last is not a scrap."""
+    count = max(1, -(-length // limit))
+    return [length * index // count for index in range(count + 1)]

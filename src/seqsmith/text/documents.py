@@ -1,0 +1,122 @@
+"""Monolingual text: lines or documents, from text, JSON and JSON Lines files."""
+
+import glob
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+
+from seqsmith.errors import UserError
+from seqsmith.text.json_records import read_json_records
+from seqsmith.text.lines import MAX_LINE, read_fragments
+from seqsmith.text.record import Record
+
+RUN_MARKER = ".seqsmith"
+DOCUMENT_END = "]]"
+TEXT_KEYS = ("content", "text")
+# Longer text is handed on in parts, so that no line or document has to fit in memory.
+PART_CHARACTERS = 100_000
+
+_JSON_NAME = re.compile(r"\.(json|jsonl|ndjson)(\.\w+)?$", re.IGNORECASE)
+_SURROGATE = re.compile("[\ud800-\udfff]")
+
+
+def expand(paths: Sequence[Path]) -> list[Path]:
+    """Files, the visible files under folders, and the matches of globs: each once, in a fixed order."""
+    files: list[Path] = []
+    for path in paths:
+        pattern = not path.exists() and glob.has_magic(str(path))
+        matches = map(Path, sorted(glob.glob(str(path), recursive=True))) if pattern else [path]  # noqa: PTH207
+        if not (found := [file for match in matches for file in _under(match)]):
+            raise UserError(f"no file matches {path}" if pattern else f"the folder {path} holds no files")
+        files += found
+    return list(dict.fromkeys(files))
+
+
+def _under(path: Path) -> list[Path]:
+    if not path.is_dir():
+        return [path]
+    # A run inside the data folder is not data.
+    inner = (entry for entry in sorted(path.iterdir()) if entry.name[0] != "." and not (entry / RUN_MARKER).exists())
+    return [file for entry in inner for file in _under(entry)]
+
+
+def is_json(path: Path) -> bool:
+    return _JSON_NAME.search(path.name) is not None
+
+
+def read_texts(path: Path, encoding: str, unit: str | None, key: str | None) -> Iterator[Record]:
+    """A record for each line or document, usable or not. `unit` defaults by the kind of file."""
+    if not is_json(path):
+        yield from _from_text(read_fragments(path, encoding), by_document=unit == "document")
+        return
+    for record in json_texts(path, encoding, key):
+        if record.fault:
+            yield record
+        else:
+            for passage in record.texts[0].split("\n") if unit == "line" else record.texts:
+                yield from _parts(record.line, [passage])
+
+
+def json_texts(path: Path, encoding: str, key: str | None) -> Iterator[Record]:
+    """The whole text of each record, which is a string or an object that has one."""
+    for line, text in read_json_records(path, encoding):
+        if isinstance(text, dict):
+            text = next((text[name] for name in ([key] if key else TEXT_KEYS) if name in text), None)
+        if not isinstance(text, str):
+            yield Record(line, ("",), "no_text")
+        elif _SURROGATE.search(text):  # half an escaped emoji, which UTF-8 cannot hold
+            yield Record(line, ("",), "bad_unicode")
+        else:
+            yield _record(line, text, continued=False)
+
+
+def _from_text(fragments: Iterator[str], by_document: bool) -> Iterator[Record]:
+    """Documents are separated by blank lines, or by a line of `]]`."""
+    number = 0
+
+    def onward(fragment: str) -> Iterator[str]:
+        nonlocal number
+        yield fragment
+        while by_document or fragment[-1] != "\n":
+            starts_line = fragment[-1] == "\n"
+            if not (fragment := next(fragments, "")):
+                return
+            number += starts_line
+            if starts_line and _separates(fragment):
+                return
+            yield fragment
+
+    for first in fragments:
+        number += 1
+        if not by_document and len(first) <= PART_CHARACTERS:
+            yield _record(number, "" if _separates(first) else first, continued=False)
+        elif not _separates(first):
+            yield from _parts(number, onward(first))
+
+
+def _separates(line: str) -> bool:
+    return len(line) < MAX_LINE and line.strip() in ("", DOCUMENT_END)
+
+
+def _record(line: int, text: str, continued: bool) -> Record:
+    text = text.strip()
+    if "\n" in text:  # so that CRLF and trailing spaces make no difference
+        text = "\n".join(inner.rstrip() for inner in text.split("\n"))
+    return Record(line, (text,), None if text else "empty", continued)
+
+
+def _parts(line: int, fragments: Iterable[str]) -> Iterator[Record]:
+    """One text, cut where it must be at a line end or a space."""
+    held: list[str] = []
+    size, continued = 0, False
+    for fragment in fragments:
+        held.append(fragment)
+        if (size := size + len(fragment)) > PART_CHARACTERS:
+            text, start = "".join(held), 0
+            while len(text) - start > PART_CHARACTERS:
+                low, high = start + PART_CHARACTERS // 2, start + PART_CHARACTERS
+                cut = next((place + 1 for mark in "\n 。" if (place := text.rfind(mark, low, high)) > 0), high)
+                yield _record(line, text[start:cut], continued)
+                start, continued = cut, True
+            held, size = [text[start:]], len(text) - start
+    yield _record(line, "".join(held), continued)

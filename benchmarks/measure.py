@@ -22,6 +22,13 @@ class Result(NamedTuple):
     tokens_per_update: float
 
 
+def data_folder() -> Path:
+    folder = Path(os.environ.get("SEQSMITH_DATA", Path(__file__).resolve().parents[2] / "shared" / "data")).resolve()
+    if not folder.is_dir():
+        sys.exit(f"{folder} does not exist: set SEQSMITH_DATA to the data folder")
+    return folder
+
+
 def run(command, folder: Path, environment=None) -> tuple[str, float]:
     """Returns the output and the peak resident memory."""
     log = folder / "output.log"
@@ -43,6 +50,14 @@ def seqsmith(settings: dict, folder: Path, steps: int, interval: int) -> Result:
     return Result(
         (last["tokens"] - first["tokens"]) / (last["seconds"] - first["seconds"]), peak, last["tokens"] / steps
     )
+
+
+def transformers(name: str, config: dict, settings: dict, folder: Path, steps: int, interval: int) -> Result:
+    YAML().dump(settings | {"validation.held_out": 0}, folder / "settings.yaml")
+    script = Path(__file__).resolve().with_name("transformers_peer.py")
+    output, peak = run([sys.executable, script, name, json.dumps(config), str(steps), str(interval)], folder, ALLOCATOR)
+    speed, batch = json.loads(output.splitlines()[-1])
+    return Result(speed, peak, batch)
 
 
 def install_eole(peers: Path) -> Path:

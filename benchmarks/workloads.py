@@ -1,5 +1,8 @@
 """The work that is timed. Within a workload, all trainers have the same shape, dropout and optimizer."""
 
+import gzip
+import json
+import sys
 from functools import partial
 from pathlib import Path
 
@@ -43,7 +46,7 @@ def eole_vocabulary(model: Path, size: int) -> dict:
     }
 
 
-def mt(data: Path, peers: Path) -> dict:
+def mt(data: Path, peers: Path, scratch: Path) -> dict:
     """Multi30k English-German: 3+3 pre-norm layers of width 256, 8,000 tied pieces, 2,048 tokens an update."""
     source, target, pieces = (data / "multi30k" / name for name in ("train.en", "train.de", "bpe8k.model"))
     ours = ADAM | {
@@ -90,5 +93,83 @@ def mt(data: Path, peers: Path) -> dict:
     }
 
 
+def wikitext(data: Path, scratch: Path, size: int) -> tuple[Path, Path]:
+    """WikiText-2 without its blank lines, which Eole would train on, and a vocabulary for it."""
+    text, pieces = scratch / "wikitext.txt", scratch / f"wikitext-{size}.model"
+    lines = gzip.decompress((data / "wikitext" / "train.txt.gz").read_bytes()).decode().split("\n")
+    text.write_text("".join(f"{line.strip()}\n" for line in lines if line.strip()), encoding="utf-8")
+    command = [
+        sys.executable,
+        "-m",
+        "seqsmith",
+        "vocab",
+        "train",
+        "--train",
+        text,
+        "--size",
+        str(size),
+        "--out",
+        pieces,
+    ]
+    measure.run(command, scratch)
+    return text, pieces
+
+
+def lm(data: Path, peers: Path, scratch: Path) -> dict:
+    """The eole-lm shape on WikiText-2, a line per example, 28,664 pieces, 2,048 tokens an update."""
+    text, pieces = wikitext(data, scratch, 28_664)
+    ours = ADAM | {"task": "lm", "train": str(text), "preset": "eole-lm", "vocab": {"path": str(pieces)}}
+    ours |= {"overlong": "filter", "model": dict.fromkeys(("dropout", "ffn_dropout", "attention_dropout"), 0.1)}
+    theirs = eole_vocabulary(pieces, 28_664) | {
+        "data": {"corpus": {"path_src": str(text)}},
+        "model": {
+            "architecture": "transformer_lm",
+            "layers": 6,
+            "hidden_size": 512,
+            "heads": 8,
+            "transformer_ff": 2048,
+            "embeddings": {"word_vec_size": 512},
+        },
+        "training": EOLE_ADAM
+        | {"batch_size": 2150, "bucket_size": 24_000, "dropout": [0.1], "attention_dropout": [0.1]},
+    }
+    theirs["transforms"].append("filtertoolong")
+    theirs["transforms_configs"]["filtertoolong"] = {"src_seq_length": 511, "tgt_seq_length": 513}
+    return {
+        "seqsmith": partial(measure.seqsmith, ours),
+        "Eole": partial(measure.eole, measure.install_eole(peers), theirs),
+    }
+
+
+def beside_transformers(settings: dict, name: str, config: dict) -> dict:
+    """Its eager attention and its SDPA differ in speed on a CPU, so both are tried."""
+    peers = {
+        f"transformers {kind}": partial(measure.transformers, name, config | {"attn_implementation": kind}, settings)
+        for kind in ("eager", "sdpa")
+    }
+    return {"seqsmith": partial(measure.seqsmith, settings)} | peers
+
+
+def bart(data: Path, peers: Path, scratch: Path) -> dict:
+    """The BART script's mini.json on WikiText-2 at length 256, with its 32,000 pieces."""
+    (text, pieces), config = wikitext(data, scratch, 32_000), data / "formats" / "bart" / "mini.json"
+    ours = ADAM | {
+        "task": "denoising",
+        "train": str(text),
+        "vocab": {"path": str(pieces)},
+        "model": {"config": str(config)},
+    }
+    return beside_transformers(ours, "BartForConditionalGeneration", json.loads(config.read_bytes()))
+
+
+def mlm(data: Path, peers: Path, scratch: Path) -> dict:
+    """A 4-layer BERT of width 256 with the bert-base-chinese vocabulary, at length 512."""
+    ours = ADAM | {"task": "mlm", "train": str(data / "zh" / "train"), "preset": "bert-base", "max_length": 512}
+    ours |= {"vocab": {"path": str(data / "formats" / "bert-zh")}}
+    ours |= {"model": {"layers": 4, "width": 256, "dropout": 0.1, "attention_dropout": 0.1}}
+    config = {"num_hidden_layers": 4, "hidden_size": 256, "num_attention_heads": 4, "intermediate_size": 1024}
+    return beside_transformers(ours, "BertForMaskedLM", config)
+
+
 # Each with the updates that a run makes.
-WORKLOADS = {"MT": (mt, 200)}
+WORKLOADS = {"MT": (mt, 200), "LM": (lm, 40), "BART": (bart, 40), "MLM": (mlm, 40)}

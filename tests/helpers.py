@@ -1,9 +1,11 @@
 import json
 import os
+import random
 import subprocess
 import sys
 from pathlib import Path
 
+import h5py
 import numpy as np
 import pytest
 import torch
@@ -13,6 +15,7 @@ from seqsmith.corpus.dataset import Preparation
 from seqsmith.corpus.request import read_request
 from seqsmith.data.example import Example
 from seqsmith.model.transformer import Transformer
+from seqsmith.settings.checks import check_request
 from seqsmith.settings.presets import preset_shape
 from seqsmith.settings.schema import ModelSettings
 from seqsmith.settings.tasks import with_task_defaults
@@ -53,7 +56,9 @@ def seqsmith_process(*arguments, stdin=b""):
 
 
 def prepared(cache, **settings):
-    preparation = Preparation(with_task_defaults(read_request(None, settings)))
+    request = with_task_defaults(read_request(None, settings))
+    check_request(request)
+    preparation = Preparation(request)
     return preparation.dataset(preparation.vocabulary(), cache)
 
 
@@ -99,3 +104,30 @@ def random_examples(lengths, vocab_size=50):
         source, labels = (torch.randint(4, vocab_size, (size,), generator=generator).tolist() for size in sizes)
         examples.append(Example(source, [2, *labels[:-1]], labels))
     return examples
+
+
+ZH_WORDS = (
+    "我 今天 明天 去 打篮球 旅游 吃饭 不 回来 中华人民共和国 人民 北京大学 学习 计算机科学 后天 下周 请假".split()
+)
+
+
+def bert_folder(folder, lower_case=True):
+    """A small BERT vocabulary, which spells ASCII and `ZH_WORDS`."""
+    letters = "abcdefghijklmnopqrstuvwxyz0123456789" + "AB" * (not lower_case)
+    pieces = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *"。，！？.,[]", *sorted(set("".join(ZH_WORDS)))]
+    folder.mkdir(exist_ok=True)
+    write(folder / "vocab.txt", [*pieces, *letters, *(f"##{letter}" for letter in letters), "play", "##ing"])
+    return folder
+
+
+def zh_documents(count, sentences=6):
+    draw = random.Random(0)
+    return [
+        "".join("".join(draw.choices(ZH_WORDS, k=draw.randint(2, 9))) + "。" for _ in range(draw.randint(1, sentences)))
+        for _ in range(count)
+    ]
+
+
+def tables(path):
+    with h5py.File(path) as file:
+        return {name: table[:] for name, table in file.items()}

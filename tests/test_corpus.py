@@ -179,8 +179,9 @@ def test_inspect_reports_validation_lines_in_the_training_data(cli, pairs, tmp_p
 def test_held_out_pairs_leave_the_training_data_with_all_their_copies(prepare, pairs, tmp_path):
     dataset = prepare(write_pairs(tmp_path, pairs[:200] * 2))
     assert len(dataset.valid) == dataset.audit["held_out"] == 20
-    assert not set(dataset.valid) & set(stored_texts(dataset))
-    assert sorted(dataset.valid + stored_texts(dataset)) == sorted(pairs[:200] * 2)
+    held_out = [record.texts for record in dataset.valid]
+    assert not set(held_out) & set(stored_texts(dataset))
+    assert sorted(held_out + stored_texts(dataset)) == sorted(pairs[:200] * 2)
 
 
 def test_a_lossy_vocabulary_has_its_unknown_rate_and_worst_characters_reported(prepare, tmp_path):

@@ -77,7 +77,7 @@ def test_killed_at_random_and_during_saves_it_ends_bit_for_bit_the_same(train, a
     assert_same_run(tmp_path / "run", train("unbroken", **LONG))
 
 
-@pytest.mark.parametrize("task", ["lm", "denoising"])
+@pytest.mark.parametrize("task", ["lm", "denoising", "mlm"])
 def test_the_other_tasks_resume_with_the_same_windows_and_noise(train, arguments, tmp_path, task):
     settings = {"task": task, "max_length": 12, "mixing": "equal"}
     with started([*arguments, *flags(settings)], "update 51/") as process:

@@ -137,7 +137,8 @@ def classic_config(family, **changes):
     sizes = {"layers": 2, "attention_heads": 2, "ffn_dim": 48}
     return getattr(transformers, f"{family}Config")(
         **{f"{stack}_{name}": size for stack in ("encoder", "decoder") for name, size in sizes.items()}
-        | {"vocab_size": 50, "d_model": 32, "max_position_embeddings": 64, "pad_token_id": PAD} | changes,
+        | {"vocab_size": 50, "d_model": 32, "max_position_embeddings": 64, "pad_token_id": PAD}
+        | changes,
     )
 
 
@@ -201,3 +202,67 @@ def test_the_classic_shapes_are_marian_and_pegasus(place):
         for stack in (stock.model.encoder, stock.model.decoder):
             stack.embed_positions.weight.copy_(table)
     assert_close(our_logits(model), their_logits(stock, start=PAD), rtol=1e-4, atol=1e-4)
+
+
+def encoder_logits(model, tokens):
+    hidden = model.hidden(Batch.of([Example(None, tokens, tokens)], CPU))[: len(tokens)]
+    return hidden, torch.nn.functional.linear(hidden, *model.output_layer(hidden.dtype))
+
+
+@torch.no_grad()
+def test_the_default_masked_language_model_is_eurobert_and_fits_ctranslate2(tmp_path):
+    model, tokens = random_model("small", stacks="encoder"), EXAMPLES[1].source
+    hidden, logits = encoder_logits(model, tokens)
+    sizes = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "num_attention_heads": 2}
+    ids = {"pad_token_id": PAD, "bos_token_id": BOS, "eos_token_id": EOS, "mask_token_id": 4}
+    config = transformers.EuroBertConfig(vocab_size=50, hidden_act="gelu", rms_norm_eps=1e-6, **sizes, **ids)
+    rules = [("^encoder", "model"), ("pre_self_attn", "input"), ("pre_feedforward", "post_attention")]
+    weights = {name: weight + ("norm" in name) for name, weight in gemma_weights(model, rules).items()}
+    weights |= {"model.embed_tokens.weight": model.embedding * 32**0.5, "lm_head.weight": model.embedding}
+    stock = transformers.EuroBertForMaskedLM(config).eval()
+    stock.load_state_dict(weights)
+    assert_close(logits, stock(torch.tensor([tokens])).logits[0], rtol=1e-4, atol=1e-4)
+
+    shape = {"ffn_glu": True, "rms_norm": True, "rotary_dim": 0, "rotary_interleave": False}
+    encoder = ctranslate2.specs.TransformerEncoderSpec(2, 2, activation=ctranslate2.specs.Activation.GELU, **shape)
+    encoder.embeddings[0].weight, encoder.layer_norm.gamma = model.embedding, model.encoder.norm.weight
+    for layer, block in zip(encoder.layer, model.encoder.blocks, strict=True):
+        ours, theirs, ffn = block.self_attention, layer.self_attention, block.feed_forward
+        theirs.linear[0].weight = torch.cat([ours.query.weight, ours.key.weight, ours.value.weight])
+        theirs.linear[1].weight, theirs.layer_norm.gamma = ours.output.weight, ours.norm.weight
+        layer.ffn.linear_0.weight, layer.ffn.linear_0_noact.weight = ffn.gate.weight, ffn.up.weight
+        layer.ffn.linear_1.weight, layer.ffn.layer_norm.gamma = ffn.output.weight, ffn.norm.weight
+    spec = ctranslate2.specs.TransformerEncoderModelSpec(encoder)
+    spec.config.layer_norm_epsilon = 1e-6
+    spec.register_vocabulary(PIECES)
+    spec.validate()
+    spec.optimize()
+    spec.save(str(tmp_path))
+    states = ctranslate2.Encoder(str(tmp_path)).forward_batch([tokens]).last_hidden_state
+    assert hidden.numpy() == pytest.approx(np.array(states)[0], abs=1e-3)
+
+
+@torch.no_grad()
+def test_bert_base_is_bert():
+    """With one segment, BERT's segment embedding is a constant, which the positions absorb."""
+    model, tokens = random_model("bert-base", max_positions=64), EXAMPLES[1].source
+    sizes = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "num_attention_heads": 2}
+    stock = transformers.BertForMaskedLM(transformers.BertConfig(vocab_size=50, max_position_embeddings=64, **sizes))
+    rules = [
+        ("^embedding", "bert.embeddings.word_embeddings.weight"),
+        ("encoder.position_embedding", "bert.embeddings.position_embeddings.weight"),
+        ("encoder.embedding_norm", "bert.embeddings.LayerNorm"),
+        ("encoder.blocks", "bert.encoder.layer"),
+        (r"self_attention\.(query|key|value)", r"attention.self.\1"),
+        (r"self_attention\.output", "attention.output.dense"),
+        (r"self_attention\.norm", "attention.output.LayerNorm"),
+        (r"feed_forward\.up", "intermediate.dense"),
+        (r"feed_forward\.output", "output.dense"),
+        (r"feed_forward\.norm", "output.LayerNorm"),
+        ("output_transform", "cls.predictions.transform"),
+        (r"transform\.norm", "transform.LayerNorm"),
+        ("output_bias", "cls.predictions.bias"),
+    ]
+    weights = renamed(model, rules) | {"bert.embeddings.token_type_embeddings.weight": torch.zeros(2, 32)}
+    assert not stock.load_state_dict(weights, strict=False).unexpected_keys
+    assert_close(encoder_logits(model, tokens)[1], stock.eval()(torch.tensor([tokens])).logits[0], rtol=1e-4, atol=1e-4)

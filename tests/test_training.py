@@ -159,7 +159,7 @@ def test_the_moving_average_is_what_is_validated_and_saved(train, pairs, tmp_pat
         average += max(0.5, 9 / (step + 9)) * (weights - average)
     assert_close(final_tensors(smooth)["embedding"], average, atol=1e-4, rtol=0)
     assert torch.equal(final_tensors(smooth)["raw/embedding"], weights)
-    loss = seqsmith.load(smooth, precision="fp32").likelihood(pairs[-20:])["loss"]
+    loss = seqsmith.load(smooth, precision="fp32").evaluate(*zip(*pairs[-20:], strict=True))["loss"]
     assert records(smooth, "valid")[-1]["loss"] == pytest.approx(loss) != records(plain, "valid")[-1]["loss"]
 
 

@@ -166,5 +166,5 @@ def test_a_terminal_gets_a_bar_with_speed_and_time_left(corpus, tmp_path):
 
 def test_commands_that_need_no_model_do_not_import_pytorch(corpus):
     code = "import sys; from seqsmith.cli.main import run; sys.exit(run(sys.argv[1:]) or 'torch' in sys.modules)"
-    for words in (["train", "--help"], ["inspect", "--train", *corpus]):
+    for words in (["train", "--help"], ["inspect", "--train", *corpus], ["split", "--help"]):
         assert subprocess.run([sys.executable, "-c", code, *words], capture_output=True).returncode == 0

@@ -6,14 +6,22 @@ from typing import TYPE_CHECKING, Any
 from seqsmith.errors import UserError
 
 if TYPE_CHECKING:
+    from seqsmith.shards.mask import mask
+    from seqsmith.shards.split import split
     from seqsmith.trained import TrainedModel, load
     from seqsmith.training.start import train
 
-__all__ = ["TrainedModel", "UserError", "load", "train"]
+__all__ = ["TrainedModel", "UserError", "load", "mask", "split", "train"]
 __version__ = "0.1.0"
 
 # Imported on first use, because PyTorch takes a second to load and most commands never need it.
-_HOMES = {"TrainedModel": "trained", "load": "trained", "train": "training.start"}
+_HOMES = {
+    "TrainedModel": "trained",
+    "load": "trained",
+    "train": "training.start",
+    "split": "shards.split",
+    "mask": "shards.mask",
+}
 
 
 def __getattr__(name: str) -> Any:

@@ -1,5 +1,6 @@
 """Writes that happen whole or not at all, and checksums that notice later damage."""
 
+import fcntl
 import hashlib
 import os
 import shutil
@@ -72,6 +73,19 @@ def link_atomic(path: Path, target: str) -> None:
         partial.unlink(missing_ok=True)
         partial.symlink_to(target, target_is_directory=True)
         partial.replace(path)
+
+
+@contextmanager
+def exclusive(lock: Path, refusal: str | None = None) -> Iterator[None]:
+    """Hold a lock, which the system frees however the process ends. If it is taken: wait, or refuse."""
+    with os_errors("write", lock):
+        file = lock.open("a")
+    with file:
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX | (fcntl.LOCK_NB if refusal else 0))
+        except BlockingIOError:
+            raise UserError(refusal) from None
+        yield
 
 
 def remove_folder(path: Path) -> None:

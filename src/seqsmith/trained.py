@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from itertools import islice
 from os import PathLike
 from pathlib import Path
@@ -10,24 +10,31 @@ from typing import Any
 
 from seqsmith.checkpoint import find_checkpoint
 from seqsmith.console import log
+from seqsmith.data.example import Example
 from seqsmith.device import DTYPES, choose_device, choose_precision
 from seqsmith.errors import UserError
 from seqsmith.inference.generator import generate
 from seqsmith.inference.infiller import infill
 from seqsmith.inference.scoring import Scored, score_examples
 from seqsmith.inference.translator import Translation, translate
+from seqsmith.inference.unmasker import Candidate, candidates
 from seqsmith.model.transformer import Transformer
 from seqsmith.settings.reading import validate
 from seqsmith.settings.schema import DecodingSettings, Precision, Settings
 from seqsmith.settings.tasks import is_paired, refuse_foreign
 from seqsmith.tasks import make_task, translation
+from seqsmith.tasks.base import Sides
+from seqsmith.tasks.mlm import MaskedLanguageModelling
 from seqsmith.tasks.tokens import mask_token
-from seqsmith.text.record import Texts
+from seqsmith.text.record import Record
+from seqsmith.text.sentences import is_unspaced
 from seqsmith.vocab import Vocabulary
 
 MAX_SCORED_TOKENS = 4096  # of a pair's side, unless the model was trained on more: attention grows with the square
 
-_USES = {"translation": "translate", "lm": "generate", "denoising": "fill"}
+MASK = "[MASK]"
+_EXAMPLES_AT_ONCE = 10_000
+_USES = {"translation": "translate", "lm": "generate", "denoising": "fill", "mlm": "fill"}
 _MASKS = re.compile(r"\[MASK\](?:\s*\[MASK\])*")
 
 
@@ -42,7 +49,9 @@ class TrainedModel:
 
     def __init__(self, transformer: Transformer, vocab: Vocabulary, settings: Settings) -> None:
         self.transformer, self.vocab, self.settings = transformer, vocab, settings
-        self._task = make_task(settings, vocab)
+        # Without the user dictionary, so that a checkpoint needs no file outside it.
+        noise = settings.noise.model_copy(update={"dictionary": None})
+        self._task = make_task(settings.model_copy(update={"noise": noise}), vocab)
 
     def require(self, use: str) -> None:
         if use != (own := _USES[self.settings.task]):
@@ -84,56 +93,69 @@ class TrainedModel:
         )
 
     def fill(self, lines: Iterable[str], **decoding: Any) -> list[str]:
-        """Each line with a span of text in place of each [MASK]. The rest stays as it is."""
+        """Each line with each [MASK] replaced: by a span if the task was denoising, and by one token for mlm."""
         self.require("fill")
+        settings, lines = self.decoding(**decoding), _strings(lines, "lines")
+        if self.settings.task == "mlm":
+            best = ([ranked[0].text for ranked in masks] for masks in self.candidates(lines, 1))
+            return [_joined(line.split(MASK), texts) for line, texts in zip(lines, best, strict=True)]
         if not self.settings.noise.infilling:
             raise UserError("this model has never seen a mask: it was trained with infilling switched off")
-        split, mask = (
-            [_MASKS.split(line) for line in _strings(lines, "lines")],
-            mask_token(self.settings.noise, self.vocab),
-        )
-        spans = infill(self.transformer, self.vocab, split, mask, self.decoding(**decoding), self.settings.max_length)
-        # The space before a mask is part of the span's first token.
-        return [
-            ("".join(part.rstrip() + span for part, span in zip(parts, filled, strict=False)) + parts[-1]).strip()
-            for parts, filled in zip(split, spans, strict=True)
-        ]
+        split, mask = [_MASKS.split(line) for line in lines], mask_token(self.settings.noise, self.vocab)
+        spans = infill(self.transformer, self.vocab, split, mask, settings, self.settings.max_length)
+        return list(map(_joined, split, spans))
+
+    def candidates(self, lines: Iterable[str], n: int = 5) -> list[list[list[Candidate]]]:
+        """For each line, for each [MASK] in it, the n likeliest tokens with their probabilities."""
+        if not isinstance(self._task, MaskedLanguageModelling) or n < 1:
+            raise UserError("--top takes a positive number, and a model whose task is mlm")
+        split = [line.split(MASK) for line in _strings(lines, "lines")]
+        return candidates(self.transformer, self.vocab, split, self._task.mask, n, self.settings.max_length)
 
     def score(self, lines: Iterable[str], targets: Iterable[str] | None = None) -> list[float]:
-        """The natural-log probability of each line, EOS included; or for pairs, of each target given its line."""
-        return [scored.log_probability for scored in self._score(self._records(lines, targets))]
+        """The natural-log probability of each line, or for pairs of each target given its line."""
+        return self.score_records(self._records(lines, targets))
 
     def evaluate(
         self, lines: Iterable[str], references: Iterable[str] | None = None, **decoding: Any
     ) -> dict[str, Any]:
         """loss, perplexity, accuracy and bits_per_byte; for translation also bleu and chrf, with their signatures."""
-        records = [texts for texts in self._records(lines, references) if any(texts)]
-        if not records:
-            raise UserError("there is no text to evaluate")
+        return self.evaluate_records(self._records(lines, references), **decoding)
+
+    def score_records(self, records: Sequence[Record]) -> list[float]:
+        if isinstance(task := self._task, MaskedLanguageModelling):
+            return [scored.log_probability for scored in self._score(records, task.each_word_masked)]
+        return [scored.log_probability for scored in self._score(records, task.scored)]
+
+    def evaluate_records(self, records: Iterable[Record], **decoding: Any) -> dict[str, Any]:
+        records = [record for record in records if any(record.texts)]
         if self.settings.task != "translation":
             if unused := [name for name, value in decoding.items() if value is not None]:
                 raise UserError(f"{unused[0]} would have no effect, because only translation is evaluated by decoding")
             return self.likelihood(records)
-        sources, references = zip(*records, strict=True)
         scores = self.likelihood(records)
+        sources, references = zip(*(record.texts for record in records), strict=True)
         return scores | self.text_scores(self.translate(sources, **decoding), references, ("bleu", "chrf"))
 
-    def likelihood(self, records: Sequence[Texts]) -> dict[str, float]:
-        """Loss is in nats per token, unsmoothed. Bytes are the targets' UTF-8, and one for each line end."""
-        total, labels, correct = map(sum, zip(*self._score(records), strict=True))
-        loss, size = -total / labels, sum(len(texts[-1].encode()) + 1 for texts in records)
-        return {
-            "loss": loss,
-            "perplexity": math.exp(min(loss, 700)),
+    def likelihood(self, records: Sequence[Record]) -> dict[str, float]:
+        """Loss is in nats per label, unsmoothed. Bytes are the targets' UTF-8, and one for each line end."""
+        total, labels, correct = _summed(self._score(records, self._task.scored))
+        if not labels:
+            raise UserError("there is no text to evaluate")
+        scores = {
+            "loss": -total / labels,
+            "perplexity": math.exp(min(-total / labels, 700)),
             "accuracy": correct / labels,
-            "bits_per_byte": -total / math.log(2) / size,
         }
+        if self.settings.task != "mlm":  # which predicts only some of the text
+            scores["bits_per_byte"] = -total / math.log(2) / sum(len(one.texts[-1].encode()) + 1 for one in records)
+        return scores
 
     def text_scores(self, outputs: Sequence[str], references: Sequence[str], wanted: Collection[str]) -> dict[str, Any]:
         outputs, references = ([self.vocab.desegment(text) for text in texts] for texts in (outputs, references))
         return translation.text_scores(outputs, references, wanted)
 
-    def _records(self, lines: Iterable[str], targets: Iterable[str] | None) -> list[Texts]:
+    def _records(self, lines: Iterable[str], targets: Iterable[str] | None) -> list[Record]:
         if is_paired(self.settings) != (targets is not None):
             raise UserError(
                 f"this model scores {'sources with their targets' if targets is None else 'lines, not pairs'}"
@@ -141,17 +163,36 @@ class TrainedModel:
         columns = [_strings(lines, "lines")] + ([] if targets is None else [_strings(targets, "targets")])
         if len(columns[0]) != len(columns[-1]):
             raise UserError(f"there are {len(columns[0])} sources and {len(columns[1])} targets")
-        return list(zip(*columns, strict=True))
+        return [Record(line, texts) for line, texts in enumerate(zip(*columns, strict=True), 1)]
 
-    def _score(self, records: Sequence[Texts]) -> list[Scored]:
-        columns = [self.vocab.encode(column) for column in zip(*records, strict=True)]
-        examples = [self._task.scored(sides) for sides in zip(*columns, strict=True)]
+    def _score(self, records: Sequence[Record], examples_of: Callable[[Sides], Iterable[Example]]) -> list[Scored]:
+        encoded = iter(self._task.encode([record.texts for record in records if not record.tokens]))
         limit = self.settings.model.max_positions or max(MAX_SCORED_TOKENS, self.settings.max_length)
-        for texts, windows in zip(records, examples, strict=True):
-            if windows[0].length > limit:
-                raise UserError(f"a pair to score may have at most {limit} tokens a side, unlike {texts[0][:60]!r}...")
-        scored = iter(score_examples(self.transformer, [window for windows in examples for window in windows]))
-        return [Scored(*map(sum, zip(*islice(scored, len(windows)), strict=True))) for windows in examples]
+        owned = ((n, one) for n, record in enumerate(records) for one in examples_of(record.tokens or next(encoded)))
+        results: list[list[Scored]] = [[] for _ in records]
+        while chunk := list(islice(owned, _EXAMPLES_AT_ONCE)):
+            for number, example in chunk:
+                if example.length > limit:
+                    raise UserError(
+                        f"line {records[number].line}: a pair to score may have at most {limit} tokens a side"
+                    )
+            for (number, _), scored in zip(
+                chunk, score_examples(self.transformer, [one for _, one in chunk]), strict=True
+            ):
+                results[number].append(scored)
+        return list(map(_summed, results))
+
+
+def _summed(parts: Sequence[Scored]) -> Scored:
+    return Scored(*map(sum, zip(Scored(0.0, 0, 0), *parts, strict=True)))
+
+
+def _joined(parts: list[str], fillings: Sequence[str]) -> str:
+    """A filling brings the space before it. Where it brings none but begins a word, the user's own stays."""
+    line = parts[0]
+    for filling, part in zip(fillings, parts[1:], strict=True):
+        line = (line if is_unspaced(filling[:1]) else line.rstrip()) + filling + part
+    return line.strip()
 
 
 def load(model: str | PathLike[str], device: str | None = None, precision: Precision | None = None) -> TrainedModel:

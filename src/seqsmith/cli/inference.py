@@ -13,7 +13,7 @@ from seqsmith.cli.options import Input, Json, Model, Test, with_settings
 from seqsmith.cli.streaming import input_batches, write_lines
 from seqsmith.corpus.sources import read_test_records
 from seqsmith.settings.reading import Flat, build
-from seqsmith.text.record import Texts
+from seqsmith.text.record import Record
 
 if TYPE_CHECKING:
     from seqsmith.trained import TrainedModel
@@ -71,14 +71,26 @@ def generate(model: Model, /, *, input: Input = None, settings: Flat) -> None:
 
 
 @with_settings(*_SEARCH, "decoding.max_new_tokens", within="decoding.")
-def fill(model: Model, /, *, input: Input = None, settings: Flat) -> None:
+def fill(
+    model: Model,
+    /,
+    *,
+    input: Input = None,
+    top: Annotated[int | None, Parameter(help="For mlm: print JSON with this many candidates for each mask.")] = None,
+    settings: Flat,
+) -> None:
     """Restore what [MASK] stands for in each line of stdin."""
     decoding, trained = _decoding(settings), _load(model, settings)
     for _, lines in _batches(trained, "fill", input, settings):
-        write_lines(trained.fill(lines, **decoding))
+        if top is None:
+            write_lines(trained.fill(lines, **decoding))
+        else:
+            trained.decoding(**decoding)  # which refuses them all
+            ranked = ([[one._asdict() for one in mask] for mask in line] for line in trained.candidates(lines, top))
+            write_lines(json_module.dumps(line, ensure_ascii=False) for line in ranked)
 
 
-def _test_records(trained: "TrainedModel", test: list[Path], settings: Flat, whole: bool) -> Iterator[Texts]:
+def _test_records(trained: "TrainedModel", test: list[Path], settings: Flat, whole: bool) -> Iterator[Record]:
     reading = trained.settings.model_copy(update={"encoding": build(settings).encoding})
     return read_test_records(test, reading, trained.vocab, whole)
 
@@ -91,14 +103,14 @@ def score(model: Model, /, *, test: Test, settings: Flat) -> None:
         pass  # so that misaligned or broken files are refused before any score is printed
     records = _test_records(trained, test, settings, whole=True)
     while chunk := list(islice(records, _SCORED_AT_ONCE)):
-        write_lines(f"{value:.6f}" for value in trained.score(*zip(*chunk, strict=True)))
+        write_lines(f"{value:.6f}" for value in trained.score_records(chunk))
 
 
 @with_settings(*_TRANSLATING, within="decoding.")
 def evaluate(model: Model, /, *, test: Test, json: Json = False, settings: Flat) -> None:
     """Measure loss, accuracy and bits per byte on a test set, and for translation BLEU and chrF."""
     decoding, trained = _decoding(settings), _load(model, settings)
-    scores = trained.evaluate(*zip(*_test_records(trained, test, settings, whole=False), strict=True), **decoding)
+    scores = trained.evaluate_records(_test_records(trained, test, settings, whole=False), **decoding)
     if json:
         write_lines([json_module.dumps(scores)])
         return

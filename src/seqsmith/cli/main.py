@@ -32,6 +32,8 @@ for order, (name, home, summary) in enumerate(
         ("score", "inference:score", "Print a log-probability for each line."),
         ("evaluate", "inference:evaluate", "Measure a model on a test set."),
         ("vocab", "vocab:app", "Learn a vocabulary, or turn text into ids and back."),
+        ("split", "shards:split", "Write documents as shards of a sentence per line."),
+        ("mask", "shards:mask", "Write shards as whole-word-masked HDF5."),
     ]
 ):
     app.command(f"seqsmith.cli.{home}", name=name, help=summary, sort_key=order)

@@ -1,11 +1,12 @@
 """Flags that several commands share. Those that are settings are derived from the settings' declarations."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal, get_args, get_origin
 
 from cyclopts import Group, Parameter
+from pydantic.fields import FieldInfo
 
 from seqsmith.settings.reading import FIELDS, SECTIONS, Flat, flag
 
@@ -30,35 +31,41 @@ def _plain(annotation: Any) -> Any:
 
 
 def with_settings(*names: str, within: str = "") -> Callable[[Command], Command]:
-    """Give a command a flag for each setting, which loses the prefix `within`.
+    """`with_flags` for some of the training settings."""
+    return with_flags({name: FIELDS[name] for name in names}, within)
+
+
+def with_flags(fields: Mapping[str, FieldInfo], within: str = "") -> Callable[[Command], Command]:
+    """Give a command a flag for each setting, less the prefix `within`.
 
     The command's `settings` argument gets only those that were typed, so that they override a file or a
     model and defaults do not.
     """
+    keys = {name.replace(".", "__"): name for name in fields}
 
     def decorate(command: Command) -> Command:
         def wrapper(*arguments: Any, **keywords: Any) -> None:
             typed: Flat = {name: keywords.pop(key) for key, name in keys.items() if key in keywords}
             command(*arguments, settings=typed, **keywords)
 
-        keys = {name.replace(".", "__"): name for name in names}
         parameters = [item for item in inspect.signature(command).parameters.values() if item.name != "settings"]
-        for key, name in keys.items():
-            field = FIELDS[name]
-            shown = not (within and name.startswith(within)) and field.default not in (None, [])
-            option = Parameter(
-                name=flag(name.removeprefix(within)),
-                help=field.description,
-                group=_GROUPS[name.rpartition(".")[0]],
-                show_default=shown and str(field.default),
-            )
-            annotation = Annotated[_plain(field.annotation) | None, option]  # type: ignore[valid-type]
-            parameters.append(
-                inspect.Parameter(key, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation)
-            )
+        parameters += [_parameter(key, name, fields[name], within) for key, name in keys.items()]
         wrapper.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
         wrapper.__annotations__ = {item.name: item.annotation for item in parameters}
         wrapper.__name__, wrapper.__doc__ = command.__name__, command.__doc__
         return wrapper
 
     return decorate
+
+
+def _parameter(key: str, name: str, field: FieldInfo, within: str) -> inspect.Parameter:
+    required, inherited = field.is_required(), bool(within) and name.startswith(within)
+    option = Parameter(
+        name=flag(name.removeprefix(within)),
+        help=field.description,
+        group=_GROUPS[name.rpartition(".")[0]],
+        show_default=not (required or inherited or field.default in (None, [])) and str(field.default),
+    )
+    annotation = Annotated[_plain(field.annotation) | None, option]  # type: ignore[valid-type]
+    default = inspect.Parameter.empty if required else None
+    return inspect.Parameter(key, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=annotation)

@@ -10,6 +10,7 @@ import numpy as np
 from seqsmith.corpus.sources import Source
 from seqsmith.data.example import Ints
 from seqsmith.errors import UserError
+from seqsmith.tasks.base import Sides
 from seqsmith.text.record import Texts
 from seqsmith.vocab import Vocabulary
 
@@ -111,7 +112,9 @@ class Losses:
         self._tokens = self._unknown = self._tried = self._altered = 0
         self._suspects: Counter[str] = Counter()
 
-    def add(self, texts: Sequence[str], sequences: Sequence[list[int]]) -> None:
+    def add(self, records: Sequence[Texts], encoded: Sequence[Sides]) -> None:
+        texts = [text for record in records for text in record]
+        sequences = [side for record, sides in zip(records, encoded, strict=True) for side in sides[: len(record)]]
         self._tokens += sum(map(len, sequences))
         if (unk := self._vocab.unk) is not None:
             for text, tokens in zip(texts, sequences, strict=True):

@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import stat
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
@@ -15,18 +14,17 @@ from seqsmith.console import log
 from seqsmith.corpus.audit import Audit
 from seqsmith.corpus.encoder import Encoder
 from seqsmith.corpus.findings import findings
-from seqsmith.corpus.sources import find_sources, read_records
+from seqsmith.corpus.sources import check_files, find_sources, read_records
 from seqsmith.data.example import Example
 from seqsmith.data.sampler import Sampler, Stream
 from seqsmith.data.store import Fields, TokenStore
-from seqsmith.errors import UserError
-from seqsmith.files import Damaged, os_errors, sealed_folder, sha256, verify
+from seqsmith.files import Damaged, exclusive, os_errors, sealed_folder, sha256, verify
 from seqsmith.settings import defaults
 from seqsmith.settings.schema import Settings
 from seqsmith.tasks import Task, make_task
-from seqsmith.text.documents import is_json
-from seqsmith.text.record import Texts
+from seqsmith.text.record import Record, Texts
 from seqsmith.text.sample import Sample
+from seqsmith.text.words import read_dictionary
 from seqsmith.vocab import Vocabulary, given_vocabulary, learn_vocabulary
 
 # Raise this when the same files would give another store or another audit.
@@ -39,7 +37,7 @@ class Dataset:
     task: Task
     store: TokenStore
     streams: list[Stream]
-    valid: list[Texts]
+    valid: list[Record]
     audit: Audit
     # Of the tokens, not of the files: the same text compressed or with other line ends is the same data.
     fingerprint: dict[str, str]
@@ -55,7 +53,7 @@ class Loader:
     def __init__(self, dataset: Dataset, batch_tokens: int, seed: int) -> None:
         self._dataset, self._seed = dataset, seed
         task, store = dataset.task, dataset.store
-        self._sampler = Sampler(dataset.streams, lambda some: task.labels(store.last_lengths(some)), batch_tokens, seed)
+        self._sampler = Sampler(dataset.streams, lambda some: task.tokens(store.last_lengths(some)), batch_tokens, seed)
 
     def load(self, step: int, cursor: list[int]) -> tuple[list[Fields], list[Example], list[int]]:
         """What is stored, the same with this update's noise, and the cursor of the next update."""
@@ -77,14 +75,7 @@ class Preparation:
         self._valid = find_sources(settings.valid, settings)
         self._vocab: Vocabulary | None = None
         paths = [path for sources in (*self._corpora, self._valid) for source in sources for path in source]
-        if settings.text_key and not any(map(is_json, paths)):
-            raise UserError("--text-key would have no effect, because no file is named .json or .jsonl")
-        for path in paths:
-            with os_errors("read", path):
-                mode = path.stat().st_mode
-            if not stat.S_ISREG(mode):
-                kind = "a folder" if stat.S_ISDIR(mode) else "a pipe or a device, which cannot be read twice"
-                raise UserError(f"{path} is {kind}. Give a file; it may be compressed.")
+        check_files(paths, settings.text_key)
 
     def _usable_texts(self) -> Iterator[Texts]:
         for source in (source for sources in self._corpora for source in sources):
@@ -120,15 +111,13 @@ class Preparation:
         return learn_vocabulary(texts, kind, self.settings.vocab.size, self.settings.onmt)
 
     def dataset(self, vocab: Vocabulary, cache: Path) -> Dataset:
-        from filelock import FileLock
-
         self._vocab = vocab
         self._choose_held_out()
         task = make_task(self.settings, vocab)
         folder = cache / self._key(vocab)
         with os_errors("write", cache):
             cache.mkdir(parents=True, exist_ok=True)
-            with FileLock(cache / ".lock"):  # runs that share a cache take turns to fill it
+            with exclusive(cache / ".lock"):  # runs that share a cache take turns to fill it
                 checksums = self._intact(folder) or self._write(folder, task)
 
         audit = json.loads((folder / "audit.json").read_bytes())
@@ -139,7 +128,9 @@ class Preparation:
             report["files"] = list(map(str, source))
         audit["warnings"] = list(findings(audit))
         streams = self._streams([report["examples"] for report in audit["corpora"]])
-        valid = [tuple(texts) for texts in json.loads((folder / "valid.json").read_bytes())]
+        valid = [
+            Record(0, tuple(texts), tokens=tokens) for texts, tokens in json.loads((folder / "valid.json").read_bytes())
+        ]
         training = _digest(checksums["tokens"], checksums["offsets"], streams)
         fingerprint = {"training data": training, "validation data": _digest(valid)}
         return Dataset(folder, task, TokenStore(folder, vocab.size, task.fields), streams, valid, audit, fingerprint)
@@ -155,7 +146,8 @@ class Preparation:
                 "noise": {"separator_token", "separator_id"},
             }
         )
-        return _digest(_STORE_VERSION, contents, options, hashlib.sha256(vocab.data).hexdigest())
+        words = read_dictionary(self.settings.noise.dictionary)
+        return _digest(_STORE_VERSION, contents, options, words, hashlib.sha256(vocab.data).hexdigest())
 
     def _streams(self, examples: list[int]) -> list[Stream]:
         """`examples` counts those of each source."""
@@ -179,5 +171,5 @@ class Preparation:
         with sealed_folder(folder) as partial:
             audit = encoder.write(partial, self._corpora, self._valid, self._held_out)
             (partial / "audit.json").write_text(json.dumps(audit))
-            (partial / "valid.json").write_text(json.dumps(encoder.valid))
+            (partial / "valid.json").write_text(json.dumps([(record.texts, record.tokens) for record in encoder.valid]))
         return verify(folder)

@@ -13,7 +13,7 @@ from seqsmith.settings.tasks import is_paired
 from seqsmith.tasks.base import Sides, Task
 from seqsmith.text.drift import DriftDetector
 from seqsmith.text.pairs import names
-from seqsmith.text.record import Record, Texts
+from seqsmith.text.record import Record
 
 _CHUNK_CHARACTERS = 1 << 20
 
@@ -35,25 +35,25 @@ class Encoder:
         self._paired = is_paired(task.settings)
         self._lengths = {side: Lengths(task.settings.max_length) for side in ["source"] * self._paired + ["target"]}
         self._losses = Losses(task.vocab)
-        self.valid: list[Texts] = []
+        self.valid: list[Record] = []
 
-    def _encode(self, source: Source, tally: Tally, overlong: str) -> Iterator[list[tuple[Texts, Sides]]]:
+    def _encode(self, source: Source, tally: Tally, overlong: str) -> Iterator[list[tuple[Record, Sides]]]:
         """What is kept, a chunk at a time."""
         drift, room = DriftDetector(), self._task.room
         for chunk in _chunks(read_records(source, self._settings, self._vocab)):
             if self._paired:
                 drift.add([(one.line, len(one.texts[0]), len(one.texts[1])) for one in chunk if not one.fault])
-            texts = [text for record in chunk if not record.tokens for text in record.texts]
-            sequences = self._vocab.encode(texts)
-            self._losses.add(texts, sequences)
-            encoded, kept = iter(sequences), list[tuple[Texts, Sides]]()
+            plain = [record.texts for record in chunk if not record.tokens]
+            encoded = self._task.encode(plain)
+            self._losses.add(plain, encoded)
+            upcoming, kept = iter(encoded), list[tuple[Record, Sides]]()
             for record in chunk:
-                sides = record.tokens or [next(encoded) for _ in record.texts]
-                excess = sum(max(0, len(side) - room) for side in sides)
+                sides = record.tokens or next(upcoming)
+                excess = sum(max(0, len(side) - room) for side in sides[: len(record.texts)])
                 if record.continued:  # the record was counted, and its fate decided, at its first part
                     tally.sliced_tokens += len(sides[0]) * (overlong == "slice")
                     if overlong == "window" and sides[0]:
-                        kept.append((record.texts, sides))
+                        kept.append((record, sides))
                 elif record.fault or not all(sides):
                     tally.drop(record.fault or "empty", record.line)
                 elif excess and overlong == "filter":
@@ -63,7 +63,7 @@ class Encoder:
                     if excess and overlong == "slice":
                         tally.sliced, tally.sliced_tokens = tally.sliced + 1, tally.sliced_tokens + excess
                         sides = [side[:room] for side in sides]
-                    kept.append((record.texts, sides))
+                    kept.append((record, sides))
             yield kept
         tally.drift = drift.found
 
@@ -72,15 +72,15 @@ class Encoder:
         tallies = [Tally() for _ in sources]
         for source, tally in zip(sources, tallies, strict=True):
             for kept in self._encode(source, tally, "filter" if self._paired else "window"):
-                self.valid += [texts for texts, _ in kept]
+                self.valid += [record for record, _ in kept]
         if sources:
             check_usable(sources, tallies, self._settings.max_length)
         return [tally.report() for tally in tallies]
 
-    def _store(self, kept: list[tuple[Texts, Sides]], store: StoreWriter) -> int:
+    def _store(self, kept: list[tuple[Record, Sides]], store: StoreWriter) -> int:
         examples = [fields for _, sides in kept for fields in self._task.stored(sides)]
         store.append(examples)
-        self._lengths["target"].add(self._task.labels(np.array([len(one[-1]) for one in examples], dtype=np.int64)))
+        self._lengths["target"].add(self._task.tokens(np.array([len(one[-1]) for one in examples], dtype=np.int64)))
         if self._paired:
             self._lengths["source"].add(np.array([len(sides[0]) + 1 for _, sides in kept], dtype=np.int64))
         return len(examples)
@@ -88,14 +88,14 @@ class Encoder:
     def write(self, folder: Path, corpora: Sequence[list[Source]], valid: list[Source], held_out: set[str]) -> Audit:
         """Records whose first text is in `held_out` join `self.valid` and not the store."""
         valid_reports, reports = self._read_valid(valid), []
-        overlap, store = Overlap(self.valid), StoreWriter(folder, self._vocab.size)
+        overlap, store = Overlap([record.texts for record in self.valid]), StoreWriter(folder, self._vocab.size)
         for sources in corpora:
             tallies = [Tally() for _ in sources]
             for source, tally in zip(sources, tallies, strict=True):
                 for kept in self._encode(source, tally, self._settings.overlong):
-                    overlap.look_in([texts for texts, _ in kept])
-                    self.valid += [texts for texts, _ in kept if texts[0] in held_out]
-                    tally.examples += self._store([one for one in kept if one[0][0] not in held_out], store)
+                    overlap.look_in([record.texts for record, _ in kept])
+                    self.valid += [record for record, _ in kept if record.texts[0] in held_out]
+                    tally.examples += self._store([one for one in kept if one[0].texts[0] not in held_out], store)
             check_usable(sources, tallies, self._settings.max_length)
             if not any(tally.examples for tally in tallies):
                 raise UserError(f"{names(sources[0])}: all of it was held out. Give --valid, or hold out less.")

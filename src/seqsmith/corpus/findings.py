@@ -43,13 +43,17 @@ def findings(audit: Audit) -> Iterator[str]:
         yield f"the vocabulary does not give back the exact text of {vocabulary['altered_rate']:.1%} of sampled lines"
 
 
-def _in_files(report: Audit, paired: bool) -> Iterator[str]:
-    if not report["kept"]:
-        yield "nothing in it can be used"
+def drops(report: Audit, paired: bool) -> Iterator[str]:
     for reason, count in report["dropped"].items():
         if paired or reason != "empty":  # a blank line of monolingual text is no loss
             lines = ", ".join(map(str, report["first_dropped"][reason])) + ", ..." * (count > LINES_NAMED)
             yield f"dropped {count:,} {_REASONS[reason]}, at line{'s' * (count > 1)} {lines}"
+
+
+def _in_files(report: Audit, paired: bool) -> Iterator[str]:
+    if not report["kept"]:
+        yield "nothing in it can be used"
+    yield from drops(report, paired)
     if report["sliced"]:
         yield f"sliced {report['sliced']:,} to --max-length, which leaves out {report['sliced_tokens']:,} tokens"
     if drift := report["drift"]:

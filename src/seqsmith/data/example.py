@@ -11,8 +11,8 @@ Ids = Sequence[int] | NDArray[np.integer]
 
 
 class Example(NamedTuple):
-    source: Ids | None  # the encoder's input
-    target: Ids  # the decoder's input
+    source: Ids | None  # for an encoder-decoder, the encoder's input
+    target: Ids  # the input of the stack that predicts: the decoder, or a lone encoder
     labels: Ids
     rows: Ints | None = None  # which rows of the input predict the labels, if not all
 

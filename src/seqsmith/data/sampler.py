@@ -56,9 +56,9 @@ class Draw(NamedTuple):
 
 
 class Sampler:
-    def __init__(self, streams: Sequence[Stream], labels: Callable[[Ints], Ints], batch_tokens: int, seed: int) -> None:
-        """`labels` counts the labels of the examples at some indices."""
-        self._labels, self._batch_tokens = labels, batch_tokens
+    def __init__(self, streams: Sequence[Stream], tokens: Callable[[Ints], Ints], batch_tokens: int, seed: int) -> None:
+        """`tokens` counts the target tokens of the examples at some indices."""
+        self._tokens, self._batch_tokens = tokens, batch_tokens
         self._sizes, weights = map(np.array, zip(*streams, strict=True))
         self._bounds = weights.cumsum()[:-1] / weights.sum()
         self._keys = np.random.SeedSequence(seed).generate_state(len(streams), np.uint64)
@@ -77,7 +77,7 @@ class Sampler:
         """The update that starts at `cursor`. It has at least one example, however long that is."""
         while True:
             streams, indices = self._upcoming(np.array(cursor), self._guess)
-            count = max(1, int(np.searchsorted(self._labels(indices).cumsum(), self._batch_tokens, side="right")))
+            count = max(1, int(np.searchsorted(self._tokens(indices).cumsum(), self._batch_tokens, side="right")))
             if count < self._guess:
                 return Draw(indices[:count], (np.bincount(streams[:count], minlength=len(cursor)) + cursor).tolist())
             self._guess *= 2

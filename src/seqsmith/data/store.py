@@ -16,7 +16,8 @@ Fields = tuple[Ids, ...]
 
 
 def _token_type(vocab_size: int) -> str:
-    return "<u2" if vocab_size <= 1 << 16 else "<u4"
+    """With room for the few values beyond the ids that a task may store."""
+    return "<u2" if vocab_size <= 65_000 else "<u4"
 
 
 class StoreWriter:
@@ -47,7 +48,7 @@ class TokenStore:
         return (len(self._offsets) - 1) // self._fields
 
     def last_lengths(self, indices: Ints) -> Ints:
-        """The length of each example's last field, which is where its labels come from."""
+        """The length of each example's last field, which gives its number of target tokens."""
         ends = (indices + 1) * self._fields
         return self._offsets[ends] - self._offsets[ends - 1]
 

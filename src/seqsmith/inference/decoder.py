@@ -23,7 +23,7 @@ class Decoder(Protocol):
         """Go on with these hypotheses, equally many for each sentence, and if given only these sentences."""
 
 
-def _distribution(model: Transformer, hidden: Tensor) -> Tensor:
+def distribution(model: Transformer, hidden: Tensor) -> Tensor:
     return functional.linear(hidden, *model.output_layer(hidden.dtype)).log_softmax(-1, dtype=torch.float32)
 
 
@@ -42,7 +42,7 @@ class SourceDecoder:
         tokens = self._first if tokens is None else tokens
         hidden = self._model.decode(tokens, tokens.new_full((1,), self._position), self._caches, self._memory)
         self._memory, self._position = None, self._position + 1
-        return _distribution(self._model, hidden)
+        return distribution(self._model, hidden)
 
     def select(self, hypotheses: Tensor, sentences: Tensor | None) -> None:
         for past, source in self._caches:
@@ -64,13 +64,13 @@ class PromptDecoder:
             self._contexts = [[*context, token] for context, token in zip(self._contexts, tokens.tolist(), strict=True)]
             if max(map(len, self._contexts)) <= window:
                 positions = tokens.new_tensor([len(context) - 1 for context in self._contexts])
-                return _distribution(model, model.decode(tokens, positions, [(past, None) for past in self._caches]))
+                return distribution(model, model.decode(tokens, positions, [(past, None) for past in self._caches]))
         self._contexts = [context[-(window // 2) :] if len(context) > window else context for context in self._contexts]
         prompts = Packed.of(self._contexts, model.device)
         groups, padding = model.groups(prompts, prompts, causal=True), Padding(prompts, model.shape.heads, model.dtype)
         attends = [(past.recording(groups, padding), None) for past in self._caches]
         lasts = torch.from_numpy(prompts.lengths.cumsum() - 1).to(model.device)
-        return _distribution(model, model.decode(prompts.tokens, prompts.positions, attends)[lasts])
+        return distribution(model, model.decode(prompts.tokens, prompts.positions, attends)[lasts])
 
     def select(self, hypotheses: Tensor, sentences: Tensor | None) -> None:
         self._contexts = [self._contexts[row] for row in hypotheses.tolist()]

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from seqsmith.data.example import Example, starts_of
+from seqsmith.data.example import Example
 from seqsmith.inference.batching import in_batches
 from seqsmith.model.packed import Batch
 from seqsmith.model.transformer import Transformer
@@ -25,9 +25,9 @@ def score_examples(model: Transformer, examples: Sequence[Example]) -> list[Scor
     def work(batch: list[Example]) -> list[Scored]:
         values, correct = model.log_probabilities(Batch.of(batch, model.device))
         counts = np.array([len(example.labels) for example in batch])
-        starts = starts_of(counts)
-        sums = np.add.reduceat(values.cpu().numpy(), starts, dtype=np.float64)
-        hits = np.add.reduceat(correct.cpu().numpy(), starts, dtype=np.int64)
+        owners = np.arange(len(batch)).repeat(counts)
+        sums = np.bincount(owners, values.cpu().numpy(), len(batch))
+        hits = np.bincount(owners[correct.cpu().numpy()], minlength=len(batch))
         return list(map(Scored, sums.tolist(), counts.tolist(), hits.tolist()))
 
     return in_batches(work, examples, [example.length for example in examples], _BATCH_TOKENS)

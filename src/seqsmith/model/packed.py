@@ -41,8 +41,8 @@ class Packed:
 class Batch:
     """What a task hands to the model."""
 
-    source: Packed | None
-    target: Packed  # the decoder's input
+    source: Packed | None  # what it attends to
+    target: Packed  # the input of the stack that predicts
     labels: Tensor
     rows: Tensor | None  # the row that predicts each label, then filler; None if each real row has a label
 

@@ -8,7 +8,7 @@ from torch.nn import functional
 
 from seqsmith.model import loss
 from seqsmith.model.attention import Attend, LengthGroups
-from seqsmith.model.block import Block, Sublayer, make_norm
+from seqsmith.model.block import ACTIVATIONS, Block, Sublayer, make_norm
 from seqsmith.model.layers import Linear, dropout
 from seqsmith.model.packed import Batch, Packed
 from seqsmith.model.positions import rotation, sinusoids
@@ -22,6 +22,10 @@ _EMBEDDING_SIZE, _MATRIX_SIZE, _OUTPUT_GAIN = 0.3, 0.6, 0.5
 
 def _table(rows: int, width: int) -> nn.Parameter:
     return nn.Parameter(torch.empty(rows, width))
+
+
+def _labelled(states: Tensor, batch: Batch) -> Tensor:
+    return states if batch.rows is None else states.index_select(0, batch.rows)
 
 
 class Stack(nn.Module):
@@ -52,6 +56,16 @@ class Stack(nn.Module):
         return self.norm(x)
 
 
+class OutputTransform(nn.Module):
+    def __init__(self, shape: ModelSettings) -> None:
+        super().__init__()
+        self.activation = ACTIVATIONS[shape.activation]
+        self.dense, self.norm = Linear(shape.width, shape.width, shape.bias), make_norm(shape)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.norm(self.activation(self.dense(x)))
+
+
 class Transformer(nn.Module):
     """Its weights are unset until `initialise` or `load_state_dict`. It computes in `dtype`."""
 
@@ -64,9 +78,11 @@ class Transformer(nn.Module):
         self.source_embedding = _table(vocab_size, shape.width) if both and shape.tied != "all" else None
         self.output_embedding = _table(vocab_size, shape.width) if shape.tied == "none" else None
         self.output_bias = nn.Parameter(torch.empty(vocab_size)) if shape.output_bias else None
-        if both:
+        if shape.stacks != "decoder":
             self.encoder = Stack(shape, shape.layers, cross=False)
-        self.decoder = Stack(shape, shape.decoder_layers or shape.layers, cross=both)
+        if shape.stacks != "encoder":
+            self.decoder = Stack(shape, shape.decoder_layers or shape.layers, cross=both)
+        self.output_transform = OutputTransform(shape) if shape.output_transform else nn.Identity()
 
     @property
     def device(self) -> torch.device:
@@ -118,16 +134,17 @@ class Transformer(nn.Module):
         vectors = functional.embedding(tokens, self.embedding)
         if self.shape.zero_start:
             vectors = vectors * (positions > 0)[:, None]
-        return self.decoder(vectors, positions, self.dtype, attends, memory)
+        return self.output_transform(self.decoder(vectors, positions, self.dtype, attends, memory))
 
     def hidden(self, batch: Batch) -> Tensor:
         """The state that predicts each label, then filler rows."""
         source, target, memory, cross = batch.source, batch.target, None, None
+        if self.shape.stacks == "encoder":
+            return self.output_transform(_labelled(self.encode(target), batch))
         if source is not None:
             memory, cross = self.encode(source), self.groups(target, source, causal=False)
         attends = [(self.groups(target, target, causal=True), cross)] * len(self.decoder.blocks)
-        states = self.decode(target.tokens, target.positions, attends, memory)
-        return states if batch.rows is None else states.index_select(0, batch.rows)
+        return _labelled(self.decode(target.tokens, target.positions, attends, memory), batch)
 
     def forward(self, batch: Batch, label_smoothing: float = 0.0) -> Tensor:
         """The loss, summed over the labels."""

@@ -6,7 +6,7 @@ import shutil
 from seqsmith.errors import UserError
 from seqsmith.settings.reading import flag, given
 from seqsmith.settings.schema import Settings
-from seqsmith.settings.tasks import STACKS, is_paired, refuse_foreign
+from seqsmith.settings.tasks import STACKS, is_masked, is_paired, refuse_foreign
 
 DROPOUTS = ("dropout", "attention_dropout", "ffn_dropout")
 
@@ -52,6 +52,9 @@ def check_request(settings: Settings) -> None:
             ("schedule.factor",): schedule.name not in (None, "noam") and "only the noam schedule has one",
             ("text_key",): is_paired(settings) and "pairs are not read from JSON",
             ("noise.rate", "noise.span", "noise.mask_"): noise.infilling is False and "infilling is switched off",
+            ("noise.rate", "noise.dictionary"): settings.task == "mlm"
+            and is_masked(settings)
+            and "HDF5 rows are already masked",
             ("noise.separator_",): noise.permutation is False and "permutation is switched off",
         },
     )
@@ -70,7 +73,7 @@ def check_request(settings: Settings) -> None:
 def _check_data(settings: Settings) -> None:
     if {corpus.weight is not None for corpus in settings.all_corpora} != {settings.mixing == "weight"}:
         raise UserError("--mixing weight needs a weight for every corpus under `corpora`, and other mixing takes none")
-    if is_paired(settings) and settings.task == "lm":
+    if is_paired(settings) and settings.task in ("lm", "mlm"):
         raise UserError("--unit pair does not suit a language model, which reads lines or documents")
     if is_paired(settings) and settings.overlong == "window":
         raise UserError("--overlong window cannot keep the sides of a pair aligned: give filter or slice")
@@ -80,6 +83,8 @@ def _check_validation(settings: Settings) -> None:
     validation = settings.validation
     if settings.task != "translation" and (odd := {"bleu", "chrf", "script"}.intersection(validation.metrics)):
         raise UserError(f"--validation.metrics {min(odd)} is for translation, and the task is {settings.task}")
+    if settings.task == "mlm" and "bits_per_byte" in validation.metrics:
+        raise UserError("--validation.metrics bits_per_byte needs every token predicted, and mlm predicts a few")
     if "script" in validation.metrics and not validation.script:
         raise UserError("the metric script needs a command in --validation.script")
     if validation.script:
@@ -111,6 +116,7 @@ def check_model(settings: Settings) -> None:
         settings,
         {
             ("model.max_positions",): shape.positions != "learned" and "the positions are not learned",
+            ("model.zero_start",): shape.zero_start and shape.stacks == "encoder" and "there is no decoder",
             ("model.init_std",): shape.init != "normal" and "--model.init is not normal",
         },
     )

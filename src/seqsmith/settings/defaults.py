@@ -83,7 +83,7 @@ def _choose_length(chosen: Flat, tokens: int, accelerated: bool) -> None:
     choose = chosen.setdefault
     total = tokens * _clamp(10 * (500_000 / tokens) ** 0.1, 3, 20)
     if not accelerated:  # the last passes gain little, and on a CPU they cost hours
-        total = min(total, max(6_000_000, 2 * tokens))
+        total = min(total, max(5_000_000, 2 * tokens))
     batch = choose("batch_tokens", 1 << round(math.log2(_clamp(total**0.5, 512, 65_536))))
     steps = choose("steps", int(_round(max(200, total / batch))))
     choose("micro_batch_tokens", 16_384 if accelerated else 4096)
@@ -115,8 +115,9 @@ def _choose_optimizer(chosen: Flat) -> None:
 
 
 def _choose_regularisation(chosen: Flat, tokens: int) -> None:
-    """Regularisation answers repetition: how often each example is seen, and how few there are."""
+    """Regularisation answers repetition: how often each example is seen."""
     repeats = chosen["steps"] * chosen["batch_tokens"] / tokens
-    ceiling = _clamp(0.25 - 0.075 * math.log10(tokens / 500_000), 0.1, 0.3)
-    chosen.setdefault("model.dropout", round(_clamp(0.1 * math.log2(repeats / 2), 0, ceiling), 2))
-    chosen.setdefault("optimizer.weight_decay", 0.1)
+    chosen.setdefault("model.dropout", round(_clamp(0.05 * math.log2(repeats / 2), 0, 0.3), 2))
+    # Weights remember about 1 / (rate * decay) updates. That is set to one epoch, or to half of a short run.
+    decay = max(2, repeats) / (chosen["optimizer.lr"] * chosen["steps"])
+    chosen.setdefault("optimizer.weight_decay", _round(min(decay, 0.5 if chosen["optimizer.name"] == "muon" else 0.1)))

@@ -5,6 +5,7 @@ from typing import Any
 _COMMON = {
     "embedding_norm": False,
     "scale_embeddings": True,
+    "output_transform": False,
     "output_bias": False,
     "tied": "all",
     "zero_start": False,
@@ -65,6 +66,21 @@ _PRESETS: dict[str, dict[str, Any]] = {
         "max_positions": 1024,
         "init": "normal",
     },
+    "bert-base": {
+        **_CLASSIC,
+        "stacks": "encoder",
+        "layers": 12,
+        "width": 768,
+        "activation": "gelu",
+        "norm_eps": 1e-12,
+        "embedding_norm": True,
+        "scale_embeddings": False,
+        "positions": "learned",
+        "max_positions": 512,
+        "output_transform": True,
+        "output_bias": True,
+        "init": "normal",
+    },
 }
 
 
@@ -73,4 +89,6 @@ def preset_shape(name: str, stacks: str) -> dict[str, Any]:
     shape = _PRESETS[name]
     if "stacks" in shape:
         return dict(shape)
+    if stacks == "encoder":  # no stock masked language model has sandwich norms; without them it is EuroBERT
+        shape = shape | {"norm_place": "pre"}
     return shape | {"stacks": stacks, "layers": shape["layers"] * (1 if stacks == "encoder-decoder" else 2)}

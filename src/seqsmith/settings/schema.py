@@ -30,7 +30,7 @@ Files = Annotated[list[File], BeforeValidator(_as_list)]
 Encoding = Annotated[str, AfterValidator(_text_encoding)]
 Share = Annotated[float, Field(ge=0, lt=1)]
 Precision = Literal["fp32", "bf16", "fp16"]
-TaskName = Literal["translation", "lm", "denoising"]
+TaskName = Literal["translation", "lm", "denoising", "mlm"]
 Metric = Literal["loss", "perplexity", "accuracy", "bits_per_byte", "bleu", "chrf", "script"]
 VocabKind = Literal["bpe", "unigram", "words", "onmt"]
 
@@ -69,18 +69,19 @@ class OnmtSettings(Section):
 
 class NoiseSettings(Section):
     infilling: bool = auto("Replace spans of tokens, each by one mask. On by default.")
-    rate: float = auto("The share of tokens that are masked; 0.3 by default.", gt=0, le=0.8)
+    rate: float = auto("The share of tokens that are masked: 0.3 for denoising, 0.15 for mlm.", gt=0, le=0.8)
     span: float = auto("The mean of the Poisson law of span lengths; 3 by default.", ge=1, le=1000)
     permutation: bool = auto("Shuffle the sentences. On by default.")
     mask_token: str | None = optional("The mask token, if it is not [MASK] or <mask>.")
     mask_id: int | None = optional("The mask token, by id.", ge=0)
+    dictionary: File | None = optional("For mlm: more Chinese words, one a line, in jieba's format.")
     separator_token: str | None = optional("Sentences end at this token, not at their punctuation.")
     separator_id: int | None = optional("The separator token, by id.", ge=0)
 
 
 class ModelSettings(Section):
     config: File | None = optional("A Hugging Face BartConfig JSON file that gives the shape.")
-    stacks: Literal["encoder-decoder", "decoder"] = auto("Which stacks there are. Follows the task.")
+    stacks: Literal["encoder-decoder", "decoder", "encoder"] = auto("Which stacks there are. Follows the task.")
     layers: int = auto("Layers per stack.", gt=0, le=1000)
     decoder_layers: int | None = optional("Decoder layers, if not as many as the encoder's.", gt=0, le=1000)
     width: int = auto("Size of embeddings and hidden states.", gt=0)
@@ -100,6 +101,7 @@ class ModelSettings(Section):
     )
     max_positions: int = auto("How many positions are learned.", gt=3)
     bias: bool = auto("Biases in the attention and feed-forward layers.")
+    output_transform: bool = auto("A dense layer, the activation and a norm before the output layer, as in BERT.")
     output_bias: bool = auto("A bias in the output layer.")
     tied: Literal["all", "output", "none"] = auto(
         "Share one matrix between source, target and output; between target and output; or not at all."
@@ -146,7 +148,7 @@ class DecodingSettings(Section):
     """What a trained model does unless it is told otherwise."""
 
     beam: int = auto("Beam size; 1 is greedy. By default 1 for generating, otherwise 4.", gt=0, le=1024)
-    length_penalty: float = Field(default=1.0, ge=0, description="Rank by log-probability / length ** this.")
+    length_penalty: float = auto("Rank by log-probability / length ** this; 1 by default.", ge=0)
     length_ratio: float = auto("A translation stops at this many times its source's tokens, plus 10.", gt=0)
     split_sentences: bool = auto("Translate each sentence of a line by itself. On by default.")
     piece_length: int = auto("Input of more tokens than this is translated in pieces.", gt=1)
@@ -167,20 +169,22 @@ class Settings(Section):
     out: File = auto("The run folder. The same command again resumes it.")
     encoding: Encoding = Field(default="utf-8", description="Encoding of the text files.")
     unit: Literal["line", "document", "pair"] | None = optional(
-        "What an example is. By default a line of a text file, or a document of a JSON file."
+        "What an example is. By default a document for mlm and in JSON files, and otherwise a line."
     )
     text_key: str | None = optional("The field of a JSON record that holds its text, if not content or text.")
-    max_length: int = auto("The most tokens in a sequence: 512, or 256 for denoising.", gt=3, le=65_536)
+    max_length: int = auto(
+        "The most tokens in a sequence: 512; 256 for denoising; 128 for mlm on text.", gt=3, le=65_536
+    )
     overlong: Literal["window", "filter", "slice"] = auto(
         "Cut longer text into windows (the default), drop it (the default for pairs), or keep its start."
     )
     cache: File | None = optional("Keep tokenised data here, to share it between runs.")
 
-    preset: Literal["tiny", "small", "base", "big", "marian-base", "eole-lm", "bart-base"] = auto(
+    preset: Literal["tiny", "small", "base", "big", "marian-base", "eole-lm", "bart-base", "bert-base"] = auto(
         "A model shape. Follows the corpus and the device."
     )
     steps: int = auto("Updates to train for. Follows the corpus.", gt=0)
-    batch_tokens: int = auto("Real target tokens per update. Follows the corpus.", gt=0)
+    batch_tokens: int = auto("Real target tokens per update; for mlm, input tokens. Follows the corpus.", gt=0)
     micro_batch_tokens: int = auto("Accumulate an update in parts of at most this many target tokens.", gt=0)
     label_smoothing: Share = auto("Share of a label spread over all tokens: 0.1 for translation, otherwise 0.")
     weight_smoothing: Share = Field(

@@ -4,7 +4,7 @@ from seqsmith.errors import UserError
 from seqsmith.settings.reading import Flat, build, flag, given
 from seqsmith.settings.schema import Settings, TaskName
 
-STACKS = {"translation": "encoder-decoder", "lm": "decoder", "denoising": "encoder-decoder"}
+STACKS = {"translation": "encoder-decoder", "lm": "decoder", "denoising": "encoder-decoder", "mlm": "encoder"}
 
 _DEFAULTS: dict[TaskName, Flat] = {
     "translation": {
@@ -26,23 +26,39 @@ _DEFAULTS: dict[TaskName, Flat] = {
         "noise.infilling": True,
         "noise.permutation": True,
     },
+    "mlm": {"unit": "document", "validation.metrics": ["loss", "accuracy"]},
 }
 
 # By the start of a setting's name.
 _ONLY_FOR: dict[tuple[str, ...], tuple[TaskName, ...]] = {
-    ("unit", "text_key", "decoding.max_new_tokens"): ("lm", "denoising"),
+    ("unit", "text_key"): ("lm", "denoising", "mlm"),
+    ("decoding.max_new_tokens",): ("lm", "denoising"),
+    ("decoding.",): ("translation", "lm", "denoising"),
     ("model.decoder_layers",): ("translation", "denoising"),
-    ("noise.",): ("denoising",),
+    ("noise.",): ("denoising", "mlm"),
+    ("noise.infilling", "noise.span", "noise.permutation", "noise.separator"): ("denoising",),
+    ("noise.dictionary",): ("mlm",),
     ("validation.beam", "validation.script"): ("translation",),
     ("decoding.length_ratio", "decoding.split_sentences", "decoding.piece_length"): ("translation",),
     ("decoding.temperature", "decoding.top_"): ("lm",),
 }
 
 
+def _training_names(settings: Settings) -> list[str]:
+    """Of the training files, the globs for them, and what is directly inside their folders."""
+    paths = [path for corpus in settings.corpora for path in corpus.train] + settings.train
+    inside = (entry for path in paths for entry in (path.iterdir() if path.is_dir() else [path]))
+    return [entry.name.lower() for entry in inside if not entry.name.startswith(".")]
+
+
+def is_masked(settings: Settings) -> bool:
+    """Whether all the training files were masked beforehand."""
+    return all(name.endswith((".h5", ".hdf5")) for name in _training_names(settings))
+
+
 def is_paired(settings: Settings) -> bool:
-    files = (path for corpus in settings.all_corpora for path in corpus.train)
-    records = settings.task == "denoising" and settings.unit is None and any(".tfrec" in p.name.lower() for p in files)
-    return settings.task == "translation" or settings.unit == "pair" or records
+    """For settings that have their task's defaults."""
+    return settings.task == "translation" or settings.unit == "pair"
 
 
 def refuse_foreign(chosen: Flat, task: TaskName) -> None:
@@ -58,13 +74,19 @@ def with_task_defaults(settings: Settings) -> Settings:
     """Everything that reading the corpus depends on."""
     weighted = any(corpus.weight for corpus in settings.corpora)
     chosen: Flat = {"max_length": 512, "label_smoothing": 0.0, "mixing": "weight" if weighted else "size"}
-    chosen |= {"overlong": "filter" if is_paired(settings) else "window"} | _DEFAULTS[settings.task]
+    chosen |= _DEFAULTS[settings.task]
+    if settings.task == "denoising" and any(".tfrec" in name for name in _training_names(settings)):
+        chosen["unit"] = "pair"
+    paired = settings.task == "translation" or (settings.unit or chosen.get("unit")) == "pair"
+    chosen["overlong"] = "filter" if paired else "window"
+    if settings.task == "mlm" and not is_masked(settings):
+        chosen |= {"max_length": 128, "noise.rate": 0.15}
+    if settings.task != "mlm":
+        chosen["decoding.length_penalty"] = 1.0
     if settings.model.max_positions:
         chosen["max_length"] = min(chosen["max_length"], settings.model.max_positions)
     if settings.task == "translation":
         chosen["validation.metrics"] = [*(["script"] if settings.validation.script else []), "bleu", "chrf"]
-    elif is_paired(settings):
-        chosen["unit"] = "pair"
     if settings.task == "denoising" and settings.noise.infilling is not False:
         chosen |= {"noise.rate": 0.3, "noise.span": 3.0}
     return build(chosen | given(settings))

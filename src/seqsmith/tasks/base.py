@@ -1,5 +1,6 @@
 """What the trainer needs from an objective."""
 
+import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import Any
@@ -9,6 +10,7 @@ import numpy as np
 from seqsmith.data.example import Example, Ints
 from seqsmith.data.store import Fields
 from seqsmith.settings.schema import Settings
+from seqsmith.text.record import Texts
 from seqsmith.vocab import Vocabulary
 
 Sides = Sequence[list[int]]  # one text's ids, or a source's and a target's
@@ -21,12 +23,15 @@ class Task(ABC):
     def __init__(self, settings: Settings, vocab: Vocabulary) -> None:
         self.settings, self.vocab = settings, vocab
 
+    def encode(self, records: Sequence[Texts]) -> list[Sides]:
+        return list(zip(*(self.vocab.encode(column) for column in zip(*records, strict=True)), strict=True))
+
     @abstractmethod
     def stored(self, sides: Sides) -> list[Fields]:
         """What goes into the token store for a record: one example, or one for each window of a long text."""
 
-    def labels(self, last_lengths: Ints) -> Ints:
-        """How many labels examples have, given the lengths of their last fields."""
+    def tokens(self, last_lengths: Ints) -> Ints:
+        """How many target tokens examples have, given the lengths of their last fields."""
         return last_lengths + 1
 
     @abstractmethod
@@ -35,7 +40,7 @@ class Task(ABC):
 
     @abstractmethod
     def scored(self, sides: Sides) -> list[Example]:
-        """Examples in which each token of the target, and EOS, is a label once. Always the same ones."""
+        """The examples on which a record is evaluated. Always the same ones, and no token is a label twice."""
 
     def check_corpus(self) -> None:
         """Called once the whole corpus has been stored, to refuse settings that turned out to do nothing."""
@@ -44,6 +49,11 @@ class Task(ABC):
     def measure(self, stored: Sequence[Fields], examples: Sequence[Example]) -> dict[str, Any]:
         """Figures about the noise in some examples."""
         return {}
+
+
+def text_seed(sides: Sides) -> int:
+    """A text seeds its own noise for evaluation, so its score is the same in any run, batch and file."""
+    return zlib.crc32(np.array(sides[0], dtype="<u4").tobytes())
 
 
 def even_cuts(length: int, limit: int) -> list[int]:

@@ -1,6 +1,5 @@
 """BART denoising: the text, or a pair's target, is predicted from a noised source."""
 
-import zlib
 from collections.abc import Sequence
 from itertools import accumulate, pairwise
 from typing import Any
@@ -13,7 +12,7 @@ from seqsmith.data.store import Fields
 from seqsmith.errors import UserError
 from seqsmith.settings.schema import Settings
 from seqsmith.settings.tasks import is_paired
-from seqsmith.tasks.base import Sides, Task, even_cuts
+from seqsmith.tasks.base import Sides, Task, even_cuts, text_seed
 from seqsmith.tasks.tokens import mask_token, named_token, sentence_ends
 from seqsmith.vocab import Vocabulary
 
@@ -71,9 +70,7 @@ class Denoising(Task):
         return [Example(source, target[:-1], target[1:]) for source, target in zip(noised, targets, strict=True)]
 
     def scored(self, sides: Sides) -> list[Example]:
-        """The text seeds its own noise, so its score is the same in any run, batch and file."""
-        seed = zlib.crc32(np.array(sides[0], dtype="<u4").tobytes())
-        examples = self.examples(self.stored(sides), np.random.default_rng(seed))
+        examples = self.examples(self.stored(sides), np.random.default_rng(text_seed(sides)))
         # Only the last window's EOS belongs to the text.
         return [Example(one.source, one.target[:-1], one.labels[:-1]) for one in examples[:-1]] + examples[-1:]
 

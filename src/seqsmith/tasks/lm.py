@@ -24,7 +24,7 @@ class LanguageModelling(Task):
         text = [self.vocab.bos, *sides[0], self.vocab.eos]
         return [(text[start : end + 1],) for start, end in pairwise(even_cuts(len(text) - 1, self.settings.max_length))]
 
-    def labels(self, last_lengths: Ints) -> Ints:
+    def tokens(self, last_lengths: Ints) -> Ints:
         return last_lengths - 1
 
     def examples(self, stored: Sequence[Fields], random: np.random.Generator) -> list[Example]:

@@ -95,7 +95,7 @@ def _from_text(fragments: Iterator[str], by_document: bool) -> Iterator[Record]:
 
 
 def _separates(line: str) -> bool:
-    return len(line) < MAX_LINE and line.strip() in ("", DOCUMENT_END)
+    return len(line) < MAX_LINE and line.rstrip() in ("", DOCUMENT_END)
 
 
 def _record(line: int, text: str, continued: bool) -> Record:

@@ -4,8 +4,8 @@ import re
 
 _CLOSERS = "\"'”’»«)\\]）】」』》〉"
 _OPENERS = "\"'“‘„«»(\\[¿¡"
-_HAN = "\u3400-\u4dbf\u4e00-\u9fff\uf900-\ufaff\U00020000-\U0003134f"
-_UNSPACED = re.compile(f"[{_HAN}\u3000-\u30ff\uff00-\uffef]")
+HAN = "\u3400-\u4dbf\u4e00-\u9fff\uf900-\ufaff\U00020000-\U0003134f"
+_UNSPACED = re.compile(f"[{HAN}\u3000-\u30ff\uff00-\uffef]")
 # A run of marks ends one sentence at most, so there is no cut inside `……` or `？！`.
 _END = re.compile(f"(?P<marks>[。！？!?.…।؟።]+)(?P<closers>[{_CLOSERS}]*)(?P<space>\\s*)")
 _NEXT = re.compile(f"[{_OPENERS}]*\\s?(.)", re.DOTALL)

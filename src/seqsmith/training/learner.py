@@ -24,15 +24,15 @@ _LOSS_SCALE_WINDOW = 2000  # healthy updates before the scale doubles
 
 
 def micro_batches(examples: Sequence[Example], tokens: int) -> list[list[Example]]:
-    """Parts of at most `tokens` labels, or of one example. Similar lengths go together."""
+    """Parts of at most `tokens` target tokens, or of one example. Similar lengths go together."""
     parts: list[list[Example]] = []
     room = 0
-    for example in sorted(examples, key=lambda example: len(example.labels)):
-        if len(example.labels) > room:
+    for example in sorted(examples, key=lambda example: len(example.target)):
+        if len(example.target) > room:
             parts.append([])
             room = tokens
         parts[-1].append(example)
-        room -= len(example.labels)
+        room -= len(example.target)
     return parts
 
 
@@ -74,7 +74,7 @@ class Learner:
         for name, rate in dropouts(settings, state.step + 1).items():
             setattr(self.model.shape, name, rate)  # every layer shares this one object
         self.model.zero_grad()
-        scale = state.loss_scale / sum(len(example.labels) for example in examples)
+        scale = state.loss_scale / max(1, sum(len(example.labels) for example in examples))
         losses = []
         for part in micro_batches(examples, settings.micro_batch_tokens):
             loss = self.model(Batch.of(part, self.model.device), settings.label_smoothing)
@@ -90,7 +90,7 @@ class Learner:
                 if not out_of_memory(error):
                     raise
             # Outside the handler, whose traceback would keep the failed attempt's tensors alive.
-            tokens = min(self.settings.micro_batch_tokens, sum(len(example.labels) for example in examples)) // 2
+            tokens = min(self.settings.micro_batch_tokens, sum(len(example.target) for example in examples)) // 2
             if len(micro_batches(examples, self.settings.micro_batch_tokens)) == len(examples):
                 raise UserError(
                     f"out of memory at update {self.state.step + 1}, even with one example at a time. "
@@ -102,16 +102,15 @@ class Learner:
     def update(self, examples: Sequence[Example]) -> None:
         state = self.state
         loss = self._gradients_within_memory(examples)
-        tokens = sum(len(example.labels) for example in examples)
         state.step += 1
-        state.tokens += tokens
+        state.tokens += sum(len(example.target) for example in examples)
         if not math.isfinite(loss) or not self._optimizer.step(
             learning_rate(self.settings, state.step), state.loss_scale
         ):
             self._skip()
             return
         state.interval_loss += loss
-        state.interval_tokens += tokens
+        state.interval_labels += sum(len(example.labels) for example in examples)
         state.healthy_streak, state.skipped_streak = state.healthy_streak + 1, 0
         if self.settings.precision == "fp16" and state.healthy_streak % _LOSS_SCALE_WINDOW == 0:
             state.loss_scale *= 2

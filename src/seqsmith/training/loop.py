@@ -64,10 +64,10 @@ class Loop:
 
     def _record(self) -> None:
         state = self._state
-        if not state.interval_tokens:  # every update since the last record was skipped
+        if not state.interval_labels:  # every update since the last record was skipped
             return
-        loss, lr = state.interval_loss / state.interval_tokens, learning_rate(self._settings, state.step)
-        state.interval_loss, state.interval_tokens = 0.0, 0
+        loss, lr = state.interval_loss / state.interval_labels, learning_rate(self._settings, state.step)
+        state.interval_loss, state.interval_labels = 0.0, 0
         values = {
             "loss": loss,
             "lr": lr,

@@ -26,7 +26,7 @@ def refusal(checkpoint: Checkpoint, differences: list[str]) -> UserError:
 def resumed_settings(request: Settings, checkpoint: Checkpoint) -> Settings:
     """What was chosen for the run stays as it was chosen, whatever the defaults have become."""
     stored, wanted = everything(checkpoint.settings), given(request)
-    free = _MAY_CHANGE | _DATA | {"vocab.path", "onmt.codes"}
+    free = _MAY_CHANGE | _DATA | {"vocab.path", "onmt.codes", "noise.dictionary"}
     differences = [
         f"its {flag(name)} is {stored.get(name, 'not set')}, not {value}"
         for name, value in wanted.items()

@@ -7,13 +7,11 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from filelock import FileLock, Timeout
-
 from seqsmith.checkpoint import CONFIG, MANIFEST, Checkpoint, first_intact, saved_steps
 from seqsmith.console import log, printable
 from seqsmith.corpus.dataset import Dataset
 from seqsmith.errors import UserError
-from seqsmith.files import link_atomic, os_errors, remove_folder, write_atomic
+from seqsmith.files import exclusive, link_atomic, os_errors, remove_folder, write_atomic
 from seqsmith.settings.reading import to_yaml
 from seqsmith.settings.schema import Settings
 from seqsmith.text.documents import RUN_MARKER
@@ -45,23 +43,17 @@ class RunFolder:
 
     @contextmanager
     def claimed(self) -> Iterator[None]:
-        """Holds the folder against other runs. The system frees the lock however the process ends."""
+        """Holds the folder against other runs."""
         ours = (self.path / RUN_MARKER).exists() or any(self.checkpoints.glob(f"step-*/{MANIFEST}"))
         if not ours and (taken := [name for name in _OURS if (self.path / name).exists()]):
             raise UserError(f"--out {self.path} is not a run, and its {taken[0]} would be overwritten")
-        lock = FileLock(self.path / ".lock")
         with os_errors("write", self.path):
             self.path.mkdir(parents=True, exist_ok=True)
-            (self.path / RUN_MARKER).touch()
+        with exclusive(self.path / RUN_MARKER, f"--out {self.path} belongs to a run that is still going"):
             try:
-                lock.acquire(blocking=False)
-            except Timeout:
-                raise UserError(f"--out {self.path} belongs to a run that is still going") from None
-        try:
-            yield
-        finally:
-            log.removeHandler(self._log_file)
-            lock.release()
+                yield
+            finally:
+                log.removeHandler(self._log_file)
 
     def newest(self) -> Checkpoint | None:
         saved = list(saved_steps(self.checkpoints).values())

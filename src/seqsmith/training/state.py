@@ -19,7 +19,7 @@ class TrainingState:
 
     # Since the last record of the training loss.
     interval_loss: float = 0.0
-    interval_tokens: int = 0
+    interval_labels: int = 0
 
     validated: int = 0  # the last step that was
     best_step: int | None = None

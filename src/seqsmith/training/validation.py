@@ -10,7 +10,7 @@ from typing import Any
 from seqsmith.errors import UserError
 from seqsmith.files import write_atomic
 from seqsmith.inference.translator import translate
-from seqsmith.text.record import Texts
+from seqsmith.text.record import Record
 from seqsmith.trained import TrainedModel
 from seqsmith.training.state import TrainingState
 
@@ -18,14 +18,14 @@ _LOWER_IS_BETTER = ("loss", "perplexity", "bits_per_byte")
 _FROM_TRANSLATIONS = {"bleu", "chrf", "script"}
 
 
-def validate(model: TrainedModel, valid: Sequence[Texts], output: Path) -> dict[str, Any]:
+def validate(model: TrainedModel, valid: Sequence[Record], output: Path) -> dict[str, Any]:
     """If a metric needs translations, they are left in `output`, a line for each pair."""
     settings = model.settings.validation
     scores: dict[str, Any] = model.likelihood(valid)
     if not math.isfinite(scores["loss"]):
         raise UserError("the validation loss is not finite: training has diverged. Try a lower --optimizer.lr.")
     if _FROM_TRANSLATIONS.intersection(settings.metrics):
-        sources, references = zip(*valid, strict=True)
+        sources, references = zip(*(record.texts for record in valid), strict=True)
         decoding = model.decoding(beam=settings.beam)
         outputs = [ranked[0].text for ranked in translate(model.transformer, model.vocab, sources, decoding)]
         write_atomic(output, "".join(f"{line}\n" for line in outputs))

@@ -1,6 +1,7 @@
 """One interface over every tokenizer: loading one, and learning one."""
 
 import json
+import re
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -8,6 +9,7 @@ from seqsmith.errors import UserError
 from seqsmith.files import read_small
 from seqsmith.settings.schema import OnmtSettings, Settings, VocabKind
 from seqsmith.vocab.base import RESERVED, Vocabulary
+from seqsmith.vocab.bert import from_vocab_txt
 from seqsmith.vocab.onmt import OnmtVocabulary
 from seqsmith.vocab.pieces import PieceVocabulary
 from seqsmith.vocab.tokenizer_json import TokenizerVocabulary
@@ -22,14 +24,16 @@ SMALLEST_SIZE = RESERVED + 4
 def load_vocabulary(path: Path) -> Vocabulary:
     """From a vocabulary file, whatever its name, or from a run, a checkpoint or another folder with one."""
     if path.is_dir():
-        found = [path / name for name in FILENAMES if (path / name).is_file()]
+        found = [path / name for name in (*FILENAMES, "vocab.txt") if (path / name).is_file()]
         if not found:
-            raise UserError(f"{path} holds no vocabulary: none of {', '.join(FILENAMES)} is there")
+            raise UserError(f"{path} holds no vocabulary: none of {', '.join(FILENAMES)} or vocab.txt is there")
         path = found[0]
     data = read_small(path, "a vocabulary", megabytes=256)
     try:
         if not data:
             raise ValueError("it is empty")
+        if re.search(rb"^\[(UNK|CLS|SEP|MASK)\][ \t\r]*$", data, re.MULTILINE):
+            return TokenizerVocabulary(from_vocab_txt(path))
         if not data.lstrip(b"\xef\xbb\xbf \r\n\t").startswith(b"{"):
             return PieceVocabulary(data)
         keys = json.loads(data)
@@ -38,8 +42,8 @@ def load_vocabulary(path: Path) -> Vocabulary:
         raise
     except Exception as error:  # `tokenizers` raises nothing more specific
         raise UserError(
-            f"{path} is not a usable SentencePiece model, tokenizer.json or vocabulary of ours ({error}). "
-            "An Eole vocabulary needs its --onmt.codes."
+            f"{path} is not a usable SentencePiece model, tokenizer.json, BERT vocab.txt or vocabulary of ours "
+            f"({error}). An Eole vocabulary needs its --onmt.codes."
         ) from error
 
 

@@ -3,13 +3,27 @@
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from functools import cached_property
-from typing import ClassVar
+from typing import ClassVar, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from seqsmith.data.example import Ints, flattened, starts_of
 
 # The control tokens of vocabularies that we learn, in id order. The last serves the masking objectives
 # and the first other libraries, so that a model keeps its vocabulary when its use changes.
 CONTROLS = ("<pad>", "<unk>", "<s>", "</s>", "[MASK]")
 # They are followed by one token for each byte, which is what makes any text encodable.
 RESERVED = len(CONTROLS) + 256
+
+
+class Located(NamedTuple):
+    """Several texts, tokenised."""
+
+    text: str  # all of them, each followed by a line feed
+    tokens: Ints  # end to end
+    places: Ints  # the character of `text` in which each token begins
+    lengths: Ints  # tokens in each
 
 
 class Vocabulary(ABC):
@@ -51,6 +65,26 @@ class Vocabulary(ABC):
     def surfaces(self) -> list[bytes]:
         """The UTF-8 that each token stands for in running text, for finding places in text by token."""
         return [text.encode() for text in self.decode_after([[token] for token in range(self.size)])]
+
+    @cached_property
+    def blanks(self) -> NDArray[np.bool_]:
+        """For each id, whether it is only white space."""
+        return np.array([surface.isspace() for surface in self.surfaces])
+
+    @cached_property
+    def continuations(self) -> NDArray[np.bool_]:
+        """For each id, whether it is marked as never beginning a word."""
+        return np.zeros(self.size, dtype=bool)
+
+    def locate(self, texts: Sequence[str]) -> Located:
+        """The text is put together again from the tokens, so that it is the one that they describe."""
+        tokens, lengths = flattened([*self.encode(texts), []])
+        lengths, surfaces = lengths[:-1], [self.surfaces[token] for token in tokens.tolist()]
+        starts = starts_of(np.fromiter(map(len, surfaces), np.int64)) + np.arange(len(texts)).repeat(lengths)
+        bounds = zip(starts_of(lengths).tolist(), lengths.cumsum().tolist(), strict=True)
+        data = b"".join(b"".join(surfaces[start:end]) + b"\n" for start, end in bounds)
+        characters = (np.frombuffer(data, np.uint8) & 0xC0 != 0x80).cumsum() - 1  # which one each byte is part of
+        return Located(data.decode(), tokens, characters[starts], lengths)
 
     def desegment(self, text: str) -> str:
         """Undo subword marks that the user's own files carry, so that BLEU counts words."""

@@ -2,10 +2,15 @@
 
 import json
 from collections.abc import Sequence
+from functools import cached_property
 
+import numpy as np
+from numpy.typing import NDArray
 from tokenizers import Tokenizer
 
-from seqsmith.vocab.base import Vocabulary
+from seqsmith.data.example import starts_of
+from seqsmith.vocab.base import Located, Vocabulary
+from seqsmith.vocab.bert import CharacterTable, is_bert
 
 # The file does not say which special token has which role. These are the names in common use.
 _EOS_NAMES = ("</s>", "<eos>", "[EOS]", "<|endoftext|>", "<|end_of_text|>", "[SEP]")
@@ -36,14 +41,48 @@ class TokenizerVocabulary(Vocabulary):
         self._reserved = frozenset(token for token in added if added[token].special and token != self.unk)
         self.controls = self._reserved | (set() if self.unk is None else {self.unk})
 
+        self._table = CharacterTable(tokenizer) if is_bert(tokenizer) else None
+
     def _special(self, names: Sequence[str]) -> list[int]:
         added = self._tokenizer.get_added_tokens_decoder()
         return [token for name in names for token in added if added[token].content == name and added[token].special]
 
     def encode(self, texts: Sequence[str]) -> list[list[int]]:
+        if self._table:
+            _, tokens, _, lengths = self.locate(texts)
+            return [part.tolist() for part in np.split(tokens, lengths.cumsum())[:-1]]
         encodings = self._tokenizer.encode_batch_fast(list(texts), add_special_tokens=False)
         sequences = (encoding.ids for encoding in encodings)
         return [tokens if self._reserved.isdisjoint(tokens) else self._spell(tokens) for tokens in sequences]
+
+    def locate(self, texts: Sequence[str]) -> Located:
+        text, sizes = "".join(f"{one}\n" for one in texts), np.array([len(one) + 1 for one in texts], dtype=np.int64)
+        if self._table:
+            tokens, places = self._table.locate(text)
+            return Located(text, tokens, places, np.diff(np.searchsorted(places, sizes.cumsum()), prepend=0))
+        encodings = self._tokenizer.encode_batch(list(texts), add_special_tokens=False)
+        found = [
+            (part, start + offset, number)
+            for number, (start, encoding) in enumerate(zip(starts_of(sizes).tolist(), encodings, strict=True))
+            for token, (offset, _) in zip(encoding.ids, encoding.offsets, strict=True)
+            for part in self._spell([token])
+        ]
+        tokens, places, owners = np.array(found, dtype=np.int64).reshape(-1, 3).T
+        return Located(text, tokens, np.maximum.accumulate(places), np.bincount(owners, minlength=len(texts)))
+
+    @cached_property
+    def blanks(self) -> NDArray[np.bool_]:
+        return np.zeros(self.size, dtype=bool) if self._table else super().blanks  # BERT has no token for a space
+
+    @cached_property
+    def continuations(self) -> NDArray[np.bool_]:
+        flags = np.zeros(self.size, dtype=bool)
+        if prefix := getattr(self._tokenizer.model, "continuing_subword_prefix", None):
+            flags[[token for piece, token in self._tokenizer.get_vocab().items() if piece.startswith(prefix)]] = True
+        return flags
+
+    def find(self, piece: str) -> int | None:
+        return self._tokenizer.token_to_id(piece)
 
     def _spell(self, tokens: list[int]) -> list[int]:
         """Unigram and word-level models also hold control names as pieces, and match them in text."""

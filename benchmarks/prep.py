@@ -1,0 +1,70 @@
+"""Workload Prep: JSON to masked HDF5 through `split` and `mask`, start-up included, beside jieba.lcut alone."""
+
+import argparse
+import json
+import os
+import shutil
+import sys
+import tempfile
+import time
+from pathlib import Path
+from statistics import median
+
+import jieba
+from measure import data_folder, run
+
+
+def prepare(raw: Path, tokenizer: Path, cores: int) -> tuple[float, float]:
+    """Seconds, and the peak memory of the largest process."""
+    everywhere = os.sched_getaffinity(0)
+    os.sched_setaffinity(0, sorted(everywhere)[:cores])
+    command, workers = [sys.executable, "-m", "seqsmith"], ["--worker", str(cores)]
+    with tempfile.TemporaryDirectory() as folder:
+        began = time.perf_counter()
+        steps = (
+            ["split", "--input_path", raw, "--output_path", "text", "--shard", "8"],
+            ["mask", "--input_path", "text", "--output_path", "rows", "--tokenizer_path", tokenizer],
+        )
+        peak = max(run([*command, *step, *workers], Path(folder))[1] for step in steps)
+        seconds = time.perf_counter() - began
+    os.sched_setaffinity(0, everywhere)
+    return seconds, peak
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--copies", type=int, nargs="+", default=[1, 10], help="sizes, in copies of the corpus")
+    parser.add_argument("--repeats", type=int, default=3)
+    options, data = parser.parse_args(), data_folder()
+    files = sorted((data / "zh" / "train").iterdir())
+    megabytes = sum(file.stat().st_size for file in files) / 1e6
+
+    texts = [record["content"] for file in files for record in json.loads(file.read_bytes())]
+    jieba.setLogLevel("ERROR")
+    jieba.initialize()
+    began = time.perf_counter()
+    for text in texts:
+        jieba.lcut(text)
+    baseline = megabytes / (time.perf_counter() - began)
+    print(f"jieba.lcut alone, one core: {baseline:.2f} MB/s")
+
+    for copies in options.copies:
+        with tempfile.TemporaryDirectory() as raw:
+            for copy in range(copies):
+                for file in files:
+                    shutil.copy(file, Path(raw, f"{copy}-{file.name}"))
+            runs = [
+                [prepare(Path(raw), data / "formats" / "bert-zh", cores) for cores in (1, 2)]
+                for _ in range(options.repeats)
+            ]
+        for cores, results in enumerate(zip(*runs, strict=True), 1):
+            seconds, peak = map(median, zip(*results, strict=True))
+            speed = copies * megabytes / seconds
+            print(
+                f"{copies * megabytes:.0f} MB, {cores} core(s): {seconds:.1f} s, {speed:.1f} MB/s, "
+                f"{speed / baseline:.1f}x jieba, {peak:.0f} MB"
+            )
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,71 @@
+"""Trains a stock transformers model at its best on a CPU, and prints its speed.
+
+It is given the same examples as seqsmith, already noised and outside its timing, and sorted by length so
+that it pays for almost no padding. It runs in bf16 with fused AdamW.
+"""
+
+import json
+import sys
+import time
+from pathlib import Path
+from random import Random
+
+import torch
+import transformers
+from torch.nn.utils.rnn import pad_sequence
+
+from seqsmith.corpus.dataset import Loader, Preparation
+from seqsmith.corpus.request import read_request
+from seqsmith.settings.tasks import with_task_defaults
+
+
+def padded(rows, value):
+    return pad_sequence([torch.as_tensor(row) for row in rows], batch_first=True, padding_value=value)
+
+
+def inputs(examples):
+    first = [example.target if example.source is None else example.source for example in examples]
+    batch = {"input_ids": padded(first, 0), "attention_mask": padded([[1] * len(row) for row in first], 0)}
+    if examples[0].source is not None:
+        batch["decoder_input_ids"] = padded([example.target for example in examples], 0)
+        return batch | {"labels": padded([example.labels for example in examples], -100)}
+    labels = torch.full_like(batch["input_ids"], -100)
+    for row, example in zip(labels, examples, strict=True):
+        row[example.rows] = torch.as_tensor(example.labels)
+    return batch | {"labels": labels}
+
+
+def main() -> None:
+    name, config, steps, untimed = sys.argv[1], json.loads(sys.argv[2]), int(sys.argv[3]), int(sys.argv[4])
+    settings = with_task_defaults(read_request("settings.yaml", {}))
+    preparation = Preparation(settings)
+    dataset = preparation.dataset(preparation.vocabulary(), Path("tokens"))
+    _, examples, _ = Loader(dataset, steps * settings.batch_tokens, seed=1).load(0, [0])
+    batches, room = [], 0
+    for example in sorted(examples, key=lambda example: len(example.target)):
+        if len(example.target) > room:
+            batches.append([])
+            room = settings.batch_tokens
+        batches[-1].append(example)
+        room -= len(example.target)
+    Random(0).shuffle(batches)
+
+    kind = getattr(transformers, name)
+    model = kind(kind.config_class(**config | {"vocab_size": dataset.vocab.size})).train()
+    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4, betas=(0.9, 0.98), weight_decay=0, fused=True)
+    seconds = tokens = 0
+    for step, batch in enumerate(batches):
+        tensors, began = inputs(batch), time.perf_counter()
+        with torch.autocast("cpu", torch.bfloat16):
+            loss = model(**tensors).loss
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        if step >= untimed:
+            seconds += time.perf_counter() - began
+            tokens += sum(len(example.target) for example in batch)
+    print(json.dumps([tokens / seconds, tokens / (len(batches) - untimed)]))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,134 @@
+"""Sentence shards to whole-word-masked HDF5, a block at a time, so memory does not grow with a shard."""
+
+import hashlib
+import re
+from collections import Counter
+from collections.abc import Iterator
+from functools import lru_cache, partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from seqsmith.console import log
+from seqsmith.corpus.sources import check_files
+from seqsmith.data.example import positions_within, starts_of
+from seqsmith.errors import UserError
+from seqsmith.files import sha256
+from seqsmith.formats.hdf5 import NO_LABEL, MaskedRowWriter
+from seqsmith.settings.reading import validate
+from seqsmith.shards.options import MaskSettings
+from seqsmith.shards.output import counting, shard_folder, writing_shard
+from seqsmith.shards.workers import workers
+from seqsmith.tasks.mlm import RATE
+from seqsmith.tasks.tokens import MASK_NAMES
+from seqsmith.tasks.words import NOTHING, marked_tokens, masking, row_lengths
+from seqsmith.text.documents import expand, is_json, read_texts
+from seqsmith.text.words import read_dictionary
+from seqsmith.vocab import Vocabulary, load_vocabulary
+
+_BLOCK_CHARACTERS = 1 << 18  # whose arrays stay in the processor's cache
+_BLOCK_CELLS = 1 << 22
+_ENDINGS = re.compile(r"(\.(txt|json|jsonl|ndjson))?(\.(gz|xz|zst|bz2))?$", re.IGNORECASE)
+_RECORDED = {"encoding", "seq_len", "max_predictions_per_seq", "dupe_factor", "seed"}
+
+
+@lru_cache(maxsize=1)
+def _vocabulary(path: Path, digest: str) -> Vocabulary:
+    """Kept between a worker's shards. The digest tells when the file has changed."""
+    return load_vocabulary(path)
+
+
+def _mask_id(vocab: Vocabulary, path: Path) -> int:
+    for name in MASK_NAMES:
+        if (token := vocab.find(name)) is not None:
+            return token
+    raise UserError(f"--tokenizer_path {path} has no mask token: neither {' nor '.join(MASK_NAMES)}")
+
+
+def _blocks(path: Path, encoding: str) -> Iterator[list[str]]:
+    block, size = [], 0
+    for record in read_texts(path, encoding, "document", None):
+        if record.fault not in (None, "empty"):
+            raise UserError(f"{path}, line {record.line}: this record has no usable text. Run `seqsmith split` first.")
+        block.append(record.texts[0])
+        if (size := size + len(record.texts[0]) + 32) > _BLOCK_CHARACTERS:
+            yield block
+            block, size = [], 0
+    yield block
+
+
+def _mask_shard(settings: MaskSettings, digest: str, job: tuple[Path, Path]) -> Counter[str]:
+    import h5py
+
+    (source, target), counts = job, Counter[str]()
+    vocab, dictionary = _vocabulary(settings.tokenizer_path, digest), read_dictionary(settings.dictionary)
+    masker = masking(vocab, _mask_id(vocab, settings.tokenizer_path), RATE, settings.max_predictions_per_seq)
+    frame = vocab.bos, vocab.eos, vocab.find("[PAD]") or vocab.find("<pad>") or 0
+    random = np.random.default_rng([settings.seed, *target.name.encode()])
+    with writing_shard(target) as path, path.open("w+b") as stream, h5py.File(stream, "w") as file:
+        writer = MaskedRowWriter(file, settings.seq_len)
+        for texts in _blocks(source, settings.encoding):
+            tokens, marks, lengths = marked_tokens(texts, vocab, dictionary, lines_are_sentences=not is_json(source))
+            lengths = row_lengths(marks, lengths, settings.seq_len - 2)
+            firsts, begins = starts_of(lengths), marks != NOTHING
+            begins[firsts] = True
+            counts.update(tokens=len(tokens), unknown=int((tokens == vocab.unk).sum()))
+            order, step = (
+                random.permutation(len(lengths) * settings.dupe_factor),
+                max(1, _BLOCK_CELLS // settings.seq_len),
+            )
+            for rows in (order[start : start + step] % len(lengths) for start in range(0, len(order), step)):
+                places = firsts[rows].repeat(lengths[rows]) + positions_within(lengths[rows])
+                clean, chosen = tokens[places], masker.choose(begins[places], lengths[rows], random)
+                labels = np.full(len(clean), NO_LABEL)
+                labels[chosen] = clean[chosen]
+                writer.append(masker.apply(clean, chosen, random), labels, lengths[rows], frame)
+                counts.update(rows=len(rows), chosen=len(chosen))
+    return counts
+
+
+def mask(**settings: Any) -> list[Path]:
+    """Write each file at `input_path` to `output_path` as masked rows, NAME.txt as NAME.h5, and return those."""
+    chosen = validate(MaskSettings, settings)
+    chosen.check()
+    if chosen.backend:
+        log.info(f"There is one back end, so --backend {chosen.backend} makes no difference.")
+    files = expand([chosen.input_path])
+    sizes = dict(zip(files, check_files(files, None), strict=True))
+    targets = {file: chosen.output_path / f"{_ENDINGS.sub('', file.name, count=1)}.h5" for file in files}
+    target, sharing = Counter(targets.values()).most_common(1)[0]
+    if sharing > 1:
+        raise UserError(f"{sharing} input files would be written to {target}: give them different names")
+    vocab = load_vocabulary(chosen.tokenizer_path)
+    _mask_id(vocab, chosen.tokenizer_path)
+    digest = hashlib.sha256(vocab.data).hexdigest()
+    words = hashlib.sha256(repr(read_dictionary(chosen.dictionary)).encode()).hexdigest()
+    recorded = chosen.model_dump(include=_RECORDED) | {
+        "tokenizer_path": f"(hash {digest[:16]})",
+        "dictionary": f"(hash {words[:16]})",
+    }
+
+    with workers(min(chosen.worker, len(files)) if chosen.worker else None, chosen.scheduler) as pool:
+        digests = pool.map(sha256, files, lambda _: None)
+        origins = {targets[file].name: origin for file, origin in zip(files, digests, strict=True)}
+        with (
+            shard_folder(chosen.output_path, ".h5", recorded, origins) as missing,
+            counting("shards", len(missing)) as show,
+        ):
+            # The largest first, so that no worker is left with one at the end.
+            jobs = [
+                (file, targets[file])
+                for file in sorted(files, key=lambda file: -sizes[file])
+                if targets[file].name in missing
+            ]
+            counts = sum(pool.map(partial(_mask_shard, chosen, digest), jobs, show), Counter[str]())
+    if counts["tokens"]:
+        log.info(
+            f"Wrote {counts['rows']:,} rows from {counts['tokens']:,} tokens: "
+            f"{counts['chosen'] / counts['tokens'] / chosen.dupe_factor:.2%} are chosen, "
+            f"and {counts['unknown'] / counts['tokens']:.2%} are unknown to the vocabulary."
+        )
+    elif len(missing) == len(files):
+        raise UserError(f"{chosen.input_path}: the corpus is empty")
+    return list(targets.values())

@@ -1,0 +1,92 @@
+"""BERT's WordPiece: reading a vocab.txt, and tokenising about twenty times faster than the tokenizer does.
+
+BERT makes each Han character and each punctuation mark a word of its own, so those are looked up in a
+table. Only the runs between them go to the tokenizer, each distinct run once.
+"""
+
+import json
+from itertools import chain
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
+
+from seqsmith.data.example import Ints, positions_within, starts_of
+from seqsmith.errors import UserError
+from seqsmith.files import read_small
+from seqsmith.text.lines import read_lines
+from seqsmith.text.words import code_points
+
+SPECIALS = ("[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]")
+_UNSEEN, _SPACE, _IN_RUN = -1, -2, -3
+
+
+def from_vocab_txt(path: Path) -> bytes:
+    """As a tokenizer.json. Case is kept if a tokenizer_config.json beside it says so, or if it has capitals."""
+    ids = {line: token for token, line in enumerate(line.strip(" \t") for line in read_lines(path, "utf-8")) if line}
+    if missing := [name for name in SPECIALS[1:] if name not in ids]:
+        raise UserError(f"{path} is not a BERT vocab.txt: it has no line {missing[0]}")
+    config: dict[str, Any] = {"do_lower_case": not any("A" <= piece[0] <= "Z" for piece in ids)}
+    if (beside := path.with_name("tokenizer_config.json")).is_file():
+        config |= json.loads(read_small(beside, "a tokenizer's settings", megabytes=16))
+    tokenizer = Tokenizer(models.WordPiece(ids, unk_token="[UNK]"))
+    tokenizer.add_special_tokens([name for name in SPECIALS if name in ids])
+    tokenizer.normalizer = normalizers.BertNormalizer(
+        handle_chinese_chars=config.get("tokenize_chinese_chars", True),
+        strip_accents=config.get("strip_accents"),
+        lowercase=config["do_lower_case"],
+    )
+    tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.BertPreTokenizer(), decoders.WordPiece()
+    tokenizer.post_processor = processors.BertProcessing(("[SEP]", ids["[SEP]"]), ("[CLS]", ids["[CLS]"]))
+    return tokenizer.to_str().encode()
+
+
+def is_bert(tokenizer: Any) -> bool:
+    """Whether it treats each character without regard to its neighbours, which the table relies on."""
+    return (
+        isinstance(tokenizer.model, models.WordPiece)
+        and isinstance(tokenizer.normalizer, normalizers.BertNormalizer)
+        and isinstance(tokenizer.pre_tokenizer, pre_tokenizers.BertPreTokenizer)
+        and all(token.special for token in tokenizer.get_added_tokens_decoder().values())
+    )
+
+
+class CharacterTable:
+    def __init__(self, tokenizer: Any) -> None:
+        self._tokenizer = tokenizer
+        self._table = np.full(0x110000, _UNSEEN, dtype=np.int32)
+
+    def _probe(self, points: list[int]) -> None:
+        """The tokenizer itself says what each character does between two letters."""
+        probes = self._tokenizer.encode_batch([f"a{chr(point)}a" for point in points], add_special_tokens=False)
+        for point, probe in zip(points, probes, strict=True):
+            words = probe.word_ids
+            alone = words == [0, 1, 2] and probe.offsets[1] == (1, 2)
+            self._table[point] = (
+                probe.ids[1] if alone else _SPACE if probe.offsets == [(0, 1), (2, 3)] and words == [0, 1] else _IN_RUN
+            )
+
+    def locate(self, text: str) -> tuple[Ints, Ints]:
+        """The ids of a text, and the character at which each begins."""
+        points = code_points(text)
+        self._probe(np.unique(points[self._table[points] == _UNSEEN]).tolist())
+        kinds = self._table[points]
+        firsts, ends = np.flatnonzero(np.diff(kinds == _IN_RUN, prepend=False, append=False)).reshape(-1, 2).T
+
+        distinct: dict[str, int] = {}
+        bounds = zip(firsts.tolist(), ends.tolist(), strict=True)
+        runs = np.array([distinct.setdefault(text[first:end], len(distinct)) for first, end in bounds], dtype=np.int64)
+        encodings = self._tokenizer.encode_batch(list(distinct), add_special_tokens=False)
+        sizes = np.fromiter(map(len, encodings), np.int64)
+        ids = np.fromiter(chain.from_iterable(encoding.ids for encoding in encodings), np.int64)
+        offsets = np.fromiter((offset for encoding in encodings for offset, _ in encoding.offsets), np.int64)
+
+        counts = (kinds >= 0).astype(np.int64)  # of the tokens that each character, or the run it begins, gives
+        counts[firsts] = sizes[runs]
+        places = np.arange(len(text)).repeat(counts)
+        tokens = kinds[places].astype(np.int64)
+        in_run, pieces = tokens < 0, starts_of(sizes)[runs].repeat(sizes[runs]) + positions_within(sizes[runs])
+        tokens[in_run] = ids[pieces]
+        places[in_run] += offsets[pieces]
+        return tokens, places

@@ -48,7 +48,7 @@ def coarse(size: int, smallest: int = 1) -> int:
 
 
 class Shuffle:
-    """Moves vectors from flat rows into padded slots and back. Places that nothing fills are zero."""
+    """Moves vectors from flat rows into padded slots and back."""
 
     def __init__(self, rows: Ints, slots: Ints, sizes: tuple[int, int], device: torch.device) -> None:
         self.to_slots = self._gather(rows, slots, sizes[1], device)
@@ -62,9 +62,11 @@ class Shuffle:
         return torch.from_numpy(index.clip(0)).to(device), torch.from_numpy(holes).to(device)
 
     def pad(self, rows: Tensor) -> Tensor:
-        return _Move.apply(rows.flatten(0, 1), self.to_slots, self.to_rows)
+        """Spare slots hold stray copies: as keys they are hidden, and as queries nothing reads their result."""
+        return _Move.apply(rows.flatten(0, 1), (self.to_slots[0], None), self.to_rows)
 
     def unpad(self, slots: Tensor) -> Tensor:
+        """Filler rows are zero."""
         return _Move.apply(slots, self.to_rows, self.to_slots)
 
 
@@ -72,7 +74,7 @@ class _Move(torch.autograd.Function):
     """Each vector goes to one place, so the gradient is a gather too, and not autograd's slow scatter-add."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, there: tuple[Tensor, Tensor], back: tuple[Tensor, Tensor]) -> Tensor:
+    def forward(ctx: Any, x: Tensor, there: tuple[Tensor, Tensor | None], back: tuple[Tensor, Tensor]) -> Tensor:
         ctx.back = back
         return _Move._gather(x, *there)
 
@@ -81,8 +83,9 @@ class _Move(torch.autograd.Function):
         return _Move._gather(grad, *ctx.back), None, None
 
     @staticmethod
-    def _gather(x: Tensor, index: Tensor, holes: Tensor) -> Tensor:
-        return x.index_select(0, index).index_fill_(0, holes, 0)
+    def _gather(x: Tensor, index: Tensor, holes: Tensor | None) -> Tensor:
+        moved = x.index_select(0, index)
+        return moved if holes is None else moved.index_fill_(0, holes, 0)
 
 
 def shuffle_into(packed: Packed, firsts: Ints, widths: Ints, heads: int, slots: int) -> Shuffle:

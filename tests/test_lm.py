@@ -111,9 +111,14 @@ def test_greedy_generation_takes_the_likeliest_token_each_time(lm):
         assert text == lm.vocab.decode([context])[0]
 
 
-def test_a_beam_finds_likelier_text(lm):
-    greedy, beam = (sum(lm.score(lm.generate(PROMPTS, beam=size, length_penalty=0))) for size in (1, 8))
-    assert beam > greedy
+def test_a_beam_as_wide_as_the_vocabulary_finds_the_likeliest_two_tokens(lm):
+    context = [lm.vocab.bos, *lm.vocab.encode([PROMPTS[0]])[0]]
+    first, totals = next_distribution(lm.transformer, context), {}
+    for token in first.topk(30).indices.tolist():
+        second = next_distribution(lm.transformer, [*context, token])
+        totals[token, int(second.argmax())] = first[token] + second.max()
+    found = lm.generate(PROMPTS[:1], beam=lm.vocab.size, length_penalty=0, max_new_tokens=2)
+    assert found == lm.vocab.decode([[*context, *max(totals, key=totals.get)]])
 
 
 def test_a_seed_fixes_samples_whatever_the_batch(run, lm):

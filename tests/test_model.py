@@ -104,3 +104,14 @@ def test_each_dropout_acts_in_training_only(name):
     model, batch = random_model(**{name: 0.5}), Batch.of(random_examples(LENGTHS), CPU)
     assert model(batch) != model(batch)
     assert model.eval()(batch) == random_model()(batch)
+
+
+@pytest.mark.parametrize("shape", [*SHAPES, {"stacks": "decoder"}, {"preset": "bert-base"}])
+def test_nothing_is_left_on_the_cpu_when_the_model_is_elsewhere(shape):
+    """The meta device computes nothing, but takes the accelerator's branches and refuses mixed devices."""
+    model, examples = random_model(dropout=0.1, attention_dropout=0.1, **shape).to("meta"), random_examples(LENGTHS)
+    if model.shape.stacks != "encoder-decoder":
+        examples = [example._replace(source=None) for example in examples]
+    model.dtype = torch.bfloat16
+    model(Batch.of(examples, model.device), 0.1).backward()
+    assert all(weight.grad.is_meta and weight.grad.dtype == torch.float32 for weight in model.parameters())

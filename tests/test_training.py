@@ -190,6 +190,8 @@ def test_a_script_picks_the_best_and_stops_the_run_and_pruning_spares_it(train, 
     assert saved == {"best": "step-4", "last": "step-12"} | {f"step-{n}": f"step-{n}" for n in (4, 10, 12)}
     best = seqsmith.load(run, precision="fp32").transformer.state_dict()
     assert same_tensors(best, load_file(run / "checkpoints" / "step-4" / "model.safetensors"))
+    script(tmp_path, "print(0)")
+    assert records(train(run, steps=51, valid_every=2, **chosen), "valid")[-1]["step"] == 20
 
 
 @pytest.mark.parametrize(("body", "message"), [("sys.exit('oops')", "status 1: oops"), ("print('x')", "a number")])
@@ -220,7 +222,9 @@ def test_running_out_of_memory_splits_and_redoes_the_update(train, monkeypatch, 
     run = train(steps=9, log_every=1, **{"model.dropout": 0, "optimizer.name": "adamw"})
     assert "out of memory at update 7" in capsys.readouterr().err
     assert calls[6] > 50 >= calls[-1]
-    assert records(run, "train") == [pytest.approx(record, rel=1e-5) for record in records(expected, "train")]
+    for name in ("loss", "tokens"):
+        ours, theirs = ([record[name] for record in records(folder, "train")] for folder in (run, expected))
+        assert ours == pytest.approx(theirs, rel=1e-5)
 
 
 def test_running_out_of_memory_on_one_example_is_an_error(train, monkeypatch):

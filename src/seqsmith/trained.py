@@ -1,21 +1,18 @@
 """A trained model, used on text."""
 
-import math
 import re
-from collections.abc import Callable, Collection, Iterable, Sequence
-from itertools import islice
+from collections.abc import Collection, Iterable, Sequence
 from os import PathLike
 from pathlib import Path
 from typing import Any
 
 from seqsmith.checkpoint import find_checkpoint
 from seqsmith.console import log
-from seqsmith.data.example import Example
 from seqsmith.device import DTYPES, choose_device, choose_precision
 from seqsmith.errors import UserError
+from seqsmith.evaluation import likelihood, log_probabilities
 from seqsmith.inference.generator import generate
 from seqsmith.inference.infiller import infill
-from seqsmith.inference.scoring import Scored, score_examples
 from seqsmith.inference.translator import Translation, translate
 from seqsmith.inference.unmasker import Candidate, candidates
 from seqsmith.model.transformer import Transformer
@@ -23,17 +20,13 @@ from seqsmith.settings.reading import validate
 from seqsmith.settings.schema import DecodingSettings, Precision, Settings
 from seqsmith.settings.tasks import is_paired, refuse_foreign
 from seqsmith.tasks import make_task, translation
-from seqsmith.tasks.base import Sides
 from seqsmith.tasks.mlm import MaskedLanguageModelling
 from seqsmith.tasks.tokens import mask_token
 from seqsmith.text.record import Record
 from seqsmith.text.sentences import is_unspaced
 from seqsmith.vocab import Vocabulary
 
-MAX_SCORED_TOKENS = 4096  # of a pair's side, unless the model was trained on more: attention grows with the square
-
 MASK = "[MASK]"
-_EXAMPLES_AT_ONCE = 10_000
 _USES = {"translation": "translate", "lm": "generate", "denoising": "fill", "mlm": "fill"}
 _MASKS = re.compile(r"\[MASK\](?:\s*\[MASK\])*")
 
@@ -123,9 +116,7 @@ class TrainedModel:
         return self.evaluate_records(self._records(lines, references), **decoding)
 
     def score_records(self, records: Sequence[Record]) -> list[float]:
-        if isinstance(task := self._task, MaskedLanguageModelling):
-            return [scored.log_probability for scored in self._score(records, task.each_word_masked)]
-        return [scored.log_probability for scored in self._score(records, task.scored)]
+        return log_probabilities(self.transformer, self._task, records)
 
     def evaluate_records(self, records: Iterable[Record], **decoding: Any) -> dict[str, Any]:
         records = [record for record in records if any(record.texts)]
@@ -138,18 +129,7 @@ class TrainedModel:
         return scores | self.text_scores(self.translate(sources, **decoding), references, ("bleu", "chrf"))
 
     def likelihood(self, records: Sequence[Record]) -> dict[str, float]:
-        """Loss is in nats per label, unsmoothed. Bytes are the targets' UTF-8, and one for each line end."""
-        total, labels, correct = _summed(self._score(records, self._task.scored))
-        if not labels:
-            raise UserError("there is no text to evaluate")
-        scores = {
-            "loss": -total / labels,
-            "perplexity": math.exp(min(-total / labels, 700)),
-            "accuracy": correct / labels,
-        }
-        if self.settings.task != "mlm":  # which predicts only some of the text
-            scores["bits_per_byte"] = -total / math.log(2) / sum(len(one.texts[-1].encode()) + 1 for one in records)
-        return scores
+        return likelihood(self.transformer, self._task, records)
 
     def text_scores(self, outputs: Sequence[str], references: Sequence[str], wanted: Collection[str]) -> dict[str, Any]:
         outputs, references = ([self.vocab.desegment(text) for text in texts] for texts in (outputs, references))
@@ -164,27 +144,6 @@ class TrainedModel:
         if len(columns[0]) != len(columns[-1]):
             raise UserError(f"there are {len(columns[0])} sources and {len(columns[1])} targets")
         return [Record(line, texts) for line, texts in enumerate(zip(*columns, strict=True), 1)]
-
-    def _score(self, records: Sequence[Record], examples_of: Callable[[Sides], Iterable[Example]]) -> list[Scored]:
-        encoded = iter(self._task.encode([record.texts for record in records if not record.tokens]))
-        limit = self.settings.model.max_positions or max(MAX_SCORED_TOKENS, self.settings.max_length)
-        owned = ((n, one) for n, record in enumerate(records) for one in examples_of(record.tokens or next(encoded)))
-        results: list[list[Scored]] = [[] for _ in records]
-        while chunk := list(islice(owned, _EXAMPLES_AT_ONCE)):
-            for number, example in chunk:
-                if example.length > limit:
-                    raise UserError(
-                        f"line {records[number].line}: a pair to score may have at most {limit} tokens a side"
-                    )
-            for (number, _), scored in zip(
-                chunk, score_examples(self.transformer, [one for _, one in chunk]), strict=True
-            ):
-                results[number].append(scored)
-        return list(map(_summed, results))
-
-
-def _summed(parts: Sequence[Scored]) -> Scored:
-    return Scored(*map(sum, zip(Scored(0.0, 0, 0), *parts, strict=True)))
 
 
 def _joined(parts: list[str], fillings: Sequence[str]) -> str:

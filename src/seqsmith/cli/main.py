@@ -1,7 +1,6 @@
 """The `seqsmith` command: finds the subcommand, and turns errors into messages and exit codes."""
 
 import io
-import os
 import signal
 import sys
 from collections.abc import Sequence
@@ -47,8 +46,7 @@ def run(arguments: Sequence[str]) -> int:
         return 2
     except KeyboardInterrupt as interrupt:
         return 128 + (interrupt.signal_number if isinstance(interrupt, Interrupted) else signal.SIGINT)
-    except BrokenPipeError:  # as with `| head`; Python would complain again when it flushes at exit
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    except BrokenPipeError:
         return 128 + signal.SIGPIPE
     return 0
 

@@ -1,11 +1,13 @@
 """Lines in, lines out: in large batches when input is waiting, and at once when it is not."""
 
+import os
 import queue
 import sys
 import threading
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
+from seqsmith.errors import UserError
 from seqsmith.text.lines import decode_fragments, read_lines, refuse_overlong, whole_lines
 
 _BATCH_LINES, _BATCH_CHARACTERS = 4096, 4 << 20
@@ -51,5 +53,12 @@ def input_batches(path: Path | None, encoding: str) -> Iterator[list[str]]:
 
 
 def write_lines(lines: Iterable[str]) -> None:
-    sys.stdout.writelines(f"{line}\n" for line in lines)
-    sys.stdout.flush()
+    text = "".join(f"{line}\n" for line in lines)
+    try:
+        sys.stdout.write(text)
+        sys.stdout.flush()
+    except OSError as error:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or Python would complain again at exit
+        if isinstance(error, BrokenPipeError):  # as with `| head`
+            raise
+        raise UserError(f"cannot write to standard output: {error.strerror}") from None

@@ -38,6 +38,8 @@ def find_sources(paths: Sequence[Path], settings: Settings) -> list[Source]:
                 f"{odd[0]} is not a .tsv file. Name a source and a target file, not the folder they are in."
             )
         return [(file,) for file in files]
+    if len(paths) > 1 and any(map(is_tfrecord, paths)):
+        raise UserError(f"{names(paths)}: TFRecords and the sides of a parallel text go under separate `corpora`")
     return [tuple(paths)] if paths else []
 
 

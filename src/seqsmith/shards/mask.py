@@ -100,6 +100,8 @@ def mask(**settings: Any) -> list[Path]:
     target, sharing = Counter(targets.values()).most_common(1)[0]
     if sharing > 1:
         raise UserError(f"{sharing} input files would be written to {target}: give them different names")
+    if not any(any(next(_blocks(file, chosen.encoding))) for file in files):
+        raise UserError(f"{chosen.input_path}: the corpus is empty")
     vocab = load_vocabulary(chosen.tokenizer_path)
     _mask_id(vocab, chosen.tokenizer_path)
     digest = hashlib.sha256(vocab.data).hexdigest()
@@ -129,6 +131,4 @@ def mask(**settings: Any) -> list[Path]:
             f"{counts['chosen'] / counts['tokens'] / chosen.dupe_factor:.2%} are chosen, "
             f"and {counts['unknown'] / counts['tokens']:.2%} are unknown to the vocabulary."
         )
-    elif len(missing) == len(files):
-        raise UserError(f"{chosen.input_path}: the corpus is empty")
     return list(targets.values())

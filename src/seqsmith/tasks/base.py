@@ -2,7 +2,7 @@
 
 import zlib
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -19,6 +19,7 @@ Sides = Sequence[list[int]]  # one text's ids, or a source's and a target's
 class Task(ABC):
     fields: int  # of a stored example
     room: int  # the most tokens of text in an example
+    labels_every_token = True
 
     def __init__(self, settings: Settings, vocab: Vocabulary) -> None:
         self.settings, self.vocab = settings, vocab
@@ -41,6 +42,10 @@ class Task(ABC):
     @abstractmethod
     def scored(self, sides: Sides) -> list[Example]:
         """The examples on which a record is evaluated. Always the same ones, and no token is a label twice."""
+
+    def covering(self, sides: Sides) -> Iterable[Example]:
+        """Examples in which every token is a label once, so that they sum to the record's log-probability."""
+        return self.scored(sides)
 
     def check_corpus(self) -> None:
         """Called once the whole corpus has been stored, to refuse settings that turned out to do nothing."""

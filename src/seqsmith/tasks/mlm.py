@@ -29,6 +29,7 @@ class MaskedLanguageModelling(Task):
     """
 
     fields = 2
+    labels_every_token = False
 
     def __init__(self, settings: Settings, vocab: Vocabulary) -> None:
         super().__init__(settings, vocab)
@@ -72,8 +73,8 @@ class MaskedLanguageModelling(Task):
         """Masked as in training, and always alike."""
         return self.examples(stored, np.random.default_rng(text_seed(sides))) if (stored := self.stored(sides)) else []
 
-    def each_word_masked(self, sides: Sides) -> Iterator[Example]:
-        """The examples whose summed log-probability is a text's pseudo-log-likelihood."""
+    def covering(self, sides: Sides) -> Iterator[Example]:
+        """Each word is masked in turn, which gives the pseudo-log-likelihood."""
         for tokens, marks in self.stored(sides):
             row = np.array([self.vocab.bos, *tokens, self.vocab.eos])
             for start, end in pairwise([*(np.flatnonzero(marks) + 1).tolist(), len(row) - 1]):

@@ -2,6 +2,7 @@
 
 import json
 import time
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -19,8 +20,7 @@ class Metrics:
     def __init__(self, run: Path, state: TrainingState) -> None:
         self._lines = run / "metrics.jsonl"
         self._events = run / "tensorboard" / "events.out.tfevents.0.seqsmith"
-        last = {"train": state.step, "valid": state.validated}
-        records = [record for record in self._read() if record["step"] <= last[record["kind"]]]
+        records = self._read({"train": state.step, "valid": state.validated})
         write_atomic(self._lines, "".join(json.dumps(record) + "\n" for record in records))
         with os_errors("write", self._events):
             self._events.parent.mkdir(exist_ok=True)
@@ -30,13 +30,12 @@ class Metrics:
         self._events = self._events.with_name(f"events.out.tfevents.{time.time_ns()}.seqsmith")
         self._append_events([Event(file_version="brain.Event:2"), *map(self._event, records)])
 
-    def _read(self) -> list[Record]:
+    def _read(self, last_steps: dict[str, int]) -> list[Record]:
         records = []
         for line in self._lines.read_bytes().splitlines() if self._lines.exists() else []:
-            try:
-                records.append(json.loads(line))
-            except ValueError:  # cut short by a kill, and later than any checkpoint
-                continue
+            with suppress(ValueError, KeyError):  # a line cut short by a kill, or damaged, must not stop the run
+                if (record := json.loads(line))["step"] <= last_steps[record["kind"]] and "time" in record:
+                    records.append(record)
         return records
 
     @staticmethod

@@ -30,7 +30,7 @@ def resumed_settings(request: Settings, checkpoint: Checkpoint) -> Settings:
     differences = [
         f"its {flag(name)} is {stored.get(name, 'not set')}, not {value}"
         for name, value in wanted.items()
-        if name not in free and not name.startswith("decoding.") and value != stored.get(name)
+        if name not in free and value != stored.get(name)
     ]
     if request.train or request.corpora:  # a whole command, as opposed to --out alone
         fallback = everything(with_task_defaults(request))

@@ -91,6 +91,8 @@ def _resume(request: Settings, run: RunFolder, checkpoint: Checkpoint) -> tuple[
         if not settings.cache and dataset.folder not in stores:
             remove_folder(dataset.folder)
         raise refusal(checkpoint, [f"its {name} is different" for name in changed])
+    if settings.steps > checkpoint.settings.steps:  # asking for more also overrides an early stop
+        state.stalled = 0
     learner = _learner(settings, dataset, device, state)
     learner.restore(checkpoint)
     return dataset, learner

@@ -1,0 +1,52 @@
+"""How likely a model finds given text."""
+
+import math
+from collections.abc import Callable, Iterable, Sequence
+from itertools import islice
+
+from seqsmith.data.example import Example
+from seqsmith.errors import UserError
+from seqsmith.inference.scoring import Scored, score_examples
+from seqsmith.model.transformer import Transformer
+from seqsmith.tasks.base import Sides, Task
+from seqsmith.text.record import Record
+
+MAX_SCORED_TOKENS = 4096  # of a pair's side, unless the model was trained on more: attention grows with the square
+_EXAMPLES_AT_ONCE = 10_000
+
+
+def log_probabilities(model: Transformer, task: Task, records: Sequence[Record]) -> list[float]:
+    return [scored.log_probability for scored in _score(model, task, records, task.covering)]
+
+
+def likelihood(model: Transformer, task: Task, records: Sequence[Record]) -> dict[str, float]:
+    """Loss is in nats per label, unsmoothed. Bytes are the targets' UTF-8, and one for each line end."""
+    total, labels, correct = _summed(_score(model, task, records, task.scored))
+    if not labels:
+        raise UserError("there is no text to evaluate")
+    loss = -total / labels
+    scores = {"loss": loss, "perplexity": math.exp(min(loss, 700)), "accuracy": correct / labels}
+    if task.labels_every_token:
+        size = sum(len(record.texts[-1].encode()) + 1 for record in records)
+        scores["bits_per_byte"] = -total / math.log(2) / size
+    return scores
+
+
+def _score(
+    model: Transformer, task: Task, records: Sequence[Record], examples_of: Callable[[Sides], Iterable[Example]]
+) -> list[Scored]:
+    encoded = iter(task.encode([record.texts for record in records if not record.tokens]))
+    limit = model.shape.max_positions or max(MAX_SCORED_TOKENS, task.settings.max_length)
+    owned = ((n, one) for n, record in enumerate(records) for one in examples_of(record.tokens or next(encoded)))
+    results: list[list[Scored]] = [[] for _ in records]
+    while chunk := list(islice(owned, _EXAMPLES_AT_ONCE)):
+        numbers, examples = zip(*chunk, strict=True)
+        if long := [records[number].line for number, example in chunk if example.length > limit]:
+            raise UserError(f"line {long[0]}: a pair to score may have at most {limit} tokens a side")
+        for number, scored in zip(numbers, score_examples(model, examples), strict=True):
+            results[number].append(scored)
+    return list(map(_summed, results))
+
+
+def _summed(parts: Sequence[Scored]) -> Scored:
+    return Scored(*map(sum, zip(Scored(0.0, 0, 0), *parts, strict=True)))

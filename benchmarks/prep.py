@@ -7,10 +7,10 @@ import shutil
 import sys
 import tempfile
 import time
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from statistics import median
 
-import jieba
 from measure import data_folder, run
 
 
@@ -31,6 +31,19 @@ def prepare(raw: Path, tokenizer: Path, cores: int) -> tuple[float, float]:
     return seconds, peak
 
 
+def jieba_seconds(files: list[Path]) -> float:
+    """Without reading the files or loading its dictionary."""
+    import jieba
+
+    texts = [record["content"] for file in files for record in json.loads(file.read_bytes())]
+    jieba.setLogLevel("ERROR")
+    jieba.initialize()
+    began = time.perf_counter()
+    for text in texts:
+        jieba.lcut(text)
+    return time.perf_counter() - began
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--copies", type=int, nargs="+", default=[1, 10], help="sizes, in copies of the corpus")
@@ -39,13 +52,9 @@ def main() -> None:
     files = sorted((data / "zh" / "train").iterdir())
     megabytes = sum(file.stat().st_size for file in files) / 1e6
 
-    texts = [record["content"] for file in files for record in json.loads(file.read_bytes())]
-    jieba.setLogLevel("ERROR")
-    jieba.initialize()
-    began = time.perf_counter()
-    for text in texts:
-        jieba.lcut(text)
-    baseline = megabytes / (time.perf_counter() - began)
+    # In a process of its own, because a child's peak memory starts from its parent's.
+    with ProcessPoolExecutor(1) as pool:
+        baseline = megabytes / pool.submit(jieba_seconds, files).result()
     print(f"jieba.lcut alone, one core: {baseline:.2f} MB/s")
 
     for copies in options.copies:

@@ -16,7 +16,6 @@ from torch.nn.utils.rnn import pad_sequence
 
 from seqsmith.corpus.dataset import Loader, Preparation
 from seqsmith.corpus.request import read_request
-from seqsmith.settings.tasks import with_task_defaults
 
 
 def padded(rows, value):
@@ -37,7 +36,7 @@ def inputs(examples):
 
 def main() -> None:
     name, config, steps, untimed = sys.argv[1], json.loads(sys.argv[2]), int(sys.argv[3]), int(sys.argv[4])
-    settings = with_task_defaults(read_request("settings.yaml", {}))
+    settings = read_request("settings.yaml", {})
     preparation = Preparation(settings)
     dataset = preparation.dataset(preparation.vocabulary(), Path("tokens"))
     _, examples, _ = Loader(dataset, steps * settings.batch_tokens, seed=1).load(0, [0])

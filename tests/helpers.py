@@ -15,10 +15,8 @@ from seqsmith.corpus.dataset import Preparation
 from seqsmith.corpus.request import read_request
 from seqsmith.data.example import Example
 from seqsmith.model.transformer import Transformer
-from seqsmith.settings.checks import check_request
 from seqsmith.settings.presets import preset_shape
 from seqsmith.settings.schema import ModelSettings
-from seqsmith.settings.tasks import with_task_defaults
 
 CPU = torch.device("cpu")
 COMMAND = [sys.executable, "-m", "seqsmith"]
@@ -56,9 +54,7 @@ def seqsmith_process(*arguments, stdin=b""):
 
 
 def prepared(cache, **settings):
-    request = with_task_defaults(read_request(None, settings))
-    check_request(request)
-    preparation = Preparation(request)
+    preparation = Preparation(read_request(None, settings))
     return preparation.dataset(preparation.vocabulary(), cache)
 
 

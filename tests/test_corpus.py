@@ -61,6 +61,10 @@ def test_a_tsv_with_a_header_gives_the_same_run_as_two_files(train, pairs, tmp_p
     assert json.loads((tmp_path / "tsv" / "data.json").read_bytes())["dropped"] == {"header": 1}
 
 
+def test_two_sides_cut_from_a_tsv_are_not_taken_for_tsv_files(prepare, pairs, tmp_path):
+    assert stored_texts(prepare(write_pairs(tmp_path, pairs[:5], "corpus.tsv"))) == pairs[:5]
+
+
 def test_a_bad_byte_deep_in_a_file_is_placed_exactly(prepare, tmp_path):
     with pytest.raises(UserError, match="语料 1, line 5001: "):
         prepare(saved(tmp_path, [b"tea\n" * 5002, b"Tee\n" * 5000 + b"caf\xe9\nTee\n"]))

@@ -171,7 +171,8 @@ def test_tfrecords_keep_their_ids_and_their_faults_name_the_file(prepare, corpus
         (gzip.compress(plain[:-9]), "is cut short in record 3"),
         (plain[:-9] + b"\1" + plain[-8:], "record 3 cannot be read: it does not match its checksum"),
         (b"just some text, not records", "record 1 cannot be read"),
-        (write_tfrecord(bad, [([5], [6]), ([5], [9999])]).read_bytes(), "record 2: the id 9999 is outside"),
+        (write_tfrecord(bad, [([BOS, 5, EOS], [BOS, 9999, EOS])]).read_bytes(), "record 1: the id 9999 is outside"),
+        (write_tfrecord(bad, [([1, 5, 2], [1, 6, 2])]).read_bytes(), "record 1: it runs from the id 1 to 2"),
     ]:
         bad.write_bytes(content)
         with pytest.raises(UserError, match=rf"bad\.tfrecord.* {message}"):
@@ -182,7 +183,7 @@ def test_tfrecords_keep_their_ids_and_their_faults_name_the_file(prepare, corpus
 
 def test_the_bart_scripts_own_files(train, tmp_path):
     folder = shared("formats/bart")
-    chosen = {"task": "denoising", "vocab.path": folder / "test_sp_model_8K.model", "train": folder / "*.tfrecord"}
+    chosen = {"task": "denoising", "vocab.path": folder / "test_sp_model_8K.model", "train": folder / "*.tf*"}
     dataset = prepared(tmp_path / "cache", **chosen)
     lines = (folder / "sample1.txt").read_text("utf-8").splitlines()
     assert [fields[1:] for fields in stored(dataset)] == [[ids, ids] for ids in dataset.vocab.encode(lines)]

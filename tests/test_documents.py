@@ -83,7 +83,10 @@ def test_folders_and_globs(prepare, train, tmp_path):
     for name in ("b.txt", "a.txt", "inner/c.md", ".hidden"):
         write(folder / name, [name])
     write(folder / "empty.txt", [])
-    train(folder / "run", task="lm", train=folder)
+    for _ in range(2):
+        train(folder / "run", task="lm", train=tmp_path / "books*" / "**", cache=folder / "cache")
+    with pytest.raises(UserError, match="would be read as data"):
+        train(folder, task="lm", train=folder)
     dataset = prepare([folder, folder / "a.txt"], task="lm")
     assert texts(dataset) == ["a.txt", "b.txt", "inner/c.md"]
     assert "empty.txt: nothing in it can be used" in dataset.audit["warnings"][0]

@@ -68,6 +68,11 @@ def test_documents_and_their_shards_give_the_same_rows(prepare, tmp_path):
     assert len(direct.store) > 18
 
 
+def test_a_file_that_is_one_long_document_still_has_a_part_held_out(prepare, tmp_path):
+    dataset = prepare(write(tmp_path / "text", zh_documents(2000)), task="mlm")
+    assert (dataset.audit["read"], bool(dataset.valid)) == (1, True)
+
+
 def test_a_single_character_gets_a_mask_and_a_finite_loss(train, tmp_path):
     run = train(task="mlm", train=write(tmp_path / "text", ["好"]), log_every=1)
     assert len(records(run, "train")) == 6
@@ -104,6 +109,11 @@ def test_hdf5_rows_are_trained_on_as_they_were_masked(prepare, train, cli, tmp_p
     expected = {(*ids[:length], *np.flatnonzero(labels >= 0), *labels[labels >= 0]) for ids, labels, length in rows}
     assert {(*one.target, *one.rows, *one.labels) for one in drawn(dataset, 8)} == expected
 
+    assert prepare(tmp_path / "rows" / "*", **chosen).task.settings.max_length == 40
+    write(tmp_path / "other.txt", ["[PAD]", "[UNK]", "[SEP]", "[CLS]", "[MASK]", *map(str, range(200))])
+    with pytest.raises(UserError, match="not from BOS 3 to EOS 2"):
+        prepare(path, task="mlm", vocab={"path": tmp_path / "other.txt"})
+
     run = train(train=tmp_path / "rows", valid=tmp_path / "theirs.h5", **chosen)
     result = json.loads(cli("evaluate", run, "--test", tmp_path / "theirs.h5", "--json", "--precision", "fp32")[1])
     assert result["loss"] == pytest.approx(records(run, "valid")[-1]["loss"])
@@ -114,8 +124,8 @@ def test_hdf5_rows_are_trained_on_as_they_were_masked(prepare, train, cli, tmp_p
     for files, changes, message in [
         (tmp_path / "theirs.h5", {}, r"theirs\.h5, record 3: the id 5000 is outside"),
         (path, {}, r"documents\.h5 cannot be read as HDF5"),
-        (path, {"noise.rate": 0.3}, "already masked"),
-        (path, {"vocab.path": None}, "holds ids"),
+        (tmp_path / "theirs.h5", {"noise.rate": 0.3}, "already masked"),
+        (tmp_path / "theirs.h5", {"vocab.path": None}, "holds ids"),
         (path, {"task": "lm"}, "needs --task mlm"),
     ]:
         with pytest.raises(UserError, match=message):
@@ -150,4 +160,5 @@ def test_score_is_the_sum_over_words_masked_in_turn(run):
         line = "".join([*words[:place], "[MASK]" * len(word), *words[place + 1 :]])
         for character, ranked in zip(word, model.candidates([line], 999)[0], strict=True):
             expected += math.log(dict(ranked)[character])
+    assert model.score(["3.14 e-mail", "好"])[0] == pytest.approx(model.score(["3.14 e-mail"])[0], abs=1e-4)
     assert model.score(["明天去打篮球", ""]) == pytest.approx([expected, 0], abs=1e-3)

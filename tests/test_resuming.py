@@ -117,6 +117,13 @@ def test_a_flipped_byte_falls_back_to_the_checkpoint_before(train, capsys, name)
     assert [record["step"] for record in records(run, "valid")] == [6]
 
 
+def test_out_alone_restarts_a_run_that_ended_before_its_first_save(train):
+    run = train()
+    expected = contents(run / "checkpoints")[run / "checkpoints" / "step-6" / "model.safetensors"]
+    shutil.rmtree(run / "checkpoints")
+    assert (seqsmith.train(out=run) / "checkpoints" / "last" / "model.safetensors").read_bytes() == expected
+
+
 def test_with_no_intact_checkpoint_it_does_not_start_over(train):
     run = train()
     flip_byte(run / "checkpoints" / "step-6" / "model.safetensors")

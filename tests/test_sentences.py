@@ -10,6 +10,7 @@ from seqsmith.text.sentences import halve, split_sentences
     [
         "好。|价格是3.14元。|他说：“走吧！”|然后……走了？！",
         "本文提出一种方法.|实验表明精度为0.95,见www.example.com.|结果很好.",
+        '他走了。|"你好。"|J.K.罗琳说。',
         "A man sits. |A dog runs! |Why? |Nobody knows.",
         'He said "Go." |"Where?" she asked. |Dr. J. R. Smith of the U.S. Army paid 3.14 at St. Paul.',
         "Am 3. Mai kam z. B. Prof. Weber. |Er blieb bis 1999. |Dann ging er.",

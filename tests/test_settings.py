@@ -30,6 +30,8 @@ def test_a_runs_config_alone_repeats_it_from_any_folder(corpus, tmp_path, monkey
     monkeypatch.chdir(tmp_path)
     first = seqsmith.train(**MICRO, train=[path.name for path in corpus], out="first")
     monkeypatch.chdir("/")
+    with pytest.raises(UserError, match="--preset would not set the shape"):
+        seqsmith.train(first / "config.yaml", out=tmp_path / "b", preset="big")
     assert same_tensors(final_tensors(seqsmith.train(first / "config.yaml", out=tmp_path / "b")), final_tensors(first))
 
 
@@ -54,6 +56,7 @@ def test_weighted_corpora_from_yaml(corpus, pairs, tmp_path):
         ("layer: 3", "Did you mean model.layers"),
         ("lr: 1e-4", "Did you mean optimizer.lr"),
         ("corpora:\n- train: a\n  wieght: 2", "Did you mean weight"),
+        ("steps: true", "not a switch"),
         ("steps: 0", "steps: Input should be greater than 0"),
         ("steps: 1\nsteps: 2", "duplicate key"),
         ("model.width: 8\nmodel: {width: 16}", "given twice"),
@@ -77,6 +80,7 @@ def test_a_mistake_in_yaml_is_explained(tmp_path, text, message):
         {"valid": "v", "validation.held_out": 5},
         {"schedule.name": "cosine", "schedule.cooldown": 0.5},
         {"validation.metrics": ["bleu"], "validation.script": "true"},
+        {"validation.metrics": ["loss"], "validation.beam": 8},
         {"task": "translation", "noise.rate": 0.2},
         {"task": "lm", "decoding.length_ratio": 2},
         {"task": "denoising", "noise.infilling": False, "noise.rate": 0.2},

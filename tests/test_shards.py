@@ -184,6 +184,14 @@ def test_masking_on_the_chinese_corpus(tmp_path):
     check_masking(shards, rows, Tokenizer.from_file(str(bert / "tokenizer.json")), 2, 80)
 
 
+def test_shards_among_the_input_and_names_that_are_not_utf8(tmp_path, bert):
+    raw = corpus_of(tmp_path / "raw", [20])
+    write(raw / os.fsdecode(b"\xd6\xd0.txt"), ["我今天去打篮球。"])
+    assert len(seqsmith.mask(input_path=raw, output_path=tmp_path / "rows", tokenizer_path=bert, worker=1)) == 2
+    for _ in range(2):
+        assert len(seqsmith.split(input_path=raw / "*", output_path=raw / "shards", shard=2, worker=1)) == 2
+
+
 def test_a_rerun_makes_only_what_is_missing_and_overwrites_nothing(tmp_path, bert, capsys):
     text, rows = tmp_path / "text", tmp_path / "rows"
     splitting = {"input_path": corpus_of(tmp_path / "raw", [50, 50]), "output_path": text, "shard": 6, "worker": 1}
@@ -203,7 +211,7 @@ def test_a_rerun_makes_only_what_is_missing_and_overwrites_nothing(tmp_path, ber
         (seqsmith.split, splitting | {"shard": 3}, "was made with --shard 6"),
         (seqsmith.split, splitting | {"input_path": tmp_path / "raw" / "0.json"}, "from other input"),
         (seqsmith.split, splitting | {"output_path": bert}, r"vocab\.txt was made from other input"),
-        (seqsmith.split, splitting | {"output_path": tmp_path / "raw" / "out"}, "inside --input_path"),
+        (seqsmith.split, splitting | {"output_path": tmp_path / "raw"}, "holds the input"),
         (seqsmith.mask, masking | {"seed": 2}, "was made with --seed 1"),
         (seqsmith.mask, masking | {"dictionary": write(tmp_path / "words", ["去吃饭"])}, "with --dictionary"),
     ]:

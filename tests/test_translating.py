@@ -104,6 +104,7 @@ def test_score_prints_one_log_probability_for_each_line(cli, demo, trained, unse
     scores = list(map(float, cli("score", demo[0], "--test", *files)[1].split()))
     assert scores == pytest.approx(trained.score(*zip(*pairs, strict=True)), abs=1e-5)
     assert 0 > scores[0] > scores[1] + 10
+    assert cli("score", demo[0], "--test", write(tmp_path / "t", ["it\tes", "a\tb"]))[1].count("\n") == 2
     write(files[1], ["one"])
     assert cli("score", demo[0], "--test", *files)[:2] == (2, "")
     assert "line 2: expected two" in cli("score", demo[0], "--test", write(tmp_path / "t", ["a\tb", "a\tb\tc"]))[2]

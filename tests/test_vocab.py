@@ -115,6 +115,8 @@ def test_train_encode_and_decode_from_the_command_line(cli, corpus, tmp_path):
     status, _, message = cli("vocab", "decode", out, "--input", write(tmp_path / "ids", ["5", "7 400"]))
     assert status == 2
     assert "line 2: '400' is not an id" in message
+    records = write(tmp_path / "a.jsonl", ['{"text": "a"}', '{"body": "b"}', '{"body": "c"}'])
+    assert "2 of 3 records have no text" in cli("vocab", "train", "--train", records, "--out", tmp_path / "v")[2]
     before = out.read_bytes()
     assert cli("vocab", "train", "--train", *corpus, "--size", 400, "--out", out)[0] == 0
     assert cli("vocab", "train", "--train", *corpus, "--size", 300, "--out", out)[0] == 2

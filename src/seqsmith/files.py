@@ -58,7 +58,7 @@ def write_atomic(path: Path, content: bytes | str) -> None:
     partial = _partial(path)
     with os_errors("write", path):
         try:
-            partial.write_bytes(content.encode() if isinstance(content, str) else content)
+            partial.write_bytes(content.encode(errors="backslashreplace") if isinstance(content, str) else content)
             sync(partial)
             partial.replace(path)
         finally:

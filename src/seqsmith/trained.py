@@ -1,6 +1,5 @@
 """A trained model, used on text."""
 
-import re
 from collections.abc import Collection, Iterable, Sequence
 from os import PathLike
 from pathlib import Path
@@ -28,7 +27,6 @@ from seqsmith.vocab import Vocabulary
 
 MASK = "[MASK]"
 _USES = {"translation": "translate", "lm": "generate", "denoising": "fill", "mlm": "fill"}
-_MASKS = re.compile(r"\[MASK\](?:\s*\[MASK\])*")
 
 
 def _strings(lines: Iterable[str], name: str) -> list[str]:
@@ -94,7 +92,7 @@ class TrainedModel:
             return [_joined(line.split(MASK), texts) for line, texts in zip(lines, best, strict=True)]
         if not self.settings.noise.infilling:
             raise UserError("this model has never seen a mask: it was trained with infilling switched off")
-        split, mask = [_MASKS.split(line) for line in lines], mask_token(self.settings.noise, self.vocab)
+        split, mask = [line.split(MASK) for line in lines], mask_token(self.settings.noise, self.vocab)
         spans = infill(self.transformer, self.vocab, split, mask, settings, self.settings.max_length)
         return list(map(_joined, split, spans))
 

@@ -11,8 +11,9 @@ from cyclopts import Parameter
 import seqsmith
 from seqsmith.cli.options import Input, Json, Model, Test, with_settings
 from seqsmith.cli.streaming import input_batches, write_lines
-from seqsmith.corpus.sources import read_test_records
+from seqsmith.corpus.sources import check_files, read_test_records
 from seqsmith.settings.reading import Flat, build
+from seqsmith.text.paths import expand
 from seqsmith.text.record import Record
 
 if TYPE_CHECKING:
@@ -91,11 +92,16 @@ def fill(
 
 
 def _test_records(trained: "TrainedModel", test: list[Path], settings: Flat, whole: bool) -> Iterator[Record]:
-    reading = trained.settings.model_copy(update={"encoding": build(settings).encoding})
+    typed = build(settings)
+    if typed.text_key:
+        check_files(expand(test), typed.text_key)
+    reading = trained.settings.model_copy(
+        update={"encoding": typed.encoding, "text_key": typed.text_key or trained.settings.text_key}
+    )
     return read_test_records(test, reading, trained.vocab, whole)
 
 
-@with_settings(*_COMMON)
+@with_settings(*_COMMON, "text_key")
 def score(model: Model, /, *, test: Test, settings: Flat) -> None:
     """Print the log-probability of each line, or of each pair's target."""
     trained = _load(model, settings)
@@ -106,7 +112,7 @@ def score(model: Model, /, *, test: Test, settings: Flat) -> None:
         write_lines(f"{value:.6f}" for value in trained.score_records(chunk))
 
 
-@with_settings(*_TRANSLATING, within="decoding.")
+@with_settings(*_TRANSLATING, "text_key", within="decoding.")
 def evaluate(model: Model, /, *, test: Test, json: Json = False, settings: Flat) -> None:
     """Measure loss, accuracy and bits per byte on a test set, and for translation BLEU and chrF."""
     decoding, trained = _decoding(settings), _load(model, settings)

@@ -41,13 +41,13 @@ for order, (name, home, summary) in enumerate(
 def run(arguments: Sequence[str]) -> int:
     try:
         app(arguments, exit_on_error=False, print_error=False)
-    except (UserError, CycloptsError) as error:
+    except BrokenPipeError:
+        return 128 + signal.SIGPIPE
+    except (UserError, CycloptsError, OSError) as error:
         print(f"error: {printable(str(error))}", file=sys.stderr)
         return 2
     except KeyboardInterrupt as interrupt:
         return 128 + (interrupt.signal_number if isinstance(interrupt, Interrupted) else signal.SIGINT)
-    except BrokenPipeError:
-        return 128 + signal.SIGPIPE
     return 0
 
 

@@ -17,9 +17,7 @@ from seqsmith.corpus.request import read_request
 from seqsmith.data.example import Example
 from seqsmith.demo import generate_pairs
 from seqsmith.files import os_errors, write_atomic
-from seqsmith.settings.checks import check_request
 from seqsmith.settings.reading import FIELDS, Flat
-from seqsmith.settings.tasks import with_task_defaults
 from seqsmith.vocab import Vocabulary
 
 _FLAGS = [name for name in FIELDS if name != "corpora"]  # a list of corpora needs YAML
@@ -43,8 +41,7 @@ def inspect(config: Config = None, /, *, json: Json = False, settings: Flat) -> 
 
     It takes the same flags and file as train.
     """
-    request = with_task_defaults(read_request(config, settings))
-    check_request(request)
+    request = read_request(config, settings)
     preparation = Preparation(request)
     with tempfile.TemporaryDirectory() as scratch:
         dataset = preparation.dataset(preparation.vocabulary(), request.cache or Path(scratch))

@@ -9,13 +9,16 @@ from cyclopts import App, Parameter
 from seqsmith.cli.options import Input, Vocab, with_settings
 from seqsmith.cli.streaming import input_batches, write_lines
 from seqsmith.console import log
+from seqsmith.corpus.audit import Tally
+from seqsmith.corpus.findings import report_files
+from seqsmith.corpus.sources import check_files
 from seqsmith.errors import UserError
 from seqsmith.files import os_errors, write_atomic
 from seqsmith.settings import defaults
 from seqsmith.settings.checks import check_vocabulary
 from seqsmith.settings.reading import FIELDS, Flat, build
-from seqsmith.text.documents import expand, read_texts
-from seqsmith.text.pairs import names
+from seqsmith.text.documents import read_texts
+from seqsmith.text.paths import expand, names
 from seqsmith.text.sample import Sample
 from seqsmith.vocab import Vocabulary, given_vocabulary, learn_vocabulary
 from seqsmith.vocab.onmt import OnmtVocabulary
@@ -43,15 +46,17 @@ def train(
     """Learn a vocabulary."""
     chosen, files = build(settings), expand(train)
     check_vocabulary(chosen)
+    if chosen.text_key:
+        check_files(files, chosen.text_key)
     kind, sample = chosen.vocab.kind or "bpe", Sample()
 
     def texts() -> Iterator[str]:
-        found = False
-        for record in (record for file in files for record in read_texts(file, chosen.encoding, None, chosen.text_key)):
-            found = found or not record.fault
-            yield from filter(None, map(str.strip, record.texts[0].split("\t")))
-        if not found:
-            raise UserError(f"{names(train)}: there is no text to learn from")
+        tallies = [Tally() for _ in files]
+        for file, tally in zip(files, tallies, strict=True):
+            for record in read_texts(file, chosen.encoding, None, chosen.text_key):
+                tally.count(record)
+                yield from filter(None, map(str.strip, record.texts[0].split("\t")))
+        report_files(files, tallies)
 
     for text in texts() if kind != "words" else ():
         sample.add(text)

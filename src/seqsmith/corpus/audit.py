@@ -11,7 +11,7 @@ from seqsmith.corpus.sources import Source
 from seqsmith.data.example import Ints
 from seqsmith.errors import UserError
 from seqsmith.tasks.base import Sides
-from seqsmith.text.record import Texts
+from seqsmith.text.record import Record, Texts
 from seqsmith.vocab import Vocabulary
 
 Audit = dict[str, Any]
@@ -35,6 +35,12 @@ class Tally:
         self.dropped[reason] += 1
         if self.dropped[reason] <= LINES_NAMED:
             self.first_dropped.setdefault(reason, []).append(line)
+
+    def count(self, record: Record) -> None:
+        """For text that is taken whatever its length."""
+        if record.fault and not record.continued:
+            self.drop(record.fault, record.line)
+        self.kept += not (record.fault or record.continued)
 
     def report(self) -> Audit:
         return {"read": self.kept + self.dropped.total()} | vars(self)
@@ -123,7 +129,9 @@ class Losses:
                     self._suspects.update(text)
         decoded = self._vocab.decode(sequences[: self._ROUND_TRIPS - self._tried])
         self._tried += len(decoded)
-        self._altered += sum(back != text for back, text in zip(decoded, texts, strict=False))
+        self._altered += sum(
+            "".join(back.split()) != "".join(text.split()) for back, text in zip(decoded, texts, strict=False)
+        )
 
     def close(self) -> Audit:
         characters = [character for character, _ in self._suspects.most_common()]

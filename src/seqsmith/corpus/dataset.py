@@ -14,6 +14,7 @@ from seqsmith.console import log
 from seqsmith.corpus.audit import Audit
 from seqsmith.corpus.encoder import Encoder
 from seqsmith.corpus.findings import findings
+from seqsmith.corpus.request import with_reading_defaults
 from seqsmith.corpus.sources import check_files, find_sources, read_records
 from seqsmith.data.example import Example
 from seqsmith.data.sampler import Sampler, Stream
@@ -22,6 +23,7 @@ from seqsmith.files import Damaged, exclusive, os_errors, sealed_folder, sha256,
 from seqsmith.settings import defaults
 from seqsmith.settings.schema import Settings
 from seqsmith.tasks import Task, make_task
+from seqsmith.text.paths import OWN_FOLDER
 from seqsmith.text.record import Record, Texts
 from seqsmith.text.sample import Sample
 from seqsmith.text.words import read_dictionary
@@ -67,10 +69,10 @@ def _digest(*parts: object) -> str:
 
 
 class Preparation:
-    """`settings` gains the choices that are made on the way."""
+    """`settings` is the request, checked, with the choices that have been made on the way."""
 
-    def __init__(self, settings: Settings) -> None:
-        self.settings = settings
+    def __init__(self, request: Settings) -> None:
+        self.settings = settings = with_reading_defaults(request)
         self._corpora = [find_sources(corpus.train, settings) for corpus in settings.all_corpora]
         self._valid = find_sources(settings.valid, settings)
         self._vocab: Vocabulary | None = None
@@ -117,7 +119,7 @@ class Preparation:
         folder = cache / self._key(vocab)
         with os_errors("write", cache):
             cache.mkdir(parents=True, exist_ok=True)
-            with exclusive(cache / ".lock"):  # runs that share a cache take turns to fill it
+            with exclusive(cache / OWN_FOLDER):  # runs that share a cache take turns to fill it
                 checksums = self._intact(folder) or self._write(folder, task)
 
         audit = json.loads((folder / "audit.json").read_bytes())

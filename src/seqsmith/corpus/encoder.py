@@ -12,7 +12,7 @@ from seqsmith.errors import UserError
 from seqsmith.settings.tasks import is_paired
 from seqsmith.tasks.base import Sides, Task
 from seqsmith.text.drift import DriftDetector
-from seqsmith.text.pairs import names
+from seqsmith.text.paths import names
 from seqsmith.text.record import Record
 
 _CHUNK_CHARACTERS = 1 << 20
@@ -39,7 +39,7 @@ class Encoder:
 
     def _encode(self, source: Source, tally: Tally, overlong: str) -> Iterator[list[tuple[Record, Sides]]]:
         """What is kept, a chunk at a time."""
-        drift, room = DriftDetector(), self._task.room
+        drift, room, fitted = DriftDetector(), self._task.room, True
         for chunk in _chunks(read_records(source, self._settings, self._vocab)):
             if self._paired:
                 drift.add([(one.line, len(one.texts[0]), len(one.texts[1])) for one in chunk if not one.fault])
@@ -50,7 +50,10 @@ class Encoder:
             for record in chunk:
                 sides = record.tokens or next(upcoming)
                 excess = sum(max(0, len(side) - room) for side in sides[: len(record.texts)])
-                if record.continued:  # the record was counted, and its fate decided, at its first part
+                # A record is counted at its first part, and is sliced or dropped from the first that is too long.
+                later = record.continued and (overlong == "window" or not fitted)
+                fitted = not (excess or later)
+                if later:
                     tally.sliced_tokens += len(sides[0]) * (overlong == "slice")
                     if overlong == "window" and sides[0]:
                         kept.append((record, sides))

@@ -1,9 +1,11 @@
 """An audit in words."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from pathlib import Path
 
-from seqsmith.corpus.audit import LINES_NAMED, Audit
-from seqsmith.text.pairs import names
+from seqsmith.console import log
+from seqsmith.corpus.audit import LINES_NAMED, Audit, Tally, check_usable
+from seqsmith.text.paths import names
 
 _REASONS = {
     "empty": "with an empty side",
@@ -40,10 +42,18 @@ def findings(audit: Audit) -> Iterator[str]:
         worst = ", ".join(f"{character!r} ({n})" for character, n in vocabulary["unknown_characters"].items())
         yield f"{vocabulary['unknown_rate']:.3%} of tokens are unknown to the vocabulary" + f": {worst}" * bool(worst)
     if vocabulary["altered_rate"]:
-        yield f"the vocabulary does not give back the exact text of {vocabulary['altered_rate']:.1%} of sampled lines"
+        yield f"the vocabulary changes more than white space in {vocabulary['altered_rate']:.1%} of sampled lines"
 
 
-def drops(report: Audit, paired: bool) -> Iterator[str]:
+def report_files(files: Sequence[Path], tallies: Sequence[Tally]) -> None:
+    """For commands that read monolingual text without an audit: refuse it, or say what was dropped."""
+    check_usable([(file,) for file in files], tallies, max_length=0)
+    for file, tally in zip(files, tallies, strict=True):
+        for finding in _drops(tally.report(), paired=False):
+            log.warning(f"{file}: {finding}")
+
+
+def _drops(report: Audit, paired: bool) -> Iterator[str]:
     for reason, count in report["dropped"].items():
         if paired or reason != "empty":  # a blank line of monolingual text is no loss
             lines = ", ".join(map(str, report["first_dropped"][reason])) + ", ..." * (count > LINES_NAMED)
@@ -53,7 +63,7 @@ def drops(report: Audit, paired: bool) -> Iterator[str]:
 def _in_files(report: Audit, paired: bool) -> Iterator[str]:
     if not report["kept"]:
         yield "nothing in it can be used"
-    yield from drops(report, paired)
+    yield from _drops(report, paired)
     if report["sliced"]:
         yield f"sliced {report['sliced']:,} to --max-length, which leaves out {report['sliced_tokens']:,} tokens"
     if drift := report["drift"]:

@@ -1,13 +1,18 @@
-"""What a user asked for, with other tools' files in it translated into settings."""
+"""What a user asked for, with what the files that it names add to it."""
 
 from collections.abc import Mapping
 from os import PathLike
 from typing import Any
 
 from seqsmith.console import log
+from seqsmith.errors import UserError
+from seqsmith.formats.hdf5 import seq_len
 from seqsmith.formats.huggingface import bart_settings
-from seqsmith.settings.reading import build, given, read_settings
+from seqsmith.settings.checks import check_request, refuse_idle
+from seqsmith.settings.reading import Flat, build, given, read_settings
 from seqsmith.settings.schema import Settings
+from seqsmith.settings.tasks import with_task_defaults
+from seqsmith.text.paths import expand, kind
 
 
 def read_request(config: str | PathLike[str] | None, overrides: Mapping[str, Any]) -> Settings:
@@ -18,3 +23,21 @@ def read_request(config: str | PathLike[str] | None, overrides: Mapping[str, Any
     chosen = bart_settings(request.model.config) | given(request)
     del chosen["model.config"]  # so that the run does not depend on the file
     return build(chosen)
+
+
+def with_reading_defaults(request: Settings) -> Settings:
+    """Checked, and with everything that reading the corpus depends on."""
+    paths = [*request.train, *(path for corpus in request.corpora for path in corpus.train)]
+    if mixed := {request.out, request.cache}.intersection([*paths, *request.valid]):
+        raise UserError(f"{mixed.pop()} holds the data, and what is written there would be read as data too")
+    files, implied = expand(paths), Flat()
+    if request.task == "denoising" and "tfrecord" in map(kind, files):
+        implied["unit"] = "pair"
+    if request.task == "mlm" and (masked := [file for file in files if kind(file) == "hdf5"]):
+        implied["max_length"] = max(4, *map(seq_len, masked))
+        if masked == files:
+            implied["noise.rate"] = None
+            refuse_idle(request, {("noise.rate", "noise.dictionary"): "HDF5 rows are already masked"})
+    settings = with_task_defaults(request, implied)
+    check_request(settings)
+    return settings

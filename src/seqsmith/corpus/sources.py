@@ -6,17 +6,19 @@ from pathlib import Path
 
 import numpy as np
 
+from seqsmith.console import log
 from seqsmith.errors import UserError
 from seqsmith.files import os_errors
-from seqsmith.formats.hdf5 import is_hdf5, read_masked_rows
-from seqsmith.formats.tfrecord import is_tfrecord, read_id_pairs
+from seqsmith.formats.hdf5 import read_masked_rows
+from seqsmith.formats.tfrecord import read_id_pairs
 from seqsmith.settings.schema import Settings
 from seqsmith.settings.tasks import is_paired
 from seqsmith.tasks.mlm import LABEL
 from seqsmith.tasks.words import NOTHING
-from seqsmith.text.documents import expand, is_json, json_texts, read_texts
+from seqsmith.text.documents import PART_CHARACTERS, json_texts, read_texts
 from seqsmith.text.lines import MAX_LINE, read_lines, refuse_overlong
-from seqsmith.text.pairs import names, read_pairs
+from seqsmith.text.pairs import read_pairs
+from seqsmith.text.paths import expand, kind, names
 from seqsmith.text.record import Record
 from seqsmith.vocab import Vocabulary
 
@@ -24,73 +26,73 @@ Source = tuple[Path, ...]  # one file, or the two sides of a parallel text
 
 
 def find_sources(paths: Sequence[Path], settings: Settings) -> list[Source]:
-    if not is_paired(settings):
-        files = expand(paths)
-        if records := [file for file in files if is_tfrecord(file)]:
-            raise UserError(f"{records[0]} holds pairs: it needs --task denoising with --unit pair")
-        if settings.task != "mlm" and (masked := [file for file in files if is_hdf5(file)]):
-            raise UserError(f"{masked[0]} holds masked rows: it needs --task mlm")
+    files, paired = expand(paths), is_paired(settings)
+    for file in files:
+        if kind(file) == "tfrecord" and not paired:
+            raise UserError(f"{file} holds pairs: it needs --task denoising with --unit pair")
+        if kind(file) == "hdf5" and settings.task != "mlm":
+            raise UserError(f"{file} holds masked rows: it needs --task mlm")
+    if not paired or all(kind(file) in ("tsv", "tfrecord") for file in files):
         return [(file,) for file in files]
-    if paths and all(".tsv" in path.name.lower() or is_tfrecord(path) or path.is_dir() for path in paths):
-        files = expand(paths)
-        if odd := [file for file in files if not (".tsv" in file.name.lower() or is_tfrecord(file))]:
-            raise UserError(
-                f"{odd[0]} is not a .tsv file. Name a source and a target file, not the folder they are in."
-            )
-        return [(file,) for file in files]
-    if len(paths) > 1 and any(map(is_tfrecord, paths)):
+    if any(kind(file) == "tfrecord" for file in files):
         raise UserError(f"{names(paths)}: TFRecords and the sides of a parallel text go under separate `corpora`")
-    return [tuple(paths)] if paths else []
+    return [tuple(paths)]  # as given, because their order says which is the source
 
 
 def check_files(paths: Sequence[Path], text_key: str | None) -> list[int]:
     """For files that are read more than once. Returns their sizes."""
-    if text_key and not any(map(is_json, paths)):
+    if text_key and "json" not in map(kind, paths):
         raise UserError("--text-key would have no effect, because no file is named .json or .jsonl")
     sizes = []
     for path in paths:
         with os_errors("read", path):
             status = path.stat()
         if not stat.S_ISREG(status.st_mode):
-            kind = "a folder" if stat.S_ISDIR(status.st_mode) else "a pipe or a device, which cannot be read twice"
-            raise UserError(f"{path} is {kind}. Give a file; it may be compressed.")
+            what = "a folder" if stat.S_ISDIR(status.st_mode) else "a pipe or a device, which cannot be read twice"
+            raise UserError(f"{path} is {what}. Give a file; it may be compressed.")
         sizes.append(status.st_size)
     return sizes
 
 
 def read_records(source: Source, settings: Settings, vocab: Vocabulary | None) -> Iterator[Record]:
     path = source[0]
-    if is_tfrecord(path) or is_hdf5(path):
+    if kind(path) in ("tfrecord", "hdf5"):
         if vocab is None:
             raise UserError(f"{path} holds ids: give the vocabulary that made them with --vocab.path")
         return _from_tfrecord(path, vocab) if is_paired(settings) else _from_hdf5(path, vocab)
     if is_paired(settings):
         return read_pairs(source, settings.encoding)
-    return read_texts(path, settings.encoding, settings.unit, settings.text_key)
+    # Masked rows never span much text. Short parts let a file that is one long document have some held out.
+    part = 4000 if settings.task == "mlm" else PART_CHARACTERS
+    return read_texts(path, settings.encoding, settings.unit, settings.text_key, part)
 
 
-def _check_ids(tokens: list[int], vocab: Vocabulary, path: Path, number: int) -> None:
+def _unframed(tokens: list[int], vocab: Vocabulary, path: Path, number: int) -> list[int]:
+    """Without BOS and EOS, which like the range of ids tell whether this is the vocabulary that made them."""
     if tokens and not 0 <= min(tokens) <= max(tokens) < vocab.size:
-        raise UserError(
-            f"{path}, record {number}: the id {min(tokens) if min(tokens) < 0 else max(tokens)} is outside the "
-            f"vocabulary, which has {vocab.size} entries. Is --vocab.path the one that made this file?"
-        )
+        odd = min(tokens) if min(tokens) < 0 else max(tokens)
+        problem = f"the id {odd} is outside the vocabulary, which has {vocab.size} entries"
+    elif tokens and (tokens[0], tokens[-1]) != (vocab.bos, vocab.eos):
+        problem = f"it runs from the id {tokens[0]} to {tokens[-1]}, not from BOS {vocab.bos} to EOS {vocab.eos}"
+    else:
+        return tokens[1:-1]
+    raise UserError(f"{path}, record {number}: {problem}. Is --vocab.path the one that made this file?")
 
 
 def _from_tfrecord(path: Path, vocab: Vocabulary) -> Iterator[Record]:
     for number, pair in enumerate(read_id_pairs(path), 1):
-        _check_ids(pair[0] + pair[1], vocab, path, number)
-        sides = tuple(side[side[:1] == [vocab.bos] : len(side) - (side[-1:] == [vocab.eos])] for side in pair)
+        sides = tuple(_unframed(side, vocab, path, number) for side in pair)
         yield Record(number, tuple(vocab.decode(sides)), None if all(sides) else "empty", tokens=sides)
 
 
 def _from_hdf5(path: Path, vocab: Vocabulary) -> Iterator[Record]:
     for number, (ids, labels) in enumerate(read_masked_rows(path), 1):
-        tokens, original = ids.tolist(), np.where(labels < 0, ids, labels).tolist()
-        _check_ids(tokens + original, vocab, path, number)
+        tokens, original = (
+            _unframed(row.tolist(), vocab, path, number) for row in (ids, np.where(labels < 0, ids, labels))
+        )
         # The text only tells copies of a row apart from other rows, so it need not be decoded with care.
         text = b"".join([vocab.surfaces[token] for token in original]).decode(errors="replace")
-        marks = np.where(labels < 0, NOTHING, labels + LABEL).tolist()
+        marks = np.where(labels < 0, NOTHING, labels + LABEL)[1:-1].tolist()
         yield Record(number, (text,), None if tokens else "empty", tokens=(tokens, marks))
 
 
@@ -109,7 +111,7 @@ def read_test_records(paths: Sequence[Path], settings: Settings, vocab: Vocabula
     """
     found = False
     for source in find_sources(paths, settings):
-        if whole and is_hdf5(source[0]):
+        if whole and kind(source[0]) == "hdf5":
             raise UserError(f"{source[0]} holds masked rows, which can be evaluated but not scored")
         if whole and not is_paired(settings):
             records = _whole_texts(source[0], settings)
@@ -118,7 +120,9 @@ def read_test_records(paths: Sequence[Path], settings: Settings, vocab: Vocabula
         for record in records:
             if record.fault in _UNSCORABLE:
                 raise UserError(f"{names(source)}, line {record.line}: {_UNSCORABLE[record.fault]}")
-            if record.fault != "header":
+            if record.fault == "header" and not whole:
+                log.warning(f"{names(source)}: left out line 1, which looks like a header row")
+            else:
                 found = True
                 yield record
     if not (found or whole):
@@ -126,7 +130,7 @@ def read_test_records(paths: Sequence[Path], settings: Settings, vocab: Vocabula
 
 
 def _whole_texts(path: Path, settings: Settings) -> Iterator[Record]:
-    if is_json(path):
+    if kind(path) == "json":
         return json_texts(path, settings.encoding, settings.text_key)
     lines = refuse_overlong(read_lines(path, settings.encoding), path)
     return (Record(number, (line,)) for number, line in enumerate(lines, 1))

@@ -4,6 +4,7 @@
 """
 
 from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -16,10 +17,6 @@ NO_LABEL = -1
 MAX_SEQ_LEN = 65_536
 _TABLES = ("input_ids", "input_mask", "segment_ids", "masked_lm_positions")
 _BLOCK_CELLS = 1 << 18
-
-
-def is_hdf5(path: Path) -> bool:
-    return path.suffix.lower() in (".h5", ".hdf5")
 
 
 class MaskedRowWriter:
@@ -48,25 +45,32 @@ class MaskedRowWriter:
                 table[len(table) - len(rows) :] = rows
 
 
-def read_masked_rows(path: Path) -> Iterator[tuple[Ints, Ints]]:
-    """Each row's ids and labels, without CLS, SEP or padding."""
+@contextmanager
+def _opened(path: Path) -> Iterator[list[Any]]:
     import h5py
 
     try:
         with h5py.File(path, "r") as file:
             if missing := [name for name in _TABLES if name not in file]:
-                raise UserError(f"{path} has no table {missing[0]}, so it is not the output of `seqsmith mask`")
+                raise ValueError(f"it has no table {missing[0]}")
             tables = [file[name] for name in ("input_ids", "input_mask", "masked_lm_positions")]
-            if (
-                len({table.shape for table in tables}) > 1
-                or tables[0].ndim != 2
-                or not 0 < tables[0].shape[1] <= MAX_SEQ_LEN
-            ):
-                raise UserError(f"{path}: its tables must all be [rows, seq_len], with seq_len at most {MAX_SEQ_LEN}")
-            step = max(1, _BLOCK_CELLS // tables[0].shape[1])
-            for start in range(0, len(tables[0]), step):
-                ids, real, labels = (table[start : start + step].astype(np.int64) for table in tables)
-                for row, length in enumerate(real.sum(1).tolist()):
-                    yield ids[row, :length][1:-1], labels[row, :length][1:-1]
-    except OSError as error:
-        raise UserError(f"{path} cannot be read as HDF5: {error}") from error
+            if len({table.shape for table in tables}) > 1 or not 2 < tables[0].shape[1] <= MAX_SEQ_LEN:
+                raise ValueError(f"its tables must all be [rows, seq_len], with seq_len from 3 to {MAX_SEQ_LEN}")
+            yield tables
+    except (OSError, ValueError, TypeError, AttributeError, IndexError) as error:
+        raise UserError(f"{path} cannot be read as HDF5 from `seqsmith mask`: {error}") from error
+
+
+def seq_len(path: Path) -> int:
+    with _opened(path) as tables:
+        return tables[0].shape[1]
+
+
+def read_masked_rows(path: Path) -> Iterator[tuple[Ints, Ints]]:
+    """Each row's ids and labels, without padding."""
+    with _opened(path) as tables:
+        step = max(1, _BLOCK_CELLS // tables[0].shape[1])
+        for start in range(0, len(tables[0]), step):
+            ids, real, labels = (table[start : start + step].astype(np.int64) for table in tables)
+            for row, length in enumerate(real.sum(1).tolist()):
+                yield ids[row, :length], labels[row, :length]

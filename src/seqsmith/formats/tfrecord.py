@@ -19,10 +19,6 @@ MAX_RECORD_BYTES = 64 << 20
 _INT32 = 3  # in TensorFlow's numbering of types
 
 
-def is_tfrecord(path: Path) -> bool:
-    return ".tfrec" in path.name.lower()
-
-
 def masked_crc(data: bytes) -> int:
     import google_crc32c
 

@@ -6,11 +6,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from seqsmith.errors import UserError
 from seqsmith.inference.batching import in_batches
 from seqsmith.inference.beam import Sample, Search, banned_tokens, beam_search, top_k
 from seqsmith.inference.decoder import PromptDecoder
 from seqsmith.model.transformer import Transformer
+from seqsmith.settings.checks import check_decoding
 from seqsmith.settings.schema import DecodingSettings
 from seqsmith.vocab import Vocabulary
 
@@ -48,9 +48,7 @@ def generate(
     seeds: Sequence[Sequence[int]],
 ) -> list[str]:
     """Each prompt with its continuation. Of a prompt too long for the window, the model sees the end."""
-    sampling = settings.temperature != 0 and bool(settings.temperature or settings.top_k or settings.top_p)
-    if sampling and settings.beam > 1:
-        raise UserError("--beam searches, and --temperature, --top-k and --top-p sample: give one or the other")
+    check_decoding(settings)
     banned, new = banned_tokens(vocab, model.device, one_line=False), settings.max_new_tokens
     search = Search(vocab.eos, banned, settings.beam, settings.length_penalty, open_ended=True)
     encoded = [[vocab.bos, *tokens] for tokens in vocab.encode(prompts)]
@@ -59,7 +57,7 @@ def generate(
 
     def work(indices: list[int]) -> list[list[int]]:
         draws = [np.random.default_rng(seeds[index]).random(new + 1, dtype=np.float32) for index in indices]
-        sample = sampler(settings, torch.from_numpy(np.stack(draws)).to(model.device)) if sampling else None
+        sample = sampler(settings, torch.from_numpy(np.stack(draws)).to(model.device)) if settings.samples else None
         decoder = PromptDecoder(model, [contexts[index] for index in indices], window)
         return [ranked[0].tokens for ranked in beam_search(decoder, [new] * len(indices), search, sample)]
 

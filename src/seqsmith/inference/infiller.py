@@ -29,6 +29,7 @@ class _Template(NamedTuple):
 
     tokens: list[int]
     longest: int
+    shared: list[bool]  # for each mask, whether it has no gap of its own
 
     def allowed(self, place: int, filled: int) -> tuple[int, bool]:
         """The next given token, and whether others are allowed too."""
@@ -52,7 +53,8 @@ class _Template(NamedTuple):
                 spans.append([])
             if state[1]:
                 spans[-1].append(token)
-        return spans
+        found = iter(spans)
+        return [[] if shared else next(found) for shared in self.shared]
 
 
 class _HeldToTemplates:
@@ -87,7 +89,7 @@ def infill(
     settings: DecodingSettings,
     window: int,
 ) -> list[list[str]]:
-    """Each line is given as the texts around its masks, none blank but the outer two. Returns each mask's text."""
+    """Each line is given as the texts around its masks. Returns each mask's text."""
     extra = torch.tensor([vocab.eos, mask], device=model.device)
     banned = torch.cat([banned_tokens(vocab, model.device, one_line=True), extra])
     search = Search(vocab.eos, banned[:0], settings.beam, settings.length_penalty)
@@ -113,7 +115,10 @@ def _templates(parts: list[str], vocab: Vocabulary, window: int, longest: int) -
     count = -(-len(tokens) // size)
     for start, end in pairwise(len(tokens) * index // max(1, count) for index in range(count + 1)):
         stretch = tokens[start:end]
+        # Masks with no token between them share one span, which the first gets.
+        shared = [before == _GAP for before, token in pairwise([vocab.bos, *stretch]) if token == _GAP]
+        stretch = [token for before, token in pairwise([vocab.bos, *stretch]) if not before == token == _GAP]
         if gaps := stretch.count(_GAP):
             space = (window - 1 - len(stretch) + gaps) // gaps
-            templates.append(_Template([*stretch, vocab.eos], min(longest, space)))
+            templates.append(_Template([*stretch, vocab.eos], min(longest, space), shared))
     return templates

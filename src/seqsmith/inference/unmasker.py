@@ -12,7 +12,6 @@ from seqsmith.inference.beam import banned_tokens, top_k
 from seqsmith.inference.decoder import distribution
 from seqsmith.model.packed import Batch
 from seqsmith.model.transformer import Transformer
-from seqsmith.text.sentences import is_unspaced
 from seqsmith.vocab import Vocabulary
 
 _BATCH_TOKENS = 4096
@@ -36,7 +35,7 @@ def candidates(
         table = distribution(model, model.hidden(packed))[: len(packed.labels)].index_fill_(1, banned, -torch.inf)
         values, tokens = top_k(table, min(count, vocab.size - len(set(banned.tolist()))))
         ranked = (
-            list(map(Candidate, map(_written, vocab.decode_after([[token] for token in row])), shares))
+            list(map(Candidate, vocab.decode_after([[token] for token in row]), shares))
             for row, shares in zip(tokens.tolist(), values.exp().tolist(), strict=True)
         )
         return [[next(ranked) for _ in example.labels] for example in batch]
@@ -44,11 +43,6 @@ def candidates(
     flat = [example for some in windows for example in some]
     found = iter(in_batches(work, flat, [example.length for example in flat], _BATCH_TOKENS))
     return [[ranked for _ in some for ranked in next(found)] for some in windows]
-
-
-def _written(text: str) -> str:
-    """WordPiece puts a space before every word, even where the script has none."""
-    return text.lstrip() if is_unspaced(text.lstrip()[:1]) else text
 
 
 def _windows(parts: list[str], vocab: Vocabulary, mask: int, room: int) -> list[Example]:

@@ -45,7 +45,7 @@ class _CrossEntropy(torch.autograd.Function):
             wanted = torch.arange(real, device=labels.device), labels[chunk]
             grad = functional.linear(rows, weight, bias)
             total += smoothing * grad[wanted].sum(dtype=exact)
-            # In place, the logits are still in the processor's cache when they are overwritten.
+            # In place where the kernel allows, which halves the memory that a chunk touches.
             grad = torch.softmax(grad, -1, out=grad) if _in_place(grad) else grad.softmax(-1, dtype=wide)
             likelihood = grad[wanted].to(exact)
             total -= likelihood.clamp(min=torch.finfo(wide).tiny).log().sum()

@@ -5,13 +5,13 @@ import shutil
 
 from seqsmith.errors import UserError
 from seqsmith.settings.reading import flag, given
-from seqsmith.settings.schema import Settings
-from seqsmith.settings.tasks import STACKS, is_masked, is_paired, refuse_foreign
+from seqsmith.settings.schema import DecodingSettings, Settings
+from seqsmith.settings.tasks import STACKS, is_paired, refuse_foreign
 
 DROPOUTS = ("dropout", "attention_dropout", "ffn_dropout")
 
 
-def _refuse_idle(settings: Settings, reasons: dict[tuple[str, ...], object]) -> None:
+def refuse_idle(settings: Settings, reasons: dict[tuple[str, ...], object]) -> None:
     """`reasons` maps the starts of names to why such a setting would be idle, or to something false."""
     for name in given(settings):
         for prefixes, reason in reasons.items():
@@ -25,7 +25,7 @@ def check_vocabulary(settings: Settings) -> None:
         raise UserError(
             "--onmt.codes needs its Eole vocabulary in --vocab.path. To learn both, give --vocab.kind onmt."
         )
-    _refuse_idle(
+    refuse_idle(
         settings,
         {
             ("vocab.kind",): vocab.path and "the vocabulary is given by --vocab.path",
@@ -42,22 +42,23 @@ def check_request(settings: Settings) -> None:
     refuse_foreign(given(settings), settings.task)
     check_vocabulary(settings)
     noise, schedule = settings.noise, settings.schedule
-    _refuse_idle(
+    refuse_idle(
         settings,
         {
             ("validation.held_out",): settings.valid and "--valid gives the validation data",
             ("validation.script",): "script" not in settings.validation.metrics
             and "script is not among --validation.metrics",
+            ("validation.beam",): (settings.validation.beam or 1) > 1
+            and not {"bleu", "chrf", "script"} & set(settings.validation.metrics)
+            and "no metric needs translations",
             ("schedule.cooldown",): schedule.name not in (None, "constant") and "only the constant schedule has one",
             ("schedule.factor",): schedule.name not in (None, "noam") and "only the noam schedule has one",
             ("text_key",): is_paired(settings) and "pairs are not read from JSON",
             ("noise.rate", "noise.span", "noise.mask_"): noise.infilling is False and "infilling is switched off",
-            ("noise.rate", "noise.dictionary"): settings.task == "mlm"
-            and is_masked(settings)
-            and "HDF5 rows are already masked",
             ("noise.separator_",): noise.permutation is False and "permutation is switched off",
         },
     )
+    check_decoding(settings.decoding)
     _check_data(settings)
     _check_validation(settings)
     changes = [values for name in DROPOUTS if (values := getattr(schedule, name)) is not None]
@@ -68,6 +69,11 @@ def check_request(settings: Settings) -> None:
         or steps != sorted(set(steps))
     ):
         raise UserError("--schedule.dropout-steps must rise, and --schedule.dropout and its kin need a value for each")
+
+
+def check_decoding(decoding: DecodingSettings) -> None:
+    if decoding.samples and decoding.beam > 1:
+        raise UserError("--beam searches, and --temperature, --top-k and --top-p sample: give one or the other")
 
 
 def _check_data(settings: Settings) -> None:
@@ -112,7 +118,7 @@ def check_model(settings: Settings) -> None:
     elif (shape.width // shape.heads if shape.positions == "rotary" else shape.width) % 2:
         size = "--model.width / --model.heads" if shape.positions == "rotary" else "--model.width"
         raise UserError(f"{shape.positions} positions need {size} to be even")
-    _refuse_idle(
+    refuse_idle(
         settings,
         {
             ("model.max_positions",): shape.positions != "learned" and "the positions are not learned",

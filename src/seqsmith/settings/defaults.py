@@ -82,8 +82,8 @@ def _choose_length(chosen: Flat, tokens: int, accelerated: bool) -> None:
     """Larger corpora bear larger batches, and need fewer passes."""
     choose = chosen.setdefault
     total = tokens * _clamp(10 * (500_000 / tokens) ** 0.1, 3, 20)
-    if not accelerated:  # the last passes gain little, and on a CPU they cost hours
-        total = min(total, max(4_000_000, 2 * tokens))
+    if not accelerated:  # further passes gain less and less, and on a CPU they cost hours
+        total = min(total, max(4_000_000, tokens))
     batch = choose("batch_tokens", 1 << round(math.log2(_clamp(total**0.5, 512, 65_536))))
     steps = choose("steps", int(_round(max(200, total / batch))))
     choose("micro_batch_tokens", 16_384 if accelerated else 4096)

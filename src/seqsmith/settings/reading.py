@@ -43,6 +43,8 @@ def flatten(values: Mapping[str, Any]) -> Flat:
                 raise UserError(f"{name} is a group of settings: {', '.join(SECTIONS[name].model_fields)}")
             if name not in FIELDS and name not in SECTIONS:
                 raise UserError(_unknown(name, list(FIELDS)))
+            if isinstance(item, bool) and FIELDS[name].annotation is not bool:  # which would pass for 1 or 0
+                raise UserError(f"{name} is not a switch, and cannot be {str(item).lower()}")
             if item is not None:
                 flat[name] = item
     return flat
@@ -108,7 +110,10 @@ def read_yaml(path: Path) -> Flat:
 
 def read_settings(config: str | PathLike[str] | None, overrides: Mapping[str, Any]) -> Settings:
     """A YAML file, if any, under keywords or flags."""
-    return build((read_yaml(Path(config)) if config else {}) | flatten(overrides))
+    base, changes = read_yaml(Path(config)) if config else {}, flatten(overrides)
+    if changes.get("preset") not in (None, base.get("preset")) and base.keys() >= {"model.layers", "model.width"}:
+        raise UserError(f"--preset would not set the shape, because {config} has model settings of its own")
+    return build(base | changes)
 
 
 def to_yaml(settings: Settings) -> str:

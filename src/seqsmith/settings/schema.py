@@ -1,6 +1,7 @@
 """The settings. Each has one name, the same in YAML, in Python and as a flag."""
 
 import codecs
+import os
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -24,8 +25,8 @@ def _as_list(value: Any) -> Any:
     return [value] if isinstance(value, str | Path) else value
 
 
-# Absolute, so that a run's config.yaml means the same from any folder.
-File = Annotated[Path, AfterValidator(lambda path: path.expanduser().absolute())]
+# Absolute, so that a run's config.yaml means the same from any folder. Path.expanduser fails on `~draft.txt`.
+File = Annotated[Path, AfterValidator(lambda path: Path(os.path.expanduser(path)).absolute())]  # noqa: PTH111
 Files = Annotated[list[File], BeforeValidator(_as_list)]
 Encoding = Annotated[str, AfterValidator(_text_encoding)]
 Share = Annotated[float, Field(ge=0, lt=1)]
@@ -156,6 +157,10 @@ class DecodingSettings(Section):
     temperature: float | None = optional("Sample, at this temperature; 0 is greedy.", ge=0)
     top_k: int | None = optional("Sample from this many likeliest tokens.", gt=0)
     top_p: float | None = optional("Sample from the likeliest tokens that add up to this.", gt=0, le=1)
+
+    @property
+    def samples(self) -> bool:
+        return self.temperature != 0 and bool(self.temperature or self.top_k or self.top_p)
 
 
 class Settings(Section):

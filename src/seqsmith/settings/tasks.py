@@ -1,7 +1,7 @@
 """How the task bears on the settings: the defaults that it brings, and the settings that are its alone."""
 
 from seqsmith.errors import UserError
-from seqsmith.settings.reading import Flat, build, flag, given
+from seqsmith.settings.reading import Flat, build, flag, flatten, given
 from seqsmith.settings.schema import Settings, TaskName
 
 STACKS = {"translation": "encoder-decoder", "lm": "decoder", "denoising": "encoder-decoder", "mlm": "encoder"}
@@ -26,7 +26,7 @@ _DEFAULTS: dict[TaskName, Flat] = {
         "noise.infilling": True,
         "noise.permutation": True,
     },
-    "mlm": {"unit": "document", "validation.metrics": ["loss", "accuracy"]},
+    "mlm": {"unit": "document", "max_length": 128, "noise.rate": 0.15, "validation.metrics": ["loss", "accuracy"]},
 }
 
 # By the start of a setting's name.
@@ -44,18 +44,6 @@ _ONLY_FOR: dict[tuple[str, ...], tuple[TaskName, ...]] = {
 }
 
 
-def _training_names(settings: Settings) -> list[str]:
-    """Of the training files, the globs for them, and what is directly inside their folders."""
-    paths = [path for corpus in settings.corpora for path in corpus.train] + settings.train
-    inside = (entry for path in paths for entry in (path.iterdir() if path.is_dir() else [path]))
-    return [entry.name.lower() for entry in inside if not entry.name.startswith(".")]
-
-
-def is_masked(settings: Settings) -> bool:
-    """Whether all the training files were masked beforehand."""
-    return all(name.endswith((".h5", ".hdf5")) for name in _training_names(settings))
-
-
 def is_paired(settings: Settings) -> bool:
     """For settings that have their task's defaults."""
     return settings.task == "translation" or settings.unit == "pair"
@@ -70,17 +58,13 @@ def refuse_foreign(chosen: Flat, task: TaskName) -> None:
                 )
 
 
-def with_task_defaults(settings: Settings) -> Settings:
-    """Everything that reading the corpus depends on."""
+def with_task_defaults(settings: Settings, from_files: Flat | None = None) -> Settings:
+    """Everything that reading the corpus depends on. `from_files` is what the files imply; None in it unsets."""
     weighted = any(corpus.weight for corpus in settings.corpora)
     chosen: Flat = {"max_length": 512, "label_smoothing": 0.0, "mixing": "weight" if weighted else "size"}
-    chosen |= _DEFAULTS[settings.task]
-    if settings.task == "denoising" and any(".tfrec" in name for name in _training_names(settings)):
-        chosen["unit"] = "pair"
+    chosen |= _DEFAULTS[settings.task] | (from_files or {})
     paired = settings.task == "translation" or (settings.unit or chosen.get("unit")) == "pair"
     chosen["overlong"] = "filter" if paired else "window"
-    if settings.task == "mlm" and not is_masked(settings):
-        chosen |= {"max_length": 128, "noise.rate": 0.15}
     if settings.task != "mlm":
         chosen["decoding.length_penalty"] = 1.0
     if settings.model.max_positions:
@@ -89,4 +73,4 @@ def with_task_defaults(settings: Settings) -> Settings:
         chosen["validation.metrics"] = [*(["script"] if settings.validation.script else []), "bleu", "chrf"]
     if settings.task == "denoising" and settings.noise.infilling is not False:
         chosen |= {"noise.rate": 0.3, "noise.span": 3.0}
-    return build(chosen | given(settings))
+    return build(flatten(chosen) | given(settings))

@@ -1,7 +1,7 @@
 """Sentence shards to whole-word-masked HDF5, a block at a time, so memory does not grow with a shard."""
 
 import hashlib
-import re
+import os
 from collections import Counter
 from collections.abc import Iterator
 from functools import lru_cache, partial
@@ -23,13 +23,13 @@ from seqsmith.shards.workers import workers
 from seqsmith.tasks.mlm import RATE
 from seqsmith.tasks.tokens import MASK_NAMES
 from seqsmith.tasks.words import NOTHING, marked_tokens, masking, row_lengths
-from seqsmith.text.documents import expand, is_json, read_texts
+from seqsmith.text.documents import read_texts
+from seqsmith.text.paths import bare_name, kind
 from seqsmith.text.words import read_dictionary
 from seqsmith.vocab import Vocabulary, load_vocabulary
 
 _BLOCK_CHARACTERS = 1 << 18  # whose arrays stay in the processor's cache
 _BLOCK_CELLS = 1 << 22
-_ENDINGS = re.compile(r"(\.(txt|json|jsonl|ndjson))?(\.(gz|xz|zst|bz2))?$", re.IGNORECASE)
 _RECORDED = {"encoding", "seq_len", "max_predictions_per_seq", "dupe_factor", "seed"}
 
 
@@ -65,11 +65,11 @@ def _mask_shard(settings: MaskSettings, digest: str, job: tuple[Path, Path]) -> 
     vocab, dictionary = _vocabulary(settings.tokenizer_path, digest), read_dictionary(settings.dictionary)
     masker = masking(vocab, _mask_id(vocab, settings.tokenizer_path), RATE, settings.max_predictions_per_seq)
     frame = vocab.bos, vocab.eos, vocab.find("[PAD]") or vocab.find("<pad>") or 0
-    random = np.random.default_rng([settings.seed, *target.name.encode()])
+    random = np.random.default_rng([settings.seed, *os.fsencode(target.name)])
     with writing_shard(target) as path, path.open("w+b") as stream, h5py.File(stream, "w") as file:
         writer = MaskedRowWriter(file, settings.seq_len)
         for texts in _blocks(source, settings.encoding):
-            tokens, marks, lengths = marked_tokens(texts, vocab, dictionary, lines_are_sentences=not is_json(source))
+            tokens, marks, lengths = marked_tokens(texts, vocab, dictionary, lines_are_sentences=kind(source) != "json")
             lengths = row_lengths(marks, lengths, settings.seq_len - 2)
             firsts, begins = starts_of(lengths), marks != NOTHING
             begins[firsts] = True
@@ -91,12 +91,11 @@ def _mask_shard(settings: MaskSettings, digest: str, job: tuple[Path, Path]) -> 
 def mask(**settings: Any) -> list[Path]:
     """Write each file at `input_path` to `output_path` as masked rows, NAME.txt as NAME.h5, and return those."""
     chosen = validate(MaskSettings, settings)
-    chosen.check()
     if chosen.backend:
         log.info(f"There is one back end, so --backend {chosen.backend} makes no difference.")
-    files = expand([chosen.input_path])
+    files = chosen.input_files()
     sizes = dict(zip(files, check_files(files, None), strict=True))
-    targets = {file: chosen.output_path / f"{_ENDINGS.sub('', file.name, count=1)}.h5" for file in files}
+    targets = {file: chosen.output_path / f"{bare_name(file)}.h5" for file in files}
     target, sharing = Counter(targets.values()).most_common(1)[0]
     if sharing > 1:
         raise UserError(f"{sharing} input files would be written to {target}: give them different names")

@@ -1,5 +1,6 @@
 """The settings of `split` and `mask`. They keep the names that ColossalAI's scripts gave them."""
 
+from pathlib import Path
 from typing import Literal
 
 from pydantic import Field
@@ -7,6 +8,7 @@ from pydantic import Field
 from seqsmith.errors import UserError
 from seqsmith.formats.hdf5 import MAX_SEQ_LEN
 from seqsmith.settings.schema import Encoding, File, Section, optional
+from seqsmith.text.paths import expand
 
 
 class ShardSettings(Section):
@@ -16,11 +18,16 @@ class ShardSettings(Section):
     worker: int | None = optional("Processes to use; by default one for each core.", gt=0, le=4096)
     scheduler: str | None = optional("The address of a Dask scheduler whose workers see the same files.")
 
-    def check(self) -> None:
+    def input_files(self) -> list[Path]:
+        """Less any shards of an earlier run that lie among them."""
         if self.worker and self.scheduler:
             raise UserError("--worker would have no effect, because the cluster at --scheduler has its own workers")
-        if self.output_path.resolve().is_relative_to(self.input_path.resolve()):
-            raise UserError("--output_path is inside --input_path, so the shards would be read as input")
+        files = [
+            file for file in expand([self.input_path]) if not file.resolve().is_relative_to(self.output_path.resolve())
+        ]
+        if not files:
+            raise UserError("--output_path holds the input, so the shards would be read as input too")
+        return files
 
 
 class SplitSettings(ShardSettings):

@@ -15,14 +15,14 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from seqsmith.console import log
-from seqsmith.corpus.audit import Tally, check_usable, combined
-from seqsmith.corpus.findings import drops
+from seqsmith.corpus.audit import Tally, combined
+from seqsmith.corpus.findings import report_files
 from seqsmith.corpus.sources import check_files
 from seqsmith.settings.reading import validate
 from seqsmith.shards.options import SplitSettings
 from seqsmith.shards.output import counting, shard_folder, writing_shard
 from seqsmith.shards.workers import workers
-from seqsmith.text.documents import DOCUMENT_END, expand, read_texts
+from seqsmith.text.documents import DOCUMENT_END, read_texts
 from seqsmith.text.record import Record
 from seqsmith.text.sentences import split_sentences
 
@@ -45,6 +45,7 @@ class _Survey:
 class _Shard(NamedTuple):
     name: str
     start: _Place
+    end: _Place
     documents: int
 
 
@@ -57,9 +58,8 @@ def _survey(settings: SplitSettings, job: tuple[Path, int]) -> _Survey:
     cuts: list[tuple[int, int]] = []
     size = spacing = 0
     for record in _records(path, settings):
+        tally.count(record)
         if record.fault:
-            if not record.continued:
-                tally.drop(record.fault, record.line)
             continue
         if not cuts or size - cuts[-1][1] >= spacing:
             cuts.append((tally.examples, size))
@@ -67,7 +67,7 @@ def _survey(settings: SplitSettings, job: tuple[Path, int]) -> _Survey:
                 cuts, spacing = cuts[::2], size // most_cuts
         text = record.texts[0].encode()
         digest.update(text + b"\xff")
-        tally.kept, tally.examples, size = tally.kept + (not record.continued), tally.examples + 1, size + len(text)
+        tally.examples, size = tally.examples + 1, size + len(text)
     return _Survey(tally, digest.hexdigest(), size, cuts)
 
 
@@ -84,10 +84,11 @@ def _plan(surveys: list[_Survey], wanted: int) -> list[_Shard]:
         after = min(bisect_left(before, ideal), len(before) - 1)
         nearest = after - (ideal - before[after - 1] < before[after] - ideal)
         chosen.append(min(max(nearest, chosen[-1] + 1), len(places) - count + shard))  # so that none is empty
-    bounds = pairwise([*(numbers[cut] for cut in chosen), documents])
+    places.append(_Place(len(surveys) - 1, surveys[-1].tally.examples))
+    numbers.append(documents)
     return [
-        _Shard(f"{n}.txt", places[cut], end - start)
-        for n, (cut, (start, end)) in enumerate(zip(chosen, bounds, strict=True))
+        _Shard(f"{number}.txt", places[start], places[end], numbers[end] - numbers[start])
+        for number, (start, end) in enumerate(pairwise([*chosen, len(before)]))
     ]
 
 
@@ -114,28 +115,23 @@ def _jobs(
 ) -> Iterator[tuple[list[Path], list[_Shard]]]:
     """A job must read its first file from the start, so no file is shared among more than `width` jobs."""
     for (file, needed), group in groupby(shards, lambda shard: (shard.start.file, shard.name in missing)):
-        run = list(group)
-        last = next((shard.start.file for shard in shards[int(run[-1].name[:-4]) + 1 :][:1]), len(files))
-        step = -(-len(run) // width)
-        yield from ((files[file : last + 1], run[start : start + step]) for start in range(0, len(run) * needed, step))
+        if needed:
+            run = list(group)
+            step = -(-len(run) // width)
+            for part in (run[start : start + step] for start in range(0, len(run), step)):
+                yield files[file : part[-1].end.file + 1], part
 
 
 def split(**settings: Any) -> list[Path]:
     """Write the documents at `input_path` to `output_path` as `shard` files of sentences, and return those."""
     chosen = validate(SplitSettings, settings)
-    chosen.check()
-    files = expand([chosen.input_path])
+    files = chosen.input_files()
     sizes = check_files(files, chosen.text_key)
     most_cuts = [_CUTS_PER_SHARD * (1 + chosen.shard * size // max(1, sum(sizes))) for size in sizes]
     with workers(chosen.worker, chosen.scheduler) as pool:
         with counting("files read", len(files)) as show:
             surveys = pool.map(partial(_survey, chosen), list(zip(files, most_cuts, strict=True)), show)
-        check_usable([(file,) for file in files], [survey.tally for survey in surveys], max_length=0)
-        reports = [survey.tally.report() for survey in surveys]
-        for file, report in zip(files, reports, strict=True):
-            for finding in drops(report, paired=False):
-                log.warning(f"{file}: {finding}")
-
+        report_files(files, [survey.tally for survey in surveys])
         shards = _plan(surveys, chosen.shard)
         origin = hashlib.sha256(json.dumps([survey.digest for survey in surveys]).encode()).hexdigest()
         paths = [chosen.output_path / shard.name for shard in shards]
@@ -146,7 +142,7 @@ def split(**settings: Any) -> list[Path]:
         ):
             jobs = list(_jobs(files, shards, missing, pool.count))
             pool.map(partial(_write, chosen), jobs, lambda _: show(sum(map(Path.exists, paths))))
-    totals = combined(reports)
+    totals = combined([survey.tally.report() for survey in surveys])
     few = f", not {chosen.shard}, for want of documents" * (len(shards) < chosen.shard)
     log.info(f"Read {totals['read']:,} documents, and wrote {totals['kept']:,} to {len(shards)} shards{few}.")
     return paths

@@ -40,7 +40,10 @@ class Workers:
                     return [future.result() for future in futures]
         except Exception as error:
             if isinstance(error, BrokenExecutor) or type(error).__name__ in ("KilledWorker", "CancelledError"):
-                raise UserError("a worker died. Finished shards are kept: run the same command again.") from error
+                raise UserError(
+                    "a worker died. Finished shards are kept: run the same command again. "
+                    '(A Python script must make this call under `if __name__ == "__main__":`.)'
+                ) from error
             raise
 
 

@@ -44,10 +44,10 @@ class MaskedLanguageModelling(Task):
 
     def stored(self, sides: Sides) -> list[Fields]:
         tokens, marks = sides
-        rows = [
-            (tokens[start:end], marks[start:end]) for start, end in pairwise(row_bounds(np.array(marks), self.room))
-        ]
-        if marks[:1] == [SENTENCE]:
+        fresh = marks[:1] == [SENTENCE]
+        cuts = np.array(marks) if fresh else (np.array(marks) == NOTHING).astype(np.int64)  # not inside a masked word
+        rows = [(tokens[start:end], marks[start:end]) for start, end in pairwise(row_bounds(cuts, self.room))]
+        if fresh:
             return [(tokens, [SENTENCE, *marks[1:]]) for tokens, marks in rows]
         return list(rows)
 

@@ -1,60 +1,35 @@
 """Monolingual text: lines or documents, from text, JSON and JSON Lines files."""
 
-import glob
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from seqsmith.errors import UserError
 from seqsmith.text.json_records import read_json_records
 from seqsmith.text.lines import MAX_LINE, read_fragments
+from seqsmith.text.paths import kind
 from seqsmith.text.record import Record
 
-RUN_MARKER = ".seqsmith"
 DOCUMENT_END = "]]"
 TEXT_KEYS = ("content", "text")
 # Longer text is handed on in parts, so that no line or document has to fit in memory.
 PART_CHARACTERS = 100_000
 
-_JSON_NAME = re.compile(r"\.(json|jsonl|ndjson)(\.\w+)?$", re.IGNORECASE)
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
-def expand(paths: Sequence[Path]) -> list[Path]:
-    """Files, the visible files under folders, and the matches of globs: each once, in a fixed order."""
-    files: list[Path] = []
-    for path in paths:
-        pattern = not path.exists() and glob.has_magic(str(path))
-        matches = map(Path, sorted(glob.glob(str(path), recursive=True))) if pattern else [path]  # noqa: PTH207
-        if not (found := [file for match in matches for file in _under(match)]):
-            raise UserError(f"no file matches {path}" if pattern else f"the folder {path} holds no files")
-        files += found
-    return list(dict.fromkeys(files))
-
-
-def _under(path: Path) -> list[Path]:
-    if not path.is_dir():
-        return [path]
-    # A run inside the data folder is not data.
-    inner = (entry for entry in sorted(path.iterdir()) if entry.name[0] != "." and not (entry / RUN_MARKER).exists())
-    return [file for entry in inner for file in _under(entry)]
-
-
-def is_json(path: Path) -> bool:
-    return _JSON_NAME.search(path.name) is not None
-
-
-def read_texts(path: Path, encoding: str, unit: str | None, key: str | None) -> Iterator[Record]:
+def read_texts(
+    path: Path, encoding: str, unit: str | None, key: str | None, part: int = PART_CHARACTERS
+) -> Iterator[Record]:
     """A record for each line or document, usable or not. `unit` defaults by the kind of file."""
-    if not is_json(path):
-        yield from _from_text(read_fragments(path, encoding), by_document=unit == "document")
+    if kind(path) != "json":
+        yield from _from_text(read_fragments(path, encoding), unit == "document", part)
         return
     for record in json_texts(path, encoding, key):
         if record.fault:
             yield record
         else:
             for passage in record.texts[0].split("\n") if unit == "line" else record.texts:
-                yield from _parts(record.line, [passage])
+                yield from _parts(record.line, [passage], part)
 
 
 def json_texts(path: Path, encoding: str, key: str | None) -> Iterator[Record]:
@@ -70,7 +45,7 @@ def json_texts(path: Path, encoding: str, key: str | None) -> Iterator[Record]:
             yield _record(line, text, continued=False)
 
 
-def _from_text(fragments: Iterator[str], by_document: bool) -> Iterator[Record]:
+def _from_text(fragments: Iterator[str], by_document: bool, part: int) -> Iterator[Record]:
     """Documents are separated by blank lines, or by a line of `]]`."""
     number = 0
 
@@ -88,10 +63,10 @@ def _from_text(fragments: Iterator[str], by_document: bool) -> Iterator[Record]:
 
     for first in fragments:
         number += 1
-        if not by_document and len(first) <= PART_CHARACTERS:
+        if not by_document and len(first) <= part:
             yield _record(number, "" if _separates(first) else first, continued=False)
         elif not _separates(first):
-            yield from _parts(number, onward(first))
+            yield from _parts(number, onward(first), part)
 
 
 def _separates(line: str) -> bool:
@@ -105,16 +80,16 @@ def _record(line: int, text: str, continued: bool) -> Record:
     return Record(line, (text,), None if text else "empty", continued)
 
 
-def _parts(line: int, fragments: Iterable[str]) -> Iterator[Record]:
+def _parts(line: int, fragments: Iterable[str], part: int) -> Iterator[Record]:
     """One text, cut where it must be at a line end or a space."""
     held: list[str] = []
     size, continued = 0, False
     for fragment in fragments:
         held.append(fragment)
-        if (size := size + len(fragment)) > PART_CHARACTERS:
+        if (size := size + len(fragment)) > part:
             text, start = "".join(held), 0
-            while len(text) - start > PART_CHARACTERS:
-                low, high = start + PART_CHARACTERS // 2, start + PART_CHARACTERS
+            while len(text) - start > part:
+                low, high = start + part // 2, start + part
                 cut = next((place + 1 for mark in "\n 。" if (place := text.rfind(mark, low, high)) > 0), high)
                 yield _record(line, text[start:cut], continued)
                 start, continued = cut, True

@@ -23,7 +23,7 @@ class Overlong(str):
     """Stands for a line of MAX_LINE characters or more, which is never held in memory."""
 
 
-def read_fragments(path: Path, encoding: str) -> Iterator[str]:
+def read_fragments(path: Path, encoding: str | None) -> Iterator[str]:
     """The text of a file, which may be compressed. See `decode_fragments`."""
     if path.is_dir():
         raise UserError(f"{path} is a folder, and a text file is needed here")
@@ -33,9 +33,9 @@ def read_fragments(path: Path, encoding: str) -> Iterator[str]:
         yield from decode_fragments(stream, str(path), encoding)
 
 
-def decode_fragments(stream: IO[bytes], name: str, encoding: str) -> Iterator[str]:
+def decode_fragments(stream: IO[bytes], name: str, encoding: str | None) -> Iterator[str]:
     """Lines with their LF, and without a byte-order mark. One of over MAX_LINE characters comes in parts."""
-    text = io.TextIOWrapper(stream, encoding, errors="seqsmith-mark", newline="\n")
+    text = io.TextIOWrapper(stream, encoding or "utf-8", errors="seqsmith-mark", newline="\n")
     number = 1
     try:
         fragment = text.readline(MAX_LINE + 1)
@@ -49,6 +49,8 @@ def decode_fragments(stream: IO[bytes], name: str, encoding: str) -> Iterator[st
             number += fragment[-1] == "\n"
             fragment = text.readline(MAX_LINE + 1)
     except UnicodeError:
+        if encoding is None:
+            raise UserError(f"{name}, line {number}: this file must be saved as UTF-8") from None
         raise UserError(
             f"{name}, line {number}: this is not {encoding} text. "
             "Give the file's encoding with --encoding, such as latin-1, utf-16 or gbk."
@@ -71,7 +73,8 @@ def whole_lines(fragments: Iterator[str]) -> Iterator[str]:
         yield Overlong()
 
 
-def read_lines(path: Path, encoding: str) -> Iterator[str]:
+def read_lines(path: Path, encoding: str | None = None) -> Iterator[str]:
+    """Without an encoding, it is a file such as a word list, which is UTF-8 whatever the corpus is."""
     return whole_lines(read_fragments(path, encoding))
 
 

@@ -21,10 +21,6 @@ _COLUMN_NAME = re.compile(
 )
 
 
-def names(files: Sequence[Path]) -> str:
-    return " and ".join(map(str, files))
-
-
 def read_pairs(files: Sequence[Path], encoding: str) -> Iterator[Record]:
     """One record for each line, usable or not, without the white space around each side."""
     if len(files) not in (1, 2):
@@ -69,7 +65,7 @@ def _from_tsv(file: Path, encoding: str) -> Iterator[Record]:
         elif "\t" in target.rstrip() or (source.strip() and not tab):
             yield Record(number, ("", ""), "columns")
         elif number == 1 and source != target and all(_COLUMN_NAME.fullmatch(s.strip()) for s in (source, target)):
-            yield Record(number, ("", ""), "header")
+            yield _pair(number, source, target)._replace(fault="header")
         else:
             yield _pair(number, source, target)
 

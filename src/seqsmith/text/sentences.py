@@ -4,11 +4,12 @@ import re
 
 _CLOSERS = "\"'”’»«)\\]）】」』》〉"
 _OPENERS = "\"'“‘„«»(\\[¿¡"
-HAN = "\u3400-\u4dbf\u4e00-\u9fff\uf900-\ufaff\U00020000-\U0003134f"
-_UNSPACED = re.compile(f"[{HAN}\u3000-\u30ff\uff00-\uffef]")
+_HAN = "\u3400-\u4dbf\u4e00-\u9fff\uf900-\ufaff\U00020000-\U0003134f"
+_UNSPACED = re.compile(f"[{_HAN}\u3000-\u30ff\uff00-\uffef]")
 # A run of marks ends one sentence at most, so there is no cut inside `……` or `？！`.
 _END = re.compile(f"(?P<marks>[。！？!?.…।؟።]+)(?P<closers>[{_CLOSERS}]*)(?P<space>\\s*)")
 _NEXT = re.compile(f"[{_OPENERS}]*\\s?(.)", re.DOTALL)
+_NOT_AN_END = re.compile(r"(\d|(?<![A-Za-z])[A-Z])$")  # a list's number, or an initial
 _LAST_WORD = re.compile(r"[\w.]*$")
 _ABBREVIATIONS = frozenset(
     "approx art bspw bzw ca capt cf co col corp dept dr etc evtl fig fr ft gen ggf gov hr inc inkl jr lt ltd "
@@ -22,6 +23,11 @@ def is_unspaced(character: str) -> bool:
     return _UNSPACED.fullmatch(character) is not None
 
 
+def close_up(text: str) -> str:
+    """Without the spaces that come before such writing."""
+    return re.sub(f" (?={_UNSPACED.pattern})", "", text)
+
+
 def _ends_sentence(text: str, end: re.Match[str], uncased: bool) -> bool:
     following = _NEXT.match(text, end.end())
     if following is None or following[1] in ",;:，、；：":
@@ -30,7 +36,7 @@ def _ends_sentence(text: str, end: re.Match[str], uncased: bool) -> bool:
     if any(mark in marks for mark in "。！？"):
         return True
     if not end["space"]:  # not `3.14` or `example.com`, but Chinese written with ASCII marks
-        return marks[-1] not in "…" and ".." not in marks and is_unspaced(after) and not before[-1:].isdigit()
+        return marks[-1] not in "…" and ".." not in marks and is_unspaced(after) and not _NOT_AN_END.search(before)
     if after.islower() and not uncased:
         return False
     if marks != "." or end["closers"]:
@@ -44,7 +50,15 @@ def _ends_sentence(text: str, end: re.Match[str], uncased: bool) -> bool:
 def split_sentences(text: str) -> list[str]:
     """Each piece keeps its closing quotes and the white space after it. In doubt there is no cut."""
     uncased = text.islower()
-    cuts = [0, *(end.end() for end in _END.finditer(text) if _ends_sentence(text, end, uncased))]
+    cuts, quotes, counted = [0], 0, 0
+    for end in _END.finditer(text):
+        if _ends_sentence(text, end, uncased):
+            cuts.append(end.end())
+            if (
+                end["closers"].endswith('"') and not end["space"]
+            ):  # with no space to tell, it opens if it is the odd one
+                quotes, counted = quotes + text.count('"', counted, end.end()), end.end()
+                cuts[-1] -= quotes % 2
     return [text[start:stop] for start, stop in zip(cuts, [*cuts[1:], len(text)], strict=True) if stop > start]
 
 

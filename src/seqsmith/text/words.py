@@ -11,18 +11,17 @@ from numpy.typing import NDArray
 
 from seqsmith.errors import UserError
 from seqsmith.text.lines import read_lines
-from seqsmith.text.sentences import HAN, is_unspaced
+from seqsmith.text.sentences import is_unspaced
 
 Dictionary = tuple[tuple[str, int | None], ...]  # words, each with its frequency if one is given
 
-_ANY_HAN = re.compile(f"[{HAN}]")
 _ENTRY = re.compile(r"(\S+)(?:\s+(\d{1,12}))?(?:\s+[a-zA-Z]+)?")  # jieba's format: word, frequency, part of speech
 _OTHER, _LETTER, _SPACE, _MARK = range(1, 5)
 
 
 def read_dictionary(path: Path | None) -> Dictionary:
     entries = []
-    for number, line in enumerate(read_lines(path, "utf-8") if path else (), 1):
+    for number, line in enumerate(read_lines(path) if path else (), 1):
         if entry := _ENTRY.fullmatch(line.strip()):
             entries.append((entry[1], int(entry[2]) if entry[2] else None))
         elif line.strip():
@@ -69,11 +68,9 @@ def word_starts(text: str, dictionary: Dictionary = ()) -> NDArray[np.bool_]:
     points, table = code_points(text), _known_kinds()
     for point in np.unique(points[table[points] == 0]).tolist():
         table[point] = _kind(chr(point))
-    kinds, starts = table[points], np.ones(len(text), dtype=bool)
-    if _ANY_HAN.search(text):
-        words = _segmenter(dictionary).cut(text)
-        starts[1:] = False
-        starts[np.fromiter(map(len, words), np.int64, len(words)).cumsum()[:-1]] = True
+    kinds, starts, words = table[points], np.zeros(len(text), dtype=bool), _segmenter(dictionary).cut(text)
+    sizes = np.fromiter(map(len, words), np.int64, len(words))
+    starts[sizes.cumsum() - sizes] = True
     # jieba parts letters that are not ASCII, and combining marks, from their words.
     before, after = kinds[:-1], kinds[1:]
     starts[1:] &= ~((after == _MARK) | ((after == _LETTER) & ((before == _LETTER) | (before == _MARK))))

@@ -14,7 +14,7 @@ from seqsmith.errors import UserError
 from seqsmith.files import exclusive, link_atomic, os_errors, remove_folder, write_atomic
 from seqsmith.settings.reading import to_yaml
 from seqsmith.settings.schema import Settings
-from seqsmith.text.documents import RUN_MARKER
+from seqsmith.text.paths import OWN_FOLDER
 from seqsmith.vocab import FILENAMES
 
 _OURS = (
@@ -44,12 +44,12 @@ class RunFolder:
     @contextmanager
     def claimed(self) -> Iterator[None]:
         """Holds the folder against other runs."""
-        ours = (self.path / RUN_MARKER).exists() or any(self.checkpoints.glob(f"step-*/{MANIFEST}"))
+        ours = (self.path / OWN_FOLDER).exists() or any(self.checkpoints.glob(f"step-*/{MANIFEST}"))
         if not ours and (taken := [name for name in _OURS if (self.path / name).exists()]):
             raise UserError(f"--out {self.path} is not a run, and its {taken[0]} would be overwritten")
         with os_errors("write", self.path):
             self.path.mkdir(parents=True, exist_ok=True)
-        with exclusive(self.path / RUN_MARKER, f"--out {self.path} belongs to a run that is still going"):
+        with exclusive(self.path / OWN_FOLDER, f"--out {self.path} belongs to a run that is still going"):
             try:
                 yield
             finally:

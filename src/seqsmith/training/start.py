@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from seqsmith.checkpoint import Checkpoint
+from seqsmith.checkpoint import CONFIG, Checkpoint
 from seqsmith.console import duration, log
 from seqsmith.corpus.dataset import Dataset, Preparation
 from seqsmith.corpus.findings import summary
@@ -16,10 +16,9 @@ from seqsmith.errors import UserError
 from seqsmith.files import remove_folder
 from seqsmith.model.transformer import Stack
 from seqsmith.settings import defaults
-from seqsmith.settings.checks import check_model, check_request
+from seqsmith.settings.checks import check_model
 from seqsmith.settings.reading import given
 from seqsmith.settings.schema import Settings
-from seqsmith.settings.tasks import with_task_defaults
 from seqsmith.training import schedule
 from seqsmith.training.learner import Learner
 from seqsmith.training.loop import Loop
@@ -36,8 +35,8 @@ def train(config: str | PathLike[str] | None = None, /, **settings: Any) -> Path
     request = read_request(config, settings)
     if request.out is None:
         raise UserError("give the run folder with --out")
-    if not request.out.exists():  # so that a mistyped command leaves no folder behind
-        _preparation(request)
+    if request.train or request.corpora or not request.out.exists():  # before a mistyped command leaves any trace
+        Preparation(request)
     run = RunFolder(request.out)
     with run.claimed():
         checkpoint = run.newest()
@@ -58,14 +57,10 @@ def train(config: str | PathLike[str] | None = None, /, **settings: Any) -> Path
     return run.path
 
 
-def _preparation(request: Settings) -> Preparation:
-    settings = with_task_defaults(request)
-    check_request(settings)
-    return Preparation(settings)
-
-
 def _start(request: Settings, run: RunFolder) -> tuple[Dataset, Learner]:
-    preparation, device = _preparation(request), choose_device(request.device)
+    if not (request.train or request.corpora) and (run.path / CONFIG).exists():  # it ended before its first save
+        request = read_request(run.path / CONFIG, given(request))
+    preparation, device = Preparation(request), choose_device(request.device)
     log.info("Reading the corpus...")
     dataset = preparation.dataset(preparation.vocabulary(), request.cache or run.tokens)
     if request.validation.script and not dataset.valid:
@@ -81,7 +76,7 @@ def _start(request: Settings, run: RunFolder) -> tuple[Dataset, Learner]:
 
 def _resume(request: Settings, run: RunFolder, checkpoint: Checkpoint) -> tuple[Dataset, Learner]:
     settings = resumed_settings(request, checkpoint)
-    preparation, device = _preparation(settings), choose_device(settings.device)
+    preparation, device = Preparation(settings), choose_device(settings.device)
     if settings.device != checkpoint.settings.device and request.precision is None:
         settings.precision = choose_precision(device)
     stores = set(run.tokens.glob("*"))

@@ -24,7 +24,7 @@ _UNSEEN, _SPACE, _IN_RUN = -1, -2, -3
 
 def from_vocab_txt(path: Path) -> bytes:
     """As a tokenizer.json. Case is kept if a tokenizer_config.json beside it says so, or if it has capitals."""
-    ids = {line: token for token, line in enumerate(line.strip(" \t") for line in read_lines(path, "utf-8")) if line}
+    ids = {line: token for token, line in enumerate(line.strip(" \t") for line in read_lines(path)) if line}
     if missing := [name for name in SPECIALS[1:] if name not in ids]:
         raise UserError(f"{path} is not a BERT vocab.txt: it has no line {missing[0]}")
     config: dict[str, Any] = {"do_lower_case": not any("A" <= piece[0] <= "Z" for piece in ids)}

@@ -75,11 +75,11 @@ class OnmtVocabulary(Vocabulary):
     @classmethod
     def from_files(cls, vocabulary: Path, settings: OnmtSettings, size: int | None) -> Self:
         assert settings.codes
-        merges = [line.strip() for line in read_lines(settings.codes, "utf-8") if line.strip()]
+        merges = [line.strip() for line in read_lines(settings.codes) if line.strip()]
         if not merges or any(len(merge.split(" ")) != 2 for merge in merges[1:]):
             raise UserError(f"{settings.codes} does not hold BPE codes, which are two symbols a line")
         entries = []
-        for number, line in enumerate(read_lines(vocabulary, "utf-8"), 1):
+        for number, line in enumerate(read_lines(vocabulary), 1):
             if entry := _ENTRY.fullmatch(line.strip()):
                 entries.append(entry[1])
             elif line.strip():

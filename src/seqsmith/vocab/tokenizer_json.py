@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from tokenizers import Tokenizer
 
 from seqsmith.data.example import starts_of
+from seqsmith.text.sentences import close_up
 from seqsmith.vocab.base import Located, Vocabulary
 from seqsmith.vocab.bert import CharacterTable, is_bert
 
@@ -80,6 +81,11 @@ class TokenizerVocabulary(Vocabulary):
         if prefix := getattr(self._tokenizer.model, "continuing_subword_prefix", None):
             flags[[token for piece, token in self._tokenizer.get_vocab().items() if piece.startswith(prefix)]] = True
         return flags
+
+    def decode_after(self, sequences: Sequence[Sequence[int]]) -> list[str]:
+        """BERT's decoder puts a space before every word, even where the script has none."""
+        texts = super().decode_after(sequences)
+        return list(map(close_up, texts)) if self._table else texts
 
     def find(self, piece: str) -> int | None:
         return self._tokenizer.token_to_id(piece)

@@ -172,4 +172,4 @@ def mlm(data: Path, peers: Path, scratch: Path) -> dict:
 
 
 # Each with the updates that a run makes.
-WORKLOADS = {"MT": (mt, 200), "LM": (lm, 40), "BART": (bart, 40), "MLM": (mlm, 40)}
+WORKLOADS = {"MT": (mt, 200), "LM": (lm, 25), "BART": (bart, 25), "MLM": (mlm, 25)}

@@ -147,6 +147,7 @@ def test_max_length_counts_eos(prepare, tmp_path):
         ([b"", b""], "语料 1: the corpus is empty"),
         ([b"one side\nonly\n"], "do not have two tab-separated columns"),
         ([b"a\rb\rc\r", b"x\ry\rz\r"], "CR alone"),
+        ([b"Target\tSource\nb\ta\n"], "the header puts the target first"),
         ([b"a\n"] * 3, "a source and a target file, or"),
     ],
 )

@@ -93,6 +93,9 @@ def test_folders_and_globs(prepare, train, tmp_path):
     assert texts(prepare(tmp_path / "books*" / "[ab].txt", task="lm")) == ["a.txt", "b.txt"]
     with pytest.raises(UserError, match=r"no file matches .*\*\.gz"):
         prepare(tmp_path / "*.gz", task="lm")
+    (tmp_path / "old").write_bytes(b"a\rb\rc\r")
+    with pytest.raises(UserError, match="CR alone"):
+        prepare(tmp_path / "old", task="lm")
     with pytest.raises(UserError, match=r"empty\.txt: the corpus is empty"):
         prepare(folder / "empty.txt", task="denoising")
 

@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import uuid
 from collections import Counter
 from collections.abc import Iterator
 from functools import lru_cache, partial
@@ -34,8 +35,8 @@ _RECORDED = {"encoding", "seq_len", "max_predictions_per_seq", "dupe_factor", "s
 
 
 @lru_cache(maxsize=1)
-def _vocabulary(path: Path, digest: str) -> Vocabulary:
-    """Kept between a worker's shards. The digest tells when the file has changed."""
+def _vocabulary(path: Path, run: str) -> Vocabulary:
+    """Kept between the shards of one run, and inherited by forked workers."""
     return load_vocabulary(path)
 
 
@@ -58,11 +59,11 @@ def _blocks(path: Path, encoding: str) -> Iterator[list[str]]:
     yield block
 
 
-def _mask_shard(settings: MaskSettings, digest: str, job: tuple[Path, Path]) -> Counter[str]:
+def _mask_shard(settings: MaskSettings, run: str, job: tuple[Path, Path]) -> Counter[str]:
     import h5py
 
     (source, target), counts = job, Counter[str]()
-    vocab, dictionary = _vocabulary(settings.tokenizer_path, digest), read_dictionary(settings.dictionary)
+    vocab, dictionary = _vocabulary(settings.tokenizer_path, run), read_dictionary(settings.dictionary)
     masker = masking(vocab, _mask_id(vocab, settings.tokenizer_path), RATE, settings.max_predictions_per_seq)
     frame = vocab.bos, vocab.eos, vocab.find("[PAD]") or vocab.find("<pad>") or 0
     random = np.random.default_rng([settings.seed, *os.fsencode(target.name)])
@@ -101,7 +102,7 @@ def mask(**settings: Any) -> list[Path]:
         raise UserError(f"{sharing} input files would be written to {target}: give them different names")
     if not any(any(next(_blocks(file, chosen.encoding))) for file in files):
         raise UserError(f"{chosen.input_path}: the corpus is empty")
-    vocab = load_vocabulary(chosen.tokenizer_path)
+    vocab = _vocabulary(chosen.tokenizer_path, run := uuid.uuid4().hex)
     _mask_id(vocab, chosen.tokenizer_path)
     digest = hashlib.sha256(vocab.data).hexdigest()
     words = hashlib.sha256(repr(read_dictionary(chosen.dictionary)).encode()).hexdigest()
@@ -123,7 +124,7 @@ def mask(**settings: Any) -> list[Path]:
                 for file in sorted(files, key=lambda file: -sizes[file])
                 if targets[file].name in missing
             ]
-            counts = sum(pool.map(partial(_mask_shard, chosen, digest), jobs, show), Counter[str]())
+            counts = sum(pool.map(partial(_mask_shard, chosen, run), jobs, show), Counter[str]())
     if counts["tokens"]:
         log.info(
             f"Wrote {counts['rows']:,} rows from {counts['tokens']:,} tokens: "

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from seqsmith.text.json_records import read_json_records
-from seqsmith.text.lines import MAX_LINE, read_fragments
+from seqsmith.text.lines import MAX_LINE, corpus_fragments
 from seqsmith.text.paths import kind
 from seqsmith.text.record import Record
 
@@ -22,7 +22,7 @@ def read_texts(
 ) -> Iterator[Record]:
     """A record for each line or document, usable or not. `unit` defaults by the kind of file."""
     if kind(path) != "json":
-        yield from _from_text(read_fragments(path, encoding), unit == "document", part)
+        yield from _from_text(corpus_fragments(path, encoding), unit == "document", part)
         return
     for record in json_texts(path, encoding, key):
         if record.fault:

@@ -3,6 +3,7 @@
 import codecs
 import io
 from collections.abc import Iterable, Iterator
+from itertools import islice
 from pathlib import Path
 from typing import IO
 
@@ -59,6 +60,16 @@ def decode_fragments(stream: IO[bytes], name: str, encoding: str | None) -> Iter
         raise
     except Exception as error:  # each decompressor has exceptions of its own
         raise UserError(f"{name} is damaged or cut short, near line {number}: {error}") from error
+
+
+def corpus_fragments(path: Path, encoding: str) -> Iterator[str]:
+    """`read_fragments`, refusing a file that would pass for one long line."""
+    fragments = read_fragments(path, encoding)
+    for first in islice(fragments, 1):
+        if first[-1] != "\n" and first.count("\r") > 1:
+            raise UserError(f"{path} ends its lines with CR alone. Only LF ends a line: use `tr '\\r' '\\n'` on it.")
+        yield first
+    yield from fragments
 
 
 def whole_lines(fragments: Iterator[str]) -> Iterator[str]:

@@ -2,11 +2,11 @@
 
 import re
 from collections.abc import Iterator, Sequence
-from itertools import chain, islice, zip_longest
+from itertools import chain, zip_longest
 from pathlib import Path
 
 from seqsmith.errors import UserError
-from seqsmith.text.lines import Overlong, read_lines
+from seqsmith.text.lines import Overlong, corpus_fragments, whole_lines
 from seqsmith.text.record import Record
 
 _LANGUAGES = (
@@ -19,6 +19,7 @@ _COLUMN_NAME = re.compile(
     r"([ _-](text|sentence|[a-z]{2}))?",
     re.IGNORECASE,
 )
+_TARGET_NAME = re.compile("target|tgt|trg|output|translation|reference", re.IGNORECASE)
 
 
 def read_pairs(files: Sequence[Path], encoding: str) -> Iterator[Record]:
@@ -39,7 +40,7 @@ def _pair(line: int, source: str, target: str) -> Record:
 
 
 def _from_two(files: Sequence[Path], encoding: str) -> Iterator[Record]:
-    sides = zip_longest(*(_lines(file, encoding) for file in files))
+    sides = zip_longest(*(whole_lines(corpus_fragments(file, encoding)) for file in files))
     for number, (source, target) in enumerate(sides, 1):
         if source is None or target is None:
             count, blank = number - 1, True
@@ -58,22 +59,15 @@ def _from_two(files: Sequence[Path], encoding: str) -> Iterator[Record]:
 
 def _from_tsv(file: Path, encoding: str) -> Iterator[Record]:
     """Quotes are text: reading them as CSV does would let one stray quote swallow the lines after it."""
-    for number, line in enumerate(_lines(file, encoding), 1):
+    for number, line in enumerate(whole_lines(corpus_fragments(file, encoding)), 1):
         source, tab, target = line.partition("\t")
         if isinstance(line, Overlong):
             yield _pair(number, line, line)
         elif "\t" in target.rstrip() or (source.strip() and not tab):
             yield Record(number, ("", ""), "columns")
         elif number == 1 and source != target and all(_COLUMN_NAME.fullmatch(s.strip()) for s in (source, target)):
+            if _TARGET_NAME.match(source.strip()):
+                raise UserError(f"{file}, line 1: the header puts the target first, and the source must come first")
             yield _pair(number, source, target)._replace(fault="header")
         else:
             yield _pair(number, source, target)
-
-
-def _lines(file: Path, encoding: str) -> Iterator[str]:
-    lines = read_lines(file, encoding)
-    head = list(islice(lines, 2))
-    if len(head) == 1 and head[0].count("\r") > 1:
-        raise UserError(f"{file} ends its lines with CR alone. Only LF ends a line: convert it with `tr '\\r' '\\n'`.")
-    yield from head
-    yield from lines

@@ -7,7 +7,10 @@ _OPENERS = "\"'“‘„«»(\\[¿¡"
 _HAN = "\u3400-\u4dbf\u4e00-\u9fff\uf900-\ufaff\U00020000-\U0003134f"
 _UNSPACED = re.compile(f"[{_HAN}\u3000-\u30ff\uff00-\uffef]")
 # A run of marks ends one sentence at most, so there is no cut inside `……` or `？！`.
-_END = re.compile(f"(?P<marks>[。！？!?.…।؟።]+)(?P<closers>[{_CLOSERS}]*)(?P<space>\\s*)")
+_END = re.compile(
+    f"(?P<marks>[。！？!?.…।؟።]+)(?P<closers>[{_CLOSERS}]*)(?P<space>\\s*)"
+    f"(?P<certain>(?<=[。！？])(?=[{_HAN}]))?"  # by far the commonest end in Chinese, which then needs no more thought
+)
 _NEXT = re.compile(f"[{_OPENERS}]*\\s?(.)", re.DOTALL)
 _NOT_AN_END = re.compile(r"(\d|(?<![A-Za-z])[A-Z])$")  # a list's number, or an initial
 _LAST_WORD = re.compile(r"[\w.]*$")
@@ -52,7 +55,9 @@ def split_sentences(text: str) -> list[str]:
     uncased = text.islower()
     cuts, quotes, counted = [0], 0, 0
     for end in _END.finditer(text):
-        if _ends_sentence(text, end, uncased):
+        if end.lastgroup == "certain":
+            cuts.append(end.end())
+        elif _ends_sentence(text, end, uncased):
             cuts.append(end.end())
             if (
                 end["closers"].endswith('"') and not end["space"]

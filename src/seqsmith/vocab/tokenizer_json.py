@@ -33,7 +33,8 @@ class TokenizerVocabulary(Vocabulary):
             tokenizer.add_special_tokens(["</s>"])
         tokenizer.encode_special_tokens = True  # their names in a text are text
 
-        self.size = max(tokenizer.get_vocab().values()) + 1
+        self._ids: dict[str, int] = tokenizer.get_vocab()
+        self.size = max(self._ids.values()) + 1
         self.eos = self._special(_EOS_NAMES)[0]
         self.bos = [*self._special(_BOS_NAMES), self.eos][0]
         model = json.loads(source)["model"]
@@ -79,7 +80,7 @@ class TokenizerVocabulary(Vocabulary):
     def continuations(self) -> NDArray[np.bool_]:
         flags = np.zeros(self.size, dtype=bool)
         if prefix := getattr(self._tokenizer.model, "continuing_subword_prefix", None):
-            flags[[token for piece, token in self._tokenizer.get_vocab().items() if piece.startswith(prefix)]] = True
+            flags[[token for piece, token in self._ids.items() if piece.startswith(prefix)]] = True
         return flags
 
     def decode_after(self, sequences: Sequence[Sequence[int]]) -> list[str]:
@@ -88,7 +89,7 @@ class TokenizerVocabulary(Vocabulary):
         return list(map(close_up, texts)) if self._table else texts
 
     def find(self, piece: str) -> int | None:
-        return self._tokenizer.token_to_id(piece)
+        return self._ids.get(piece)
 
     def _spell(self, tokens: list[int]) -> list[int]:
         """Unigram and word-level models also hold control names as pieces, and match them in text."""

@@ -16,15 +16,15 @@ from seqsmith.model.packed import Batch
 
 
 def batch_speed(task: str, text: Path, folder: Path) -> None:
-    """From the token store to tensors."""
+    """From the token store to tensors, in the processor time of one core."""
     preparation = Preparation(read_request(None, {"task": task, "train": text}))
     dataset = preparation.dataset(preparation.vocabulary(), folder / "tokens")
     for batch_tokens in (2048, 65_536):
-        loader, cursor, tokens, began = Loader(dataset, batch_tokens, seed=1), [0], 0, time.perf_counter()
+        loader, cursor, tokens, began = Loader(dataset, batch_tokens, seed=1), [0], 0, time.process_time()
         for step in range(steps := 2_000_000 // batch_tokens):
             _, examples, cursor = loader.load(step, cursor)
             tokens += int(Batch.of(examples, torch.device("cpu")).target.lengths.sum())
-        seconds = time.perf_counter() - began
+        seconds = time.process_time() - began
         print(f"{task}, {batch_tokens:,} a batch: {tokens / seconds:,.0f} tokens/s, {seconds / steps * 1e3:.2f} ms")
 
 
@@ -46,8 +46,7 @@ def main(folder: Path) -> None:
     for task in ("lm", "denoising"):
         peaks = [peak_memory(task, text, folder) for text in (original, larger)]
         print(f"{task}: {peaks[0]:,.0f} MB on WikiText-2, {peaks[1]:,.0f} MB on ten times as much", flush=True)
-    for task in ("denoising", "mlm"):
-        batch_speed(task, original, folder)
+    batch_speed("denoising", original, folder)
 
 
 if __name__ == "__main__":

@@ -77,7 +77,7 @@ def demo(*, out: Annotated[Path, Parameter(help="The run folder.")] = Path("runs
     log.info(f"The demo's English-German corpus is generated from a small grammar, not real text. It is in {folder}.")
 
     model = seqsmith.load(
-        seqsmith.train(train=folder / "train.tsv", valid=folder / "valid.tsv", out=out, preset="tiny", steps=500)
+        seqsmith.train(train=folder / "train.tsv", valid=folder / "valid.tsv", out=out, preset="tiny", steps=300)
     )
     english, german = zip(*parts["test"], strict=True)
     scores = model.evaluate(english, german)

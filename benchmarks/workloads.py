@@ -172,4 +172,4 @@ def mlm(data: Path, peers: Path, scratch: Path) -> dict:
 
 
 # Each with the updates that a run makes.
-WORKLOADS = {"MT": (mt, 200), "LM": (lm, 25), "BART": (bart, 25), "MLM": (mlm, 25)}
+WORKLOADS = {"MT": (mt, 200), "LM": (lm, 60), "BART": (bart, 25), "MLM": (mlm, 25)}

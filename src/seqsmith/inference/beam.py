@@ -26,7 +26,7 @@ class Hypothesis(NamedTuple):
 
 
 def top_k(scores: Tensor, k: int) -> tuple[Tensor, Tensor]:
-    """`topk` of long rows, several times faster: the winners lie in the k blocks with the highest maxima."""
+    """`topk` of long rows without ranking them whole: the winners lie in the k blocks with the highest maxima."""
     blocks = scores.shape[1] // _BLOCK
     if blocks <= 2 * k:
         return scores.topk(min(k, scores.shape[1]))

@@ -27,7 +27,7 @@ class LayerNorm(nn.LayerNorm):
 class RMSNorm(nn.RMSNorm):
     def forward(self, x: Tensor) -> Tensor:
         weight = self.weight.to(x.dtype)
-        # PyTorch has no fused CPU kernel, and its composite one takes four times as long.
+        # PyTorch has no fused CPU kernel, and its composite one takes four times as long as a layer norm.
         if x.device.type == "cpu" and x.dtype != torch.float16:
             return _RMSNorm.apply(x, weight, self.eps)
         return functional.rms_norm(x, self.normalized_shape, weight, self.eps)

@@ -1,4 +1,4 @@
-"""BERT's WordPiece: reading a vocab.txt, and tokenising about twenty times faster than the tokenizer does.
+"""BERT's WordPiece: reading a vocab.txt, and tokenising mostly without calling the tokenizer.
 
 BERT makes each Han character and each punctuation mark a word of its own, so those are looked up in a
 table. Only the runs between them go to the tokenizer, each distinct run once.

@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: setup demo test lint
+.PHONY: setup demo test test-outside lint
 
 setup: .venv/.installed
 
@@ -15,7 +15,10 @@ demo: setup
 	$(BIN)/seqsmith demo
 
 test: setup
-	$(BIN)/pytest
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 8 --dist worksteal
+
+test-outside: setup
+	$(BIN)/pytest -m outside
 
 lint: setup
 	$(BIN)/ruff check

@@ -1,9 +1,13 @@
+import json
+from subprocess import CompletedProcess
+
 import pytest
 from helpers import MICRO, prepared, seqsmith_process, write_pairs
 
 import seqsmith
 from seqsmith.cli.main import run
 from seqsmith.demo import generate_pairs
+from seqsmith.files import exclusive
 
 
 @pytest.fixture(scope="session")
@@ -43,12 +47,23 @@ def cli(capsys):
 
 
 @pytest.fixture(scope="session")
-def demo(tmp_path_factory):
+def demo(tmp_path_factory, worker_id):
     """The demo's run folder and what it printed. Its model is the one that inference is tested on."""
-    folder = tmp_path_factory.mktemp("demo")
-    done = seqsmith_process("demo", "--out", folder)
-    assert done.returncode == 0, done.stderr.decode()
-    return folder, done
+    root = tmp_path_factory.getbasetemp() if worker_id == "master" else tmp_path_factory.getbasetemp().parent
+    folder, printed = root / "demo", root / "demo.json"
+    with exclusive(root / "demo.lock"):  # the test processes share one
+        if not printed.exists():
+            done = seqsmith_process("demo", "--out", folder)
+            assert done.returncode == 0, done.stderr.decode()
+            printed.write_text(json.dumps([done.stdout.decode(), done.stderr.decode()]))
+    return folder, CompletedProcess([], 0, *map(str.encode, json.loads(printed.read_text())))
+
+
+@pytest.fixture(autouse=True)
+def own_cache(tmp_path, monkeypatch, request):
+    if not request.node.get_closest_marker("outside"):
+        monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "user-cache"))
+        monkeypatch.setenv("HF_HUB_OFFLINE", "1")
 
 
 @pytest.fixture(scope="session")

@@ -3,6 +3,7 @@ import os
 import random
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import h5py
@@ -11,9 +12,11 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+from seqsmith.checkpoint import find_checkpoint
 from seqsmith.corpus.dataset import Preparation
 from seqsmith.corpus.request import read_request
 from seqsmith.data.example import Example
+from seqsmith.model.packed import Batch
 from seqsmith.model.transformer import Transformer
 from seqsmith.settings.presets import preset_shape
 from seqsmith.settings.schema import ModelSettings
@@ -77,6 +80,10 @@ def records(run, kind):
     return [{k: v for k, v in line.items() if k not in ("seconds", "time")} for line in lines if line["kind"] == kind]
 
 
+def figures(run, kind):
+    return [{name: value for name, value in one.items() if not isinstance(value, str)} for one in records(run, kind)]
+
+
 def flip_byte(path):
     content = bytearray(path.read_bytes())
     content[len(content) // 2] ^= 1
@@ -127,3 +134,28 @@ def zh_documents(count, sentences=6):
 def tables(path):
     with h5py.File(path) as file:
         return {name: table[:] for name, table in file.items()}
+
+
+def scrambled(run):
+    """Makes every weight of the run's model random, so that none can be ignored unnoticed."""
+    checkpoint, generator = find_checkpoint(run), torch.Generator().manual_seed(0)
+    weights = {
+        name: torch.randn(weight.shape, generator=generator) * 0.2 + name.endswith("norm.weight")
+        for name, weight in checkpoint.tensors("model.safetensors").items()
+    }
+    replace(checkpoint, path=checkpoint.path.resolve()).write(weights, checkpoint.tensors("training.safetensors"))
+    return run
+
+
+def logits(model, example):
+    """Of a loaded model, at the rows that have labels."""
+    hidden = model.transformer.hidden(Batch.of([example], CPU))[: len(example.labels)]
+    return torch.nn.functional.linear(hidden, *model.transformer.output_layer(hidden.dtype))
+
+
+def other_domain(pairs):
+    """The same grammar with words that the demo's vocabulary has never seen."""
+    return [
+        (f"{english} Pharmacokinetics ≥ {len(english)}", f"{german} Pharmakokinetik ≥ {len(english)}")
+        for english, german in pairs
+    ]

@@ -199,13 +199,13 @@ def test_a_lossy_vocabulary_has_its_unknown_rate_and_worst_characters_reported(p
 
 def test_the_store_is_reused_until_the_text_changes_or_it_is_damaged(prepare, corpus, pairs, tmp_path, capsys):
     first = prepare(corpus)
-    tokens, texts = first.folder / "tokens", stored_texts(first)
+    tokens, texts = first.folders[0] / "tokens", stored_texts(first)
     written = tokens.stat().st_mtime_ns
-    assert (prepare(corpus).folder / "tokens").stat().st_mtime_ns == written
+    assert (prepare(corpus).folders[0] / "tokens").stat().st_mtime_ns == written
     flip_byte(tokens)
     assert stored_texts(prepare(corpus)) == texts
     assert "tokens does not match its checksum. Tokenising again" in capsys.readouterr().err
-    assert prepare(write_pairs(tmp_path, pairs[1:201])).folder != first.folder
+    assert prepare(write_pairs(tmp_path, pairs[1:201])).folders[0] != first.folders[0]
 
 
 def test_memory_does_not_grow_with_the_corpus(prepare, corpus, tmp_path):

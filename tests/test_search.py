@@ -18,7 +18,7 @@ LIMITS = [3, 40, 7, 20, 1, 18, 5]
 
 @torch.inference_mode()
 def search(model, beam, penalty):
-    return beam_search(SourceDecoder(model, SOURCES, BOS), LIMITS, Search(EOS, torch.tensor(BANNED), beam, penalty))
+    return beam_search(SourceDecoder(model, SOURCES, [BOS]), LIMITS, Search(EOS, torch.tensor(BANNED), beam, penalty))
 
 
 @torch.inference_mode()

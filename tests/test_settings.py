@@ -12,7 +12,9 @@ from seqsmith.settings.tasks import with_task_defaults
 
 
 def resolved(tokens, accelerated=False, **given):
-    return resolve(with_task_defaults(read_settings(None, given)), CorpusFacts(tokens, tokens, 100), accelerated)
+    return resolve(
+        with_task_defaults(read_settings(None, given)), CorpusFacts(tokens, tokens, tokens // 20, 100), accelerated
+    )
 
 
 def test_yaml_flags_and_python_are_one_set_of_settings(cli, train, corpus, tmp_path):

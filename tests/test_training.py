@@ -14,9 +14,11 @@ from seqsmith import UserError
 from seqsmith.model.packed import Batch
 from seqsmith.model.transformer import Transformer
 from seqsmith.settings.defaults import CorpusFacts, resolve
-from seqsmith.settings.reading import read_settings
+from seqsmith.settings.reading import build, read_settings
 from seqsmith.settings.schema import OptimizerSettings
 from seqsmith.settings.tasks import with_task_defaults
+from seqsmith.training.group import Group
+from seqsmith.training.layouts import Layout
 from seqsmith.training.learner import Learner
 from seqsmith.training.muon import orthogonalise
 from seqsmith.training.optimizer import Optimizer
@@ -26,11 +28,11 @@ from seqsmith.training.state import TrainingState
 
 def settings_with(**given):
     given = {"model.width": 32, "model.dropout": 0, "precision": "fp32"} | given
-    return resolve(with_task_defaults(read_settings(None, given)), CorpusFacts(1000, 1000, 10), accelerated=False)
+    return resolve(with_task_defaults(read_settings(None, given)), CorpusFacts(1000, 1000, 100, 10), accelerated=False)
 
 
 def learner_with(**given):
-    return Learner(settings_with(**given), 50, CPU, TrainingState({}, [], [0]))
+    return Learner(settings_with(**given), (50, 50), CPU, TrainingState({}, [], [0]))
 
 
 def script(tmp_path, body):
@@ -82,7 +84,7 @@ def test_micro_batches_give_the_gradient_of_the_whole_batch():
 def test_adamw_with_clipping_and_decay_matches_pytorch(loss_scale):
     ours, theirs, batch = random_model(), random_model(), Batch.of(random_examples([(5, 7)]), CPU)
     chosen = OptimizerSettings(name="adamw", betas=(0.8, 0.9), eps=1e-4, weight_decay=0.3, clip=0.5)
-    optimizer = Optimizer(ours, chosen)
+    optimizer = Optimizer(Layout(ours, build({}), CPU, Group()), chosen)
     groups = [
         {"params": [w for w in theirs.parameters() if w.ndim == n], "weight_decay": 0.3 * (n - 1)} for n in (1, 2)
     ]
@@ -91,7 +93,7 @@ def test_adamw_with_clipping_and_decay_matches_pytorch(loss_scale):
         for model, scale in ((ours, loss_scale), (theirs, 1)):
             model.zero_grad()
             (model(batch) * scale).backward()
-        assert optimizer.step(0.01, loss_scale)
+        assert optimizer.step(0.01, torch.zeros(()), loss_scale) > 0.5
         assert torch.nn.utils.clip_grad_norm_(theirs.parameters(), 0.5) > 0.5
         stock.step()
     assert_close(ours.state_dict(), theirs.state_dict())

@@ -6,19 +6,24 @@ from typing import TYPE_CHECKING, Any
 from seqsmith.errors import UserError
 
 if TYPE_CHECKING:
+    from seqsmith.averaging import average
+    from seqsmith.entry import continue_training, train
+    from seqsmith.exporting.export import export
     from seqsmith.shards.mask import mask
     from seqsmith.shards.split import split
     from seqsmith.trained import TrainedModel, load
-    from seqsmith.training.start import train
 
-__all__ = ["TrainedModel", "UserError", "load", "mask", "split", "train"]
+__all__ = ["TrainedModel", "UserError", "average", "continue_training", "export", "load", "mask", "split", "train"]
 __version__ = "0.1.0"
 
 # Imported on first use, because PyTorch takes a second to load and most commands never need it.
 _HOMES = {
     "TrainedModel": "trained",
     "load": "trained",
-    "train": "training.start",
+    "train": "entry",
+    "continue_training": "entry",
+    "average": "averaging",
+    "export": "exporting.export",
     "split": "shards.split",
     "mask": "shards.mask",
 }

@@ -45,6 +45,7 @@ class Checkpoint:
     settings: Settings
     vocab: Vocabulary
     state: dict[str, Any]
+    imported: Tensors | None = None  # the weights of another tool's model, which has no files of ours
 
     @classmethod
     def open(cls, path: Path, for_training: bool = False) -> Self:
@@ -70,12 +71,15 @@ class Checkpoint:
                     raise OSError(str(error)) from error
 
     def tensors(self, name: str) -> Tensors:
-        return load_file(self.path / name)
+        """The training state is empty where there is none."""
+        if self.imported is not None:
+            return self.imported if name == MODEL else {}
+        return load_file(self.path / name) if name == MODEL or (self.path / name).exists() else {}
 
     def model(self, device: torch.device) -> Transformer:
         check_model(self.settings)
         with torch.device("meta"):
-            model = Transformer(self.settings.model, self.vocab.size)
+            model = Transformer(self.settings.model, self.vocab.size, source_size=self.vocab.source.size)
         try:
             model.load_state_dict(self.tensors(MODEL), assign=True)
         except RuntimeError as error:
@@ -105,6 +109,6 @@ def find_checkpoint(model: Path) -> Checkpoint:
     saved, best = list(saved_steps(model / "checkpoints").values()), model / "checkpoints" / "best"
     if not saved:
         problem = "holds no checkpoint" if model.exists() else "does not exist"
-        raise UserError(f"{model} {problem}. A model is a run folder, or a folder under its checkpoints/.")
+        raise UserError(f"{model} {problem}. A model is a run, a checkpoint, a Hugging Face folder or name, or a .npz.")
     others = [path for path in saved if path.resolve() != best.resolve()]
     return first_intact([best, *others] if best.exists() else others)

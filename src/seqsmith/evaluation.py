@@ -19,9 +19,13 @@ def log_probabilities(model: Transformer, task: Task, records: Sequence[Record])
     return [scored.log_probability for scored in _score(model, task, records, task.covering)]
 
 
-def likelihood(model: Transformer, task: Task, records: Sequence[Record]) -> dict[str, float]:
+def score_records(model: Transformer, task: Task, records: Sequence[Record]) -> list[Scored]:
+    return _score(model, task, records, task.scored)
+
+
+def likelihood(task: Task, records: Sequence[Record], scored: Sequence[Scored]) -> dict[str, float]:
     """Loss is in nats per label, unsmoothed. Bytes are the targets' UTF-8, and one for each line end."""
-    total, labels, correct = _summed(_score(model, task, records, task.scored))
+    total, labels, correct = _summed(scored)
     if not labels:
         raise UserError("there is no text to evaluate")
     loss = -total / labels

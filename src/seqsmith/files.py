@@ -88,6 +88,11 @@ def exclusive(lock: Path, refusal: str | None = None) -> Iterator[None]:
         yield
 
 
+def refuse_taken(out: Path) -> None:
+    if out.exists() and (not out.is_dir() or any(out.iterdir())):
+        raise UserError(f"--out {out} exists, and would be overwritten")
+
+
 def remove_folder(path: Path) -> None:
     """Rename first, so that a half-deleted folder never bears its name."""
     doomed = path.with_name(f".{path.name}.removed")
@@ -132,3 +137,10 @@ def verify(folder: Path, skip: Collection[str] = ()) -> dict[str, str]:
             problem = "does not match its checksum" if name in present else "is missing"
             raise Damaged(f"{folder} is damaged: {name} {problem}")
     return recorded
+
+
+def is_intact(folder: Path) -> bool:
+    try:
+        return bool(verify(folder))
+    except (Damaged, OSError):
+        return False

@@ -1,22 +1,24 @@
 """A trained model, used on text."""
 
 from collections.abc import Collection, Iterable, Sequence
+from functools import cached_property
 from os import PathLike
-from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
-from seqsmith.checkpoint import find_checkpoint
+from seqsmith.checkpoint import Checkpoint
 from seqsmith.console import log
 from seqsmith.device import DTYPES, choose_device, choose_precision
 from seqsmith.errors import UserError
-from seqsmith.evaluation import likelihood, log_probabilities
+from seqsmith.evaluation import likelihood, log_probabilities, score_records
+from seqsmith.formats.ctranslate2.engine import engine_for
 from seqsmith.inference.generator import generate
 from seqsmith.inference.infiller import infill
-from seqsmith.inference.translator import Translation, translate
+from seqsmith.inference.translator import Engine, Translation, own_engine, translate
 from seqsmith.inference.unmasker import Candidate, candidates
 from seqsmith.model.transformer import Transformer
+from seqsmith.opening import as_portable, open_model
 from seqsmith.settings.reading import validate
-from seqsmith.settings.schema import DecodingSettings, Precision, Settings
+from seqsmith.settings.schema import DecodingSettings, EngineName, Precision, Settings
 from seqsmith.settings.tasks import is_paired, refuse_foreign
 from seqsmith.tasks import make_task, translation
 from seqsmith.tasks.mlm import MaskedLanguageModelling
@@ -42,7 +44,11 @@ class TrainedModel:
         self.transformer, self.vocab, self.settings = transformer, vocab, settings
         # Without the user dictionary, so that a checkpoint needs no file outside it.
         noise = settings.noise.model_copy(update={"dictionary": None})
-        self._task = make_task(settings.model_copy(update={"noise": noise}), vocab)
+        self.task = make_task(settings.model_copy(update={"noise": noise}), vocab)
+
+    @cached_property
+    def engine(self) -> Engine:
+        return own_engine(self.transformer, self.vocab)
 
     def require(self, use: str) -> None:
         if use != (own := _USES[self.settings.task]):
@@ -66,7 +72,7 @@ class TrainedModel:
         settings, lines = self.decoding(**decoding), _strings(lines, "lines")
         if not 1 <= n <= settings.beam:
             raise UserError(f"--n-best {n} must be between 1 and the beam size, {settings.beam}")
-        results = translate(self.transformer, self.vocab, lines, settings, n)
+        results = translate(self.engine, self.settings.model, self.vocab, lines, settings, n)
         if cut := [line for line, ranked in zip(lines, results, strict=True) if ranked[0].cut]:
             log.warning(
                 f"{len(cut)} translation(s) were stopped at the limit that --length-ratio sets, "
@@ -98,10 +104,10 @@ class TrainedModel:
 
     def candidates(self, lines: Iterable[str], n: int = 5) -> list[list[list[Candidate]]]:
         """For each line, for each [MASK] in it, the n likeliest tokens with their probabilities."""
-        if not isinstance(self._task, MaskedLanguageModelling) or n < 1:
+        if not isinstance(self.task, MaskedLanguageModelling) or n < 1:
             raise UserError("--top takes a positive number, and a model whose task is mlm")
         split = [line.split(MASK) for line in _strings(lines, "lines")]
-        return candidates(self.transformer, self.vocab, split, self._task.mask, n, self.settings.max_length)
+        return candidates(self.transformer, self.vocab, split, self.task.mask, n, self.settings.max_length)
 
     def score(self, lines: Iterable[str], targets: Iterable[str] | None = None) -> list[float]:
         """The natural-log probability of each line, or for pairs of each target given its line."""
@@ -114,7 +120,7 @@ class TrainedModel:
         return self.evaluate_records(self._records(lines, references), **decoding)
 
     def score_records(self, records: Sequence[Record]) -> list[float]:
-        return log_probabilities(self.transformer, self._task, records)
+        return log_probabilities(self.transformer, self.task, records)
 
     def evaluate_records(self, records: Iterable[Record], **decoding: Any) -> dict[str, Any]:
         records = [record for record in records if any(record.texts)]
@@ -127,7 +133,7 @@ class TrainedModel:
         return scores | self.text_scores(self.translate(sources, **decoding), references, ("bleu", "chrf"))
 
     def likelihood(self, records: Sequence[Record]) -> dict[str, float]:
-        return likelihood(self.transformer, self._task, records)
+        return likelihood(self.task, records, score_records(self.transformer, self.task, records))
 
     def text_scores(self, outputs: Sequence[str], references: Sequence[str], wanted: Collection[str]) -> dict[str, Any]:
         outputs, references = ([self.vocab.desegment(text) for text in texts] for texts in (outputs, references))
@@ -152,9 +158,34 @@ def _joined(parts: list[str], fillings: Sequence[str]) -> str:
     return line.strip()
 
 
-def load(model: str | PathLike[str], device: str | None = None, precision: Precision | None = None) -> TrainedModel:
-    """Open a run folder, at its best checkpoint, or one checkpoint."""
+def from_checkpoint(
+    checkpoint: Checkpoint,
+    device: str | None = None,
+    precision: Precision | None = None,
+    engine: EngineName = "torch",
+    int8: bool = False,
+) -> TrainedModel:
     where = choose_device(device)
-    precision = validate(Settings, {"precision": precision or choose_precision(where)}).precision
-    checkpoint = find_checkpoint(Path(model))
-    return TrainedModel(checkpoint.model(where).frozen(DTYPES[precision]), checkpoint.vocab, checkpoint.settings)
+    # Another tool's model may never have run in bf16, and its users will compare the outputs.
+    usual = "fp32" if checkpoint.imported and where.type == "cpu" else choose_precision(where)
+    dtype = DTYPES[validate(Settings, {"precision": precision or usual}).precision]
+    model = TrainedModel(checkpoint.model(where).frozen(dtype), checkpoint.vocab, checkpoint.settings)
+    if engine not in get_args(EngineName) or (int8 and (engine == "torch" or precision)):
+        raise UserError("--engine is torch or ctranslate2, and --int8 takes the place of --precision for ctranslate2")
+    if engine == "ctranslate2":
+        model.require("translate")
+        named = str(dtype).removeprefix("torch.") if precision or where.type != "cpu" else "float32"
+        model.engine = engine_for(as_portable(checkpoint), where, "int8" if int8 else named)
+    return model
+
+
+def load(
+    model: str | PathLike[str],
+    device: str | None = None,
+    precision: Precision | None = None,
+    engine: EngineName = "torch",
+    int8: bool = False,
+) -> TrainedModel:
+    """Open a run folder at its best checkpoint, a checkpoint, a Hugging Face folder or name, or a Marian .npz."""
+    choose_device(device)  # before a download
+    return from_checkpoint(open_model(model), device, precision, engine, int8)

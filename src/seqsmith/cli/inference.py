@@ -13,11 +13,15 @@ from seqsmith.cli.options import Input, Json, Model, Test, with_settings
 from seqsmith.cli.streaming import input_batches, write_lines
 from seqsmith.corpus.sources import check_files, read_test_records
 from seqsmith.settings.reading import Flat, build
+from seqsmith.settings.schema import EngineName
 from seqsmith.text.paths import expand
 from seqsmith.text.record import Record
 
 if TYPE_CHECKING:
     from seqsmith.trained import TrainedModel
+
+Engine = Annotated[EngineName, Parameter(help="What translates. For ctranslate2 the model is converted once.")]
+Int8 = Annotated[bool, Parameter(negative=False, help="With ctranslate2: compute in 8-bit integers.")]
 
 _SCORED_AT_ONCE = 10_000
 _COMMON = ("encoding", "device", "precision")
@@ -26,8 +30,8 @@ _TRANSLATING = (*_SEARCH, "decoding.length_ratio", "decoding.split_sentences", "
 _SAMPLING = ("seed", "decoding.temperature", "decoding.top_k", "decoding.top_p")
 
 
-def _load(model: Path, settings: Flat) -> "TrainedModel":
-    return seqsmith.load(model, settings.get("device"), settings.get("precision"))
+def _load(model: Path, settings: Flat, engine: EngineName = "torch", int8: bool = False) -> "TrainedModel":
+    return seqsmith.load(model, settings.get("device"), settings.get("precision"), engine, int8)
 
 
 def _decoding(settings: Flat) -> dict[str, Any]:
@@ -50,10 +54,12 @@ def translate(
     *,
     input: Input = None,
     n_best: Annotated[int | None, Parameter(help="Print this many for each line: `line ||| text ||| score`.")] = None,
+    engine: Engine = "torch",
+    int8: Int8 = False,
     settings: Flat,
 ) -> None:
     """Translate lines from stdin to stdout."""
-    decoding, trained = _decoding(settings), _load(model, settings)
+    decoding, trained = _decoding(settings), _load(model, settings, engine, int8)
     for first, lines in _batches(trained, "translate", input, settings):
         if n_best is None:
             write_lines(trained.translate(lines, **decoding))
@@ -113,9 +119,11 @@ def score(model: Model, /, *, test: Test, settings: Flat) -> None:
 
 
 @with_settings(*_TRANSLATING, "text_key", within="decoding.")
-def evaluate(model: Model, /, *, test: Test, json: Json = False, settings: Flat) -> None:
+def evaluate(
+    model: Model, /, *, test: Test, json: Json = False, engine: Engine = "torch", int8: Int8 = False, settings: Flat
+) -> None:
     """Measure loss, accuracy and bits per byte on a test set, and for translation BLEU and chrF."""
-    decoding, trained = _decoding(settings), _load(model, settings)
+    decoding, trained = _decoding(settings), _load(model, settings, engine, int8)
     scores = trained.evaluate_records(_test_records(trained, test, settings, whole=False), **decoding)
     if json:
         write_lines([json_module.dumps(scores)])

@@ -12,7 +12,7 @@ from seqsmith.settings.reading import FIELDS, SECTIONS, Flat, flag
 
 Command = Callable[..., None]
 
-Model = Annotated[Path, Parameter(help="A run folder, for its best checkpoint, or a checkpoint.")]
+Model = Annotated[Path, Parameter(help="A run, a checkpoint, a Hugging Face folder or name, or a Marian .npz.")]
 Vocab = Annotated[Path, Parameter(help="A vocabulary file, or any model.")]
 Config = Annotated[Path | None, Parameter(help="A YAML file of settings. Flags override it.")]
 Input = Annotated[Path | None, Parameter(help="Read this file, which may be compressed, and not stdin.")]

@@ -1,4 +1,4 @@
-"""train, inspect and demo."""
+"""train, continue, inspect and demo."""
 
 import json as json_module
 import tempfile
@@ -8,7 +8,7 @@ from typing import Annotated
 from cyclopts import Parameter
 
 import seqsmith
-from seqsmith.cli.options import Config, Json, with_settings
+from seqsmith.cli.options import Config, Json, Model, with_settings
 from seqsmith.cli.streaming import write_lines
 from seqsmith.console import log, printable
 from seqsmith.corpus.dataset import Loader, Preparation
@@ -33,6 +33,17 @@ def train(config: Config = None, /, *, settings: Flat) -> None:
         seqsmith train --task translation --train train.en train.de --valid val.en val.de --out RUN
     """
     seqsmith.train(config, **settings)
+
+
+@with_settings(*(name for name in _FLAGS if name != "origin"))
+def continue_(model: Model, config: Config = None, /, *, settings: Flat) -> None:
+    """Train a model further on new data, in a new run. The model's own run is never changed.
+
+    It prints what it keeps and what it resets. Some of the old data is replayed, so that it is not forgotten.
+
+        seqsmith continue runs/general --train new.en new.de --add-tokens 2000 --out runs/adapted
+    """
+    seqsmith.continue_training(model, config, **settings)
 
 
 @with_settings(*_FLAGS)

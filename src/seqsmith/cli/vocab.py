@@ -1,10 +1,10 @@
-"""vocab train, encode and decode."""
+"""vocab train, grow, encode and decode."""
 
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated
 
-from cyclopts import App, Parameter
+from cyclopts import App, Parameter, validators
 
 from seqsmith.cli.options import Input, Vocab, with_settings
 from seqsmith.cli.streaming import input_batches, write_lines
@@ -14,57 +14,91 @@ from seqsmith.corpus.findings import report_files
 from seqsmith.corpus.sources import check_files
 from seqsmith.errors import UserError
 from seqsmith.files import os_errors, write_atomic
+from seqsmith.formats.finding import open_vocabulary
 from seqsmith.settings import defaults
 from seqsmith.settings.checks import check_vocabulary
 from seqsmith.settings.reading import FIELDS, Flat, build
+from seqsmith.settings.schema import Settings
 from seqsmith.text.documents import read_texts
 from seqsmith.text.paths import expand, names
 from seqsmith.text.sample import Sample
-from seqsmith.vocab import Vocabulary, given_vocabulary, learn_vocabulary
+from seqsmith.vocab import Vocabulary, given_vocabulary, growing, learn_vocabulary
+from seqsmith.vocab.bert import as_vocab_txt
 from seqsmith.vocab.onmt import OnmtVocabulary
+from seqsmith.vocab.tokenizer_json import TokenizerVocabulary
 
-app = App(name="vocab", help="Learn a vocabulary, or turn text into ids and back.")
+app = App(name="vocab", help="Learn or grow a vocabulary, or turn text into ids and back.")
 
-
+Train = Annotated[list[Path], Parameter(help="Text, TSV or JSON files, folders or globs.")]
+Out = Annotated[Path, Parameter(help="The file to write. For onmt, also OUT.codes and OUT.vocab, for Eole.")]
 _ONMT = [name for name in FIELDS if name.startswith("onmt.") and name != "onmt.codes"]
 
 
 def _open(vocab: Path, settings: Flat) -> Vocabulary:
     chosen = build(settings | {"vocab.path": vocab})
     check_vocabulary(chosen)
-    return given_vocabulary(chosen)
+    return given_vocabulary(chosen, open_vocabulary)
 
 
 @app.command
 @with_settings("vocab.size", "vocab.kind", "encoding", "text_key", *_ONMT, within="vocab.")
-def train(
-    *,
-    train: Annotated[list[Path], Parameter(help="Text, TSV or JSON files, folders or globs.")],
-    out: Annotated[Path, Parameter(help="The file to write. For onmt, also OUT.codes and OUT.vocab, for Eole.")],
-    settings: Flat,
-) -> None:
+def train(*, train: Train, out: Out, settings: Flat) -> None:
     """Learn a vocabulary."""
-    chosen, files = build(settings), expand(train)
+    chosen, sample = build(settings), Sample()
     check_vocabulary(chosen)
-    if chosen.text_key:
-        check_files(files, chosen.text_key)
-    kind, sample = chosen.vocab.kind or "bpe", Sample()
-
-    def texts() -> Iterator[str]:
-        tallies = [Tally() for _ in files]
-        for file, tally in zip(files, tallies, strict=True):
-            for record in read_texts(file, chosen.encoding, None, chosen.text_key):
-                tally.count(record)
-                yield from filter(None, map(str.strip, record.texts[0].split("\t")))
-        report_files(files, tallies)
-
-    for text in texts() if kind != "words" else ():
+    kind, texts = chosen.vocab.kind or "bpe", _texts(train, chosen)
+    for text in texts if kind != "words" else ():
         sample.add(text)
     size = chosen.vocab.size or defaults.vocab_size(kind, sample.characters)
-    vocab = learn_vocabulary(texts() if kind == "words" else (text for (text,) in sample), kind, size, chosen.onmt)
+    _write(learn_vocabulary(texts if kind == "words" else (text for (text,) in sample), kind, size, chosen.onmt), out)
+
+
+@app.command
+@with_settings("terms", "encoding", "text_key", "onmt.codes", *_ONMT)
+def grow(
+    vocab: Vocab,
+    /,
+    *,
+    train: Train | None = None,
+    add: Annotated[int, Parameter(help="How many pieces to learn.", validator=validators.Number(gte=0))] = 0,
+    out: Out,
+    settings: Flat,
+) -> None:
+    """Add pieces that are learnt from new text, or your own terms. No old id moves.
+
+    seqsmith vocab grow runs/general --train new.en new.de --add 2000 --out grown.model
+    """
+    chosen, sample = build(settings), Sample(growing.SAMPLE_CHARACTERS)
+    if bool(train) != bool(add) or not (add or chosen.terms):
+        raise UserError("give new text in --train with a number of pieces in --add, or a list in --terms, or both")
+    old, terms = _open(vocab, settings), growing.read_terms(chosen.terms)
+    for text in _texts(train, chosen) if train else ():
+        sample.add(text)
+    new = growing.grow(old, sample, add, terms)
+    _write(new, out)
+    if texts := [text for (text,) in sample.within(200_000)]:
+        before, after = (sum(map(len, one.encode(texts))) for one in (old, new))
+        log.info(f"{new.size - old.size:,} are new, and the text takes {1 - after / max(1, before):.1%} fewer tokens.")
+
+
+def _texts(train: list[Path], chosen: Settings) -> Iterator[str]:
+    files = expand(train)
+    if chosen.text_key:
+        check_files(files, chosen.text_key)
+    tallies = [Tally() for _ in files]
+    for file, tally in zip(files, tallies, strict=True):
+        for record in read_texts(file, chosen.encoding, None, chosen.text_key):
+            tally.count(record)
+            yield from filter(None, map(str.strip, record.texts[0].split("\t")))
+    report_files(files, tallies)
+
+
+def _write(vocab: Vocabulary, out: Path) -> None:
     contents = {out: vocab.data}
     if isinstance(vocab, OnmtVocabulary):
         contents |= {Path(f"{out}.codes"): vocab.codes.encode(), Path(f"{out}.vocab"): vocab.eole_list().encode()}
+    if isinstance(vocab, TokenizerVocabulary) and out.suffix.lower() == ".txt":
+        contents[out] = as_vocab_txt(vocab.tokenizer, vocab.pieces)
     with os_errors("write", out):
         if taken := [path for path, content in contents.items() if path.exists() and path.read_bytes() != content]:
             raise UserError(f"{taken[0]} exists, and models may depend on it. Remove it, or give another --out.")
@@ -82,13 +116,14 @@ def encode(
     *,
     input: Input = None,
     pieces: Annotated[bool, Parameter(negative=False, help="Print the pieces, not their ids.")] = False,
+    source: Annotated[bool, Parameter(negative=False, help="Of a model with two vocabularies, the source's.")] = False,
     settings: Flat,
 ) -> None:
     """Turn lines of text into ids separated by spaces, without BOS or EOS."""
-    vocabulary = _open(vocab, settings)
-    show = vocabulary.piece if pieces else str
+    vocabulary = _open(vocab, settings).source if source else _open(vocab, settings)
+    split = vocabulary.segment if pieces else vocabulary.encode
     for lines in input_batches(input, build(settings).encoding):
-        write_lines(" ".join(map(show, tokens)) for tokens in vocabulary.encode(lines))
+        write_lines(" ".join(map(str, tokens)) for tokens in split(lines))
 
 
 @app.command

@@ -119,15 +119,18 @@ class Losses:
         self._suspects: Counter[str] = Counter()
 
     def add(self, records: Sequence[Texts], encoded: Sequence[Sides]) -> None:
-        texts = [text for record in records for text in record]
-        sequences = [side for record, sides in zip(records, encoded, strict=True) for side in sides[: len(record)]]
+        sides = self._vocab.source, self._vocab
+        for vocab, texts, sequences in zip(sides, zip(*records, strict=True), zip(*encoded, strict=True), strict=False):
+            self._add(vocab, texts, sequences)
+
+    def _add(self, vocab: Vocabulary, texts: Sequence[str], sequences: Sequence[list[int]]) -> None:
         self._tokens += sum(map(len, sequences))
-        if (unk := self._vocab.unk) is not None:
+        if (unk := vocab.unk) is not None:
             for text, tokens in zip(texts, sequences, strict=True):
                 if unk in tokens:
                     self._unknown += tokens.count(unk)
                     self._suspects.update(text)
-        decoded = self._vocab.decode(sequences[: self._ROUND_TRIPS - self._tried])
+        decoded = vocab.decode(sequences[: self._ROUND_TRIPS // 2] if self._tried < self._ROUND_TRIPS else [])
         self._tried += len(decoded)
         self._altered += sum(
             "".join(back.split()) != "".join(text.split()) for back, text in zip(decoded, texts, strict=False)

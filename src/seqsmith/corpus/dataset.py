@@ -3,7 +3,7 @@
 import hashlib
 import json
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import islice
 from pathlib import Path
@@ -18,8 +18,9 @@ from seqsmith.corpus.request import with_reading_defaults
 from seqsmith.corpus.sources import check_files, find_sources, read_records
 from seqsmith.data.example import Example
 from seqsmith.data.sampler import Sampler, Stream
-from seqsmith.data.store import Fields, TokenStore
+from seqsmith.data.store import Fields, JoinedStores, TokenStore
 from seqsmith.files import Damaged, exclusive, os_errors, sealed_folder, sha256, verify
+from seqsmith.formats.finding import open_vocabulary
 from seqsmith.settings import defaults
 from seqsmith.settings.schema import Settings
 from seqsmith.tasks import Task, make_task
@@ -27,22 +28,32 @@ from seqsmith.text.paths import OWN_FOLDER
 from seqsmith.text.record import Record, Texts
 from seqsmith.text.sample import Sample
 from seqsmith.text.words import read_dictionary
-from seqsmith.vocab import Vocabulary, given_vocabulary, learn_vocabulary
+from seqsmith.vocab import Vocabulary, given_vocabulary, growing, learn_vocabulary
 
 # Raise this when the same files would give another store or another audit.
-_STORE_VERSION = 1
+_STORE_VERSION = 2
 
 
 @dataclass(frozen=True)
 class Dataset:
-    folder: Path
+    folders: list[Path]  # of the corpus, and of any that is replayed beside it
     task: Task
-    store: TokenStore
     streams: list[Stream]
     valid: list[Record]
     audit: Audit
     # Of the tokens, not of the files: the same text compressed or with other line ends is the same data.
     fingerprint: dict[str, str]
+    previous: list[Record] = field(default_factory=list)  # a continued model's old validation set
+
+    @property
+    def store(self) -> JoinedStores:
+        return JoinedStores([TokenStore(folder, self.task.id_range, self.task.fields) for folder in self.folders])
+
+    @property
+    def facts(self) -> defaults.CorpusFacts:
+        target, examples = self.audit["lengths"]["target"], sum(one["examples"] for one in self.audit["corpora"])
+        source = self.audit["lengths"].get("source", target)
+        return defaults.CorpusFacts(source["tokens"], target["tokens"], examples, source["p99.9"])
 
     @property
     def vocab(self) -> Vocabulary:
@@ -52,19 +63,29 @@ class Dataset:
 class Loader:
     """The examples of each update: a function of the seed, the data and the step."""
 
-    def __init__(self, dataset: Dataset, batch_tokens: int, seed: int) -> None:
-        self._dataset, self._seed = dataset, seed
-        task, store = dataset.task, dataset.store
-        self._sampler = Sampler(dataset.streams, lambda some: task.tokens(store.last_lengths(some)), batch_tokens, seed)
+    def __init__(self, dataset: Dataset, batch_tokens: int, seed: int, batch_examples: int | None = None) -> None:
+        self._task, self._store, self._seed = dataset.task, dataset.store, seed
+        sizes = np.ones_like if batch_examples else lambda some: self._task.tokens(self._store.last_lengths(some))
+        self.sampler = Sampler(dataset.streams, sizes, batch_examples or batch_tokens, seed)
 
     def load(self, step: int, cursor: list[int]) -> tuple[list[Fields], list[Example], list[int]]:
         """What is stored, the same with this update's noise, and the cursor of the next update."""
-        indices, cursor = self._sampler.draw(cursor)
-        stored = self._dataset.store.take(indices)
-        return stored, self._dataset.task.examples(stored, np.random.default_rng([self._seed, step, 1])), cursor
+        indices, cursor = self.sampler.draw(cursor)
+        stored = self._store.take(indices)
+        return stored, self._task.examples(stored, np.random.default_rng([self._seed, step, 1])), cursor
 
 
-def _digest(*parts: object) -> str:
+def stored_valid(folder: Path) -> list[Record]:
+    return [
+        Record(line, tuple(texts), tokens=ids) for line, texts, ids in json.loads((folder / "valid.json").read_bytes())
+    ]
+
+
+def valid_digest(valid: list[Record]) -> str:
+    return digest([record._replace(line=0) for record in valid])
+
+
+def digest(*parts: object) -> str:
     return hashlib.sha256(json.dumps(parts).encode()).hexdigest()[:32]
 
 
@@ -100,9 +121,17 @@ class Preparation:
             count = defaults.held_out(self._sample.examples, self._sample.characters)
             self.settings = defaults.fill(self.settings, {"validation.held_out": count})
 
+    def grown(self, vocab: Vocabulary) -> Vocabulary:
+        self._vocab, settings = vocab, self.settings
+        if not (settings.add_tokens or settings.terms):
+            return vocab
+        self._choose_held_out()
+        examples = (texts for texts in self._sample.within(growing.SAMPLE_CHARACTERS) if texts[0] not in self._held_out)
+        return growing.grow(vocab, examples, settings.add_tokens or 0, growing.read_terms(settings.terms))
+
     def vocabulary(self) -> Vocabulary:
         if self.settings.vocab.path:
-            return given_vocabulary(self.settings)
+            return given_vocabulary(self.settings, open_vocabulary)
         self._choose_held_out()
         kind = self.settings.vocab.kind or "bpe"
         size = defaults.vocab_size(kind, self._sample.characters)
@@ -130,12 +159,11 @@ class Preparation:
             report["files"] = list(map(str, source))
         audit["warnings"] = list(findings(audit))
         streams = self._streams([report["examples"] for report in audit["corpora"]])
-        valid = [
-            Record(0, tuple(texts), tokens=tokens) for texts, tokens in json.loads((folder / "valid.json").read_bytes())
-        ]
-        training = _digest(checksums["tokens"], checksums["offsets"], streams)
-        fingerprint = {"training data": training, "validation data": _digest(valid)}
-        return Dataset(folder, task, TokenStore(folder, vocab.size, task.fields), streams, valid, audit, fingerprint)
+        valid = stored_valid(folder)
+        training = digest(checksums["tokens"], checksums["offsets"], streams)
+        return Dataset(
+            [folder], task, streams, valid, audit, {"training data": training, "validation data": valid_digest(valid)}
+        )
 
     def _key(self, vocab: Vocabulary) -> str:
         """Of everything that the store depends on. A file's ending decides how it is read."""
@@ -143,13 +171,14 @@ class Preparation:
         contents = [[[(sha256(path), path.suffixes) for path in source] for source in sources] for sources in groups]
         options = self.settings.model_dump(
             include={
-                **dict.fromkeys(("task", "encoding", "unit", "text_key", "max_length", "overlong"), True),
-                "validation": {"held_out"},
+                **dict.fromkeys(("task", "encoding", "unit", "text_key", "quoted", "max_length", "overlong"), True),
+                "validation": {"held_out", "max_length"},
+                "model": {"source_bos", "eos_start"},
                 "noise": {"separator_token", "separator_id"},
             }
         )
         words = read_dictionary(self.settings.noise.dictionary)
-        return _digest(_STORE_VERSION, contents, options, words, hashlib.sha256(vocab.data).hexdigest())
+        return digest(_STORE_VERSION, contents, options, words, hashlib.sha256(vocab.data).hexdigest())
 
     def _streams(self, examples: list[int]) -> list[Stream]:
         """`examples` counts those of each source."""
@@ -173,5 +202,7 @@ class Preparation:
         with sealed_folder(folder) as partial:
             audit = encoder.write(partial, self._corpora, self._valid, self._held_out)
             (partial / "audit.json").write_text(json.dumps(audit))
-            (partial / "valid.json").write_text(json.dumps([(record.texts, record.tokens) for record in encoder.valid]))
+            (partial / "valid.json").write_text(
+                json.dumps([(one.line, one.texts, one.tokens) for one in encoder.valid])
+            )
         return verify(folder)

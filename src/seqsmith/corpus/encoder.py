@@ -37,9 +37,9 @@ class Encoder:
         self._losses = Losses(task.vocab)
         self.valid: list[Record] = []
 
-    def _encode(self, source: Source, tally: Tally, overlong: str) -> Iterator[list[tuple[Record, Sides]]]:
+    def _encode(self, source: Source, tally: Tally, overlong: str, room: int) -> Iterator[list[tuple[Record, Sides]]]:
         """What is kept, a chunk at a time."""
-        drift, room, fitted = DriftDetector(), self._task.room, True
+        drift, fitted = DriftDetector(), True
         for chunk in _chunks(read_records(source, self._settings, self._vocab)):
             if self._paired:
                 drift.add([(one.line, len(one.texts[0]), len(one.texts[1])) for one in chunk if not one.fault])
@@ -70,11 +70,12 @@ class Encoder:
             yield kept
         tally.drift = drift.found
 
-    def _read_valid(self, sources: Sequence[Source]) -> list[Audit]:
+    def read_valid(self, sources: Sequence[Source]) -> list[Audit]:
         """Monolingual text is scored whole, whatever training does with its length."""
-        tallies = [Tally() for _ in sources]
+        tallies, settings = [Tally() for _ in sources], self._settings
+        room = self._task.room + (settings.validation.max_length or settings.max_length) - settings.max_length
         for source, tally in zip(sources, tallies, strict=True):
-            for kept in self._encode(source, tally, "filter" if self._paired else "window"):
+            for kept in self._encode(source, tally, "filter" if self._paired else "window", room):
                 self.valid += [record for record, _ in kept]
         if sources:
             check_usable(sources, tallies, self._settings.max_length)
@@ -90,12 +91,12 @@ class Encoder:
 
     def write(self, folder: Path, corpora: Sequence[list[Source]], valid: list[Source], held_out: set[str]) -> Audit:
         """Records whose first text is in `held_out` join `self.valid` and not the store."""
-        valid_reports, reports = self._read_valid(valid), []
-        overlap, store = Overlap([record.texts for record in self.valid]), StoreWriter(folder, self._vocab.size)
+        valid_reports, reports = self.read_valid(valid), []
+        overlap, store = Overlap([record.texts for record in self.valid]), StoreWriter(folder, self._task.id_range)
         for sources in corpora:
             tallies = [Tally() for _ in sources]
             for source, tally in zip(sources, tallies, strict=True):
-                for kept in self._encode(source, tally, self._settings.overlong):
+                for kept in self._encode(source, tally, self._settings.overlong, self._task.room):
                     overlap.look_in([record.texts for record, _ in kept])
                     self.valid += [record for record, _ in kept if record.texts[0] in held_out]
                     tally.examples += self._store([one for one in kept if one[0].texts[0] not in held_out], store)

@@ -7,7 +7,7 @@ from typing import Any
 from seqsmith.console import log
 from seqsmith.errors import UserError
 from seqsmith.formats.hdf5 import seq_len
-from seqsmith.formats.huggingface import bart_settings
+from seqsmith.formats.hf.config import bart_settings
 from seqsmith.settings.checks import check_request, refuse_idle
 from seqsmith.settings.reading import Flat, build, given, read_settings
 from seqsmith.settings.schema import Settings

@@ -17,7 +17,7 @@ from seqsmith.tasks.mlm import LABEL
 from seqsmith.tasks.words import NOTHING
 from seqsmith.text.documents import PART_CHARACTERS, json_texts, read_texts
 from seqsmith.text.lines import MAX_LINE, read_lines, refuse_overlong
-from seqsmith.text.pairs import read_pairs
+from seqsmith.text.pairs import read_pairs, read_quoted
 from seqsmith.text.paths import expand, kind, names
 from seqsmith.text.record import Record
 from seqsmith.vocab import Vocabulary
@@ -32,7 +32,7 @@ def find_sources(paths: Sequence[Path], settings: Settings) -> list[Source]:
             raise UserError(f"{file} holds pairs: it needs --task denoising with --unit pair")
         if kind(file) == "hdf5" and settings.task != "mlm":
             raise UserError(f"{file} holds masked rows: it needs --task mlm")
-    if not paired or all(kind(file) in ("tsv", "tfrecord") for file in files):
+    if not paired or settings.quoted or all(kind(file) in ("tsv", "tfrecord") for file in files):
         return [(file,) for file in files]
     if any(kind(file) == "tfrecord" for file in files):
         raise UserError(f"{names(paths)}: TFRecords and the sides of a parallel text go under separate `corpora`")
@@ -61,7 +61,7 @@ def read_records(source: Source, settings: Settings, vocab: Vocabulary | None) -
             raise UserError(f"{path} holds ids: give the vocabulary that made them with --vocab.path")
         return _from_tfrecord(path, vocab) if is_paired(settings) else _from_hdf5(path, vocab)
     if is_paired(settings):
-        return read_pairs(source, settings.encoding)
+        return read_quoted(path, settings.encoding) if settings.quoted else read_pairs(source, settings.encoding)
     # Masked rows never span much text. Short parts let a file that is one long document have some held out.
     part = 4000 if settings.task == "mlm" else PART_CHARACTERS
     return read_texts(path, settings.encoding, settings.unit, settings.text_key, part)

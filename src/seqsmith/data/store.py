@@ -4,13 +4,13 @@ An example is a fixed number of fields, such as a source and a target. `tokens` 
 end to end, and `offsets` where each begins. Both are little-endian.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from itertools import chain
 from pathlib import Path
 
 import numpy as np
 
-from seqsmith.data.example import Ids, Ints
+from seqsmith.data.example import Ids, Ints, starts_of
 
 Fields = tuple[Ids, ...]
 
@@ -57,3 +57,29 @@ class TokenStore:
         starts, ends = bounds[:, :-1].ravel().tolist(), bounds[:, 1:].ravel().tolist()
         fields = [self._tokens[start:end] for start, end in zip(starts, ends, strict=True)]
         return list(zip(*(fields[field :: self._fields] for field in range(self._fields)), strict=True))
+
+
+class JoinedStores:
+    """The examples of several stores, numbered straight through."""
+
+    def __init__(self, stores: Sequence[TokenStore]) -> None:
+        self._stores, self._sizes = stores, np.array(list(map(len, stores)))
+
+    def __len__(self) -> int:
+        return int(self._sizes.sum())
+
+    def _parts(self, indices: Ints) -> Iterator[tuple[TokenStore, Ints, Ints]]:
+        """Each store, which of the indices are its, and its own numbers for them."""
+        for store, start in zip(self._stores, starts_of(self._sizes), strict=True):
+            places = np.flatnonzero((start <= indices) & (indices < start + len(store)))
+            yield store, places, indices[places] - start
+
+    def last_lengths(self, indices: Ints) -> Ints:
+        lengths = np.empty_like(indices)
+        for store, places, own in self._parts(indices):
+            lengths[places] = store.last_lengths(own)
+        return lengths
+
+    def take(self, indices: Ints) -> list[Fields]:
+        """Grouped by store."""
+        return [fields for store, _, own in self._parts(indices) for fields in store.take(own)]

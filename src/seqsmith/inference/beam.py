@@ -45,8 +45,8 @@ class Search:
     banned: Tensor  # ids, on the model's device
     beam: int
     length_penalty: float
-    # Open-ended text may be empty, and is not charged for the EOS that a limit forces on it.
-    open_ended: bool = False
+    may_be_empty: bool = False
+    free_cut: bool = False  # the EOS that a limit forces costs nothing, and does not count as a token
 
 
 def banned_tokens(vocab: Vocabulary, device: torch.device, one_line: bool) -> Tensor:
@@ -70,10 +70,10 @@ def beam_search(
     for length in range(max(limits) + 1):
         following = decoder.advance(history[:, -1] if length else None).index_fill_(1, search.banned, -torch.inf)
         count, width = scores.shape
-        if length == 0 and not search.open_ended:
+        if length == 0 and not search.may_be_empty:
             following[:, eos] = -torch.inf
         if len(forced := (limit == length).repeat_interleave(width).nonzero()[:, 0]):
-            ending = 0 if search.open_ended else following[forced, eos]
+            ending = 0 if search.free_cut else following[forced, eos]
             following.index_fill_(0, forced, -torch.inf)[forced, eos] = ending
 
         gains, tokens = sample(following, sentence, length) if sample else top_k(following, beam)
@@ -86,8 +86,9 @@ def beam_search(
         ended = (tokens == eos) & scores.isfinite()
         owners = sentence[ended.nonzero()[:, 0]].tolist()
         for owner, text, total in zip(owners, history[parents[ended]].tolist(), scores[ended].tolist(), strict=True):
-            score = total / (length + 1) ** search.length_penalty
-            finished[owner].append(Hypothesis(text, total, score, cut=length == limits[owner]))
+            cut = length == limits[owner]
+            score = total / (length + 1 - (cut and search.free_cut)) ** search.length_penalty
+            finished[owner].append(Hypothesis(text, total, score, cut))
         open_places -= ended.sum(1, keepdim=True)
         scores.masked_fill_(ended, -torch.inf)
 

@@ -11,6 +11,7 @@ from seqsmith.data.example import Ids
 from seqsmith.inference.cache import Padding, PastCache, SourceCache
 from seqsmith.model.packed import Packed
 from seqsmith.model.transformer import Transformer
+from seqsmith.vocab import Vocabulary
 
 
 class Decoder(Protocol):
@@ -23,6 +24,10 @@ class Decoder(Protocol):
         """Go on with these hypotheses, equally many for each sentence, and if given only these sentences."""
 
 
+def start_tokens(model: Transformer, vocab: Vocabulary) -> list[int]:
+    return [vocab.eos, vocab.bos] if model.shape.eos_start else [vocab.bos]
+
+
 def distribution(model: Transformer, hidden: Tensor) -> Tensor:
     return functional.linear(hidden, *model.output_layer(hidden.dtype)).log_softmax(-1, dtype=torch.float32)
 
@@ -30,18 +35,18 @@ def distribution(model: Transformer, hidden: Tensor) -> Tensor:
 class SourceDecoder:
     """For an encoder-decoder."""
 
-    def __init__(self, model: Transformer, sources: Sequence[Ids], bos: int) -> None:
+    def __init__(self, model: Transformer, sources: Sequence[Ids], start: Sequence[int]) -> None:
         source = Packed.of(sources, model.device)
         padding = Padding(source, model.shape.heads, model.dtype)
         self._model, self._position = model, 0
-        self._first = source.tokens.new_full((len(sources),), bos)
+        self._start = [source.tokens.new_full((len(sources),), token) for token in start]
         self._memory: Tensor | None = model.encode(source)
         self._caches = [(PastCache(), SourceCache(padding)) for _ in model.decoder.blocks]
 
     def advance(self, tokens: Tensor | None) -> Tensor:
-        tokens = self._first if tokens is None else tokens
-        hidden = self._model.decode(tokens, tokens.new_full((1,), self._position), self._caches, self._memory)
-        self._memory, self._position = None, self._position + 1
+        for fed in self._start if tokens is None else [tokens]:
+            hidden = self._model.decode(fed, fed.new_full((1,), self._position), self._caches, self._memory)
+            self._memory, self._position = None, self._position + 1
         return distribution(self._model, hidden)
 
     def select(self, hypotheses: Tensor, sentences: Tensor | None) -> None:

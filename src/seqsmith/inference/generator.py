@@ -50,7 +50,7 @@ def generate(
     """Each prompt with its continuation. Of a prompt too long for the window, the model sees the end."""
     check_decoding(settings)
     banned, new = banned_tokens(vocab, model.device, one_line=False), settings.max_new_tokens
-    search = Search(vocab.eos, banned, settings.beam, settings.length_penalty, open_ended=True)
+    search = Search(vocab.eos, banned, settings.beam, settings.length_penalty, may_be_empty=True, free_cut=True)
     encoded = [[vocab.bos, *tokens] for tokens in vocab.encode(prompts)]
     # A prompt that must be cut is cut short enough for its continuation to fit.
     contexts = [tokens if len(tokens) <= window else tokens[-max(window // 2, window - new) :] for tokens in encoded]

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from seqsmith.inference.batching import in_batches
 from seqsmith.inference.beam import Search, banned_tokens, beam_search
-from seqsmith.inference.decoder import Decoder, SourceDecoder
+from seqsmith.inference.decoder import Decoder, SourceDecoder, start_tokens
 from seqsmith.model.transformer import Transformer
 from seqsmith.settings.schema import DecodingSettings
 from seqsmith.vocab import Vocabulary
@@ -93,11 +93,12 @@ def infill(
     extra = torch.tensor([vocab.eos, mask], device=model.device)
     banned = torch.cat([banned_tokens(vocab, model.device, one_line=True), extra])
     search = Search(vocab.eos, banned[:0], settings.beam, settings.length_penalty)
+    window -= bool(model.shape.eos_start)
     templates = [_templates(parts, vocab, window, settings.max_new_tokens) for parts in lines]
 
     def work(batch: list[_Template]) -> list[list[str]]:
         sources = [[vocab.bos, *(mask if token == _GAP else token for token in one.tokens)] for one in batch]
-        decoder = _HeldToTemplates(SourceDecoder(model, sources, vocab.bos), batch, banned)
+        decoder = _HeldToTemplates(SourceDecoder(model, sources, start_tokens(model, vocab)), batch, banned)
         found = beam_search(decoder, [window - 1] * len(batch), search)
         return [vocab.decode_after(one.spans(ranked[0].tokens)) for one, ranked in zip(batch, found, strict=True)]
 

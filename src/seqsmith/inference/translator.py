@@ -2,17 +2,18 @@
 
 import heapq
 import itertools
+import math
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
 
 from seqsmith.inference.batching import in_batches
-from seqsmith.inference.beam import Search, banned_tokens, beam_search
-from seqsmith.inference.decoder import SourceDecoder
+from seqsmith.inference.beam import Hypothesis, Search, banned_tokens, beam_search
+from seqsmith.inference.decoder import SourceDecoder, start_tokens
 from seqsmith.model.transformer import Transformer
-from seqsmith.settings.schema import DecodingSettings
+from seqsmith.settings.schema import DecodingSettings, ModelSettings
 from seqsmith.text.sentences import halve, is_unspaced, split_sentences
 from seqsmith.vocab import Vocabulary
 
@@ -24,30 +25,55 @@ class Translation(NamedTuple):
     text: str
     score: float  # log-probability / length ** length_penalty, summed over the line's pieces
     cut: bool = False  # whether the model had to be stopped at the length limit
+    log_probability: float = 0.0
 
 
-@torch.inference_mode()
+# From sources with their BOS and EOS, and the most tokens that each may get, to their ranked hypotheses.
+Engine = Callable[[list[list[int]], list[int], DecodingSettings], list[list[Hypothesis]]]
+
+
+def own_engine(model: Transformer, vocab: Vocabulary) -> Engine:
+    banned, start = banned_tokens(vocab, model.device, True), start_tokens(model, vocab)
+
+    @torch.inference_mode()
+    def engine(sources: list[list[int]], limits: list[int], settings: DecodingSettings) -> list[list[Hypothesis]]:
+        search = Search(
+            vocab.eos, banned, settings.beam, settings.length_penalty, free_cut=bool(settings.strict_length)
+        )
+
+        def work(batch: list[int]) -> list[list[Hypothesis]]:
+            decoder = SourceDecoder(model, [sources[index] for index in batch], start)
+            return beam_search(decoder, [limits[index] for index in batch], search)
+
+        sizes = [max(8, len(source)) * max(2, settings.beam) for source in sources]
+        return in_batches(work, range(len(sources)), sizes, _BATCH_TOKENS)
+
+    return engine
+
+
 def translate(
-    model: Transformer, vocab: Vocabulary, lines: Sequence[str], settings: DecodingSettings, count: int = 1
+    engine: Engine,
+    shape: ModelSettings,
+    vocab: Vocabulary,
+    lines: Sequence[str],
+    settings: DecodingSettings,
+    count: int = 1,
 ) -> list[list[Translation]]:
     """The best `count` translations of each line. A blank line has one, which is empty."""
-    positions = model.shape.max_positions or sys.maxsize
-    pieces = _pieces(lines, vocab, settings.split_sentences, min(settings.piece_length, positions - 1))
-    search = Search(vocab.eos, banned_tokens(vocab, model.device, True), settings.beam, settings.length_penalty)
-
-    def work(sources: list[tuple[int, ...]]) -> list[list[Translation]]:
-        limits = [min(int(len(source) * settings.length_ratio) + _LENGTH_SLACK, positions - 1) for source in sources]
-        found = beam_search(
-            SourceDecoder(model, [[*source, vocab.eos] for source in sources], vocab.bos), limits, search
-        )
-        return [
-            [Translation(vocab.decode([best.tokens])[0].strip(), best.score, best.cut) for best in ranked[:count]]
-            for ranked in found
-        ]
-
+    room, source = (shape.max_positions or sys.maxsize) - 1 - bool(shape.eos_start or shape.source_bos), vocab.source
+    pieces = _pieces(lines, source, settings.split_sentences, min(settings.piece_length, room))
     distinct = list(dict.fromkeys(itertools.chain.from_iterable(pieces)))
-    sizes = [max(8, len(source)) * max(2, settings.beam) for source in distinct]
-    translated = dict(zip(distinct, in_batches(work, distinct, sizes, _BATCH_TOKENS), strict=True))
+    slack = math.ceil(settings.length_ratio) if settings.strict_length else _LENGTH_SLACK  # Marian counts the EOS
+    limits = [min(int(len(tokens) * settings.length_ratio) + slack, room) for tokens in distinct]
+    before = [source.bos] if shape.source_bos else []
+    found = engine([[*before, *tokens, source.eos] for tokens in distinct], limits, settings)
+    translated = {
+        tokens: [
+            Translation(vocab.decode([best.tokens])[0].strip(), best.score, best.cut, best.log_probability)
+            for best in ranked[:count]
+        ]
+        for tokens, ranked in zip(distinct, found, strict=True)
+    }
     return [_combine([translated[source] for source in sources], count) for sources in pieces]
 
 
@@ -70,7 +96,12 @@ def _combine(pieces: list[list[Translation]], count: int) -> list[Translation]:
     best = [Translation("", 0.0)]
     for choices in pieces:
         joined = (
-            Translation(_join(left.text, right.text), left.score + right.score, left.cut or right.cut)
+            Translation(
+                _join(left.text, right.text),
+                left.score + right.score,
+                left.cut or right.cut,
+                left.log_probability + right.log_probability,
+            )
             for left, right in itertools.product(best, choices)
         )
         best = heapq.nlargest(count, joined, key=lambda translation: translation.score)

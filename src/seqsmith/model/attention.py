@@ -14,7 +14,7 @@ from torch.nn import functional
 
 from seqsmith.data.example import Ints, positions_within
 from seqsmith.model.layers import dropout
-from seqsmith.model.packed import Packed, round_up
+from seqsmith.model.packed import Packed, round_up, to_device
 
 KeysValues = tuple[Tensor, Tensor]
 
@@ -59,7 +59,7 @@ class Shuffle:
         index = np.full(size, -1)
         index[destination] = origin
         holes = np.flatnonzero(index < 0)
-        return torch.from_numpy(index.clip(0)).to(device), torch.from_numpy(holes).to(device)
+        return to_device(index.clip(0), device), to_device(holes, device)
 
     def pad(self, rows: Tensor) -> Tensor:
         """Spare slots hold stray copies: as keys they are hidden, and as queries nothing reads their result."""
@@ -136,7 +136,7 @@ class LengthGroups:
             else:  # filler sequences borrow a length, or their softmax would be NaN
                 lengths = np.resize(keys.lengths[members], count // heads)
                 bias = padding_bias(lengths, width, heads)
-            self._biases.append(bias.to(keys.tokens.device, dtype))
+            self._biases.append(to_device(bias.to(dtype), keys.tokens.device))
 
     def __call__(self, query: Tensor, keys_values: KeysValues | None, rate: float) -> Tensor:
         assert keys_values is not None

@@ -1,5 +1,6 @@
 """One Transformer layer. Hidden states are [rows, width] throughout."""
 
+from functools import partial
 from typing import Any
 
 from torch import Tensor, nn
@@ -10,7 +11,12 @@ from seqsmith.model.layers import LayerNorm, Linear, RMSNorm, dropout
 from seqsmith.model.positions import Rotation, rotate
 from seqsmith.settings.schema import ModelSettings
 
-ACTIVATIONS: dict[str, Any] = {"relu": functional.relu_, "gelu": functional.gelu, "swish": functional.silu}
+ACTIVATIONS: dict[str, Any] = {
+    "relu": functional.relu,
+    "gelu": functional.gelu,
+    "gelu-tanh": partial(functional.gelu, approximate="tanh"),
+    "swish": functional.silu,
+}
 
 
 def make_norm(shape: ModelSettings) -> nn.Module:
@@ -42,7 +48,9 @@ class Sublayer(nn.Module):
 class Attention(Sublayer):
     def __init__(self, shape: ModelSettings) -> None:
         super().__init__(shape, shape.width)
-        self.query, self.key, self.value = (Linear(shape.width, shape.width, shape.bias) for _ in range(3))
+        self._sharing = shape.heads // (shape.kv_heads or shape.heads)  # query heads for each head of keys
+        self.query = Linear(shape.width, shape.width, shape.bias)
+        self.key, self.value = (Linear(shape.width, shape.width // self._sharing, shape.bias) for _ in range(2))
 
     def _heads(self, x: Tensor) -> Tensor:
         return x.unflatten(1, (-1, self.shape.width // self.shape.heads))
@@ -54,6 +62,11 @@ class Attention(Sublayer):
             if rotation is not None:
                 query, key = rotate(query, rotation), rotate(key, rotation)
             keys_values = key, self._heads(self.value(memory))
+            if self._sharing > 1:
+                keys_values = (
+                    key.repeat_interleave(self._sharing, 1),
+                    keys_values[1].repeat_interleave(self._sharing, 1),
+                )
         return attend(query, keys_values, self.shape.attention_dropout * self.training).flatten(1)
 
 

@@ -2,10 +2,11 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from seqsmith.data.example import Example, Ids, Ints, flattened, positions_within, starts_of
@@ -18,9 +19,15 @@ def round_up(size: int, multiple: int) -> int:
     return -(-size // multiple) * multiple
 
 
+def to_device(values: Tensor | NDArray[Any], device: torch.device) -> Tensor:
+    """From pinned memory the copy is queued, so the host prepares the next batch while a GPU works on this one."""
+    tensor = torch.as_tensor(values)
+    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)
+
+
 @dataclass(frozen=True)
 class Packed:
-    """Sequences end to end, then a few filler rows that nothing attends to and no loss reads."""
+    """Sequences end to end, then filler rows that nothing attends to and no loss reads. On CUDA there is always one."""
 
     tokens: Tensor  # [rows]
     positions: Tensor  # [rows]
@@ -30,10 +37,10 @@ class Packed:
     def of(cls, sequences: Sequence[Ids], device: torch.device) -> Self:
         flat, lengths = flattened(sequences)
         count = len(flat)
-        rows = np.zeros((2, round_up(count, ROW_MULTIPLE)), dtype=np.int64)
+        rows = np.zeros((2, round_up(count + (device.type == "cuda"), ROW_MULTIPLE)), dtype=np.int64)
         rows[0, :count] = flat
         rows[1, :count] = positions_within(lengths)
-        tokens, positions = torch.from_numpy(rows).to(device)
+        tokens, positions = to_device(rows, device)
         return cls(tokens, positions, lengths)
 
 
@@ -56,5 +63,5 @@ class Batch:
                 [np.arange(n) if some is None else some for n, some in zip(counts, chosen, strict=True)]
             )
             padded = np.pad(within + starts_of(target.lengths).repeat(counts), (0, -len(flat) % ROW_MULTIPLE))
-            rows = torch.from_numpy(padded).to(device)
-        return cls(source, target, torch.from_numpy(flat).to(device), rows)
+            rows = to_device(padded, device)
+        return cls(source, target, to_device(flat, device), rows)

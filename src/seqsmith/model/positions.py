@@ -6,9 +6,9 @@ from torch import Tensor
 Rotation = tuple[Tensor, Tensor]
 
 
-def _angles(positions: Tensor, half: int, divisor: int) -> Tensor:
+def _angles(positions: Tensor, half: int, divisor: int, base: float | None = None) -> Tensor:
     exponents = torch.arange(half, device=positions.device) / divisor
-    return positions[:, None] * 10_000.0**-exponents
+    return positions[:, None] * (base or 10_000.0) ** -exponents
 
 
 def sinusoids(positions: Tensor, width: int, kind: str) -> Tensor:
@@ -18,9 +18,9 @@ def sinusoids(positions: Tensor, width: int, kind: str) -> Tensor:
     return torch.stack([angles.sin(), angles.cos()], dim=2 if kind == "sinusoidal-interleaved" else 1).flatten(1)
 
 
-def rotation(positions: Tensor, head_size: int, dtype: torch.dtype) -> Rotation:
+def rotation(positions: Tensor, head_size: int, base: float | None, dtype: torch.dtype) -> Rotation:
     """What `rotate` needs for these rows. Feature i pairs with i + half, as in Llama and Gemma."""
-    angles = _angles(positions, head_size // 2, head_size // 2)[:, None]
+    angles = _angles(positions, head_size // 2, head_size // 2, base)[:, None]
     cos, sin = angles.cos().to(dtype), angles.sin().to(dtype)
     return torch.cat([cos, cos], dim=-1), torch.cat([-sin, sin], dim=-1)
 

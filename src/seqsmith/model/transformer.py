@@ -12,8 +12,10 @@ from seqsmith.model.block import ACTIVATIONS, Block, Sublayer, make_norm
 from seqsmith.model.layers import Linear, dropout
 from seqsmith.model.packed import Batch, Packed
 from seqsmith.model.positions import rotation, sinusoids
+from seqsmith.model.varlen import Varlen, has_varlen
 from seqsmith.settings.schema import ModelSettings
 
+VOCABULARY_TENSORS = ("embedding", "source_embedding", "output_embedding", "output_bias")  # a row for each token
 Attends = Sequence[tuple[Attend, Attend | None]]  # the self-attention and the cross-attention of each block
 
 # For the small initialisation, chosen on validation loss. Sizes are relative to 1 / sqrt(inputs).
@@ -45,7 +47,7 @@ class Stack(nn.Module):
         shape, turn = self.shape, None
         x = vectors.float() * shape.width**0.5 if shape.scale_embeddings else vectors.float()
         if shape.positions == "rotary":
-            turn = rotation(positions, shape.width // shape.heads, dtype)
+            turn = rotation(positions, shape.width // shape.heads, shape.rope_base, dtype)
         elif self.position_embedding is not None:
             x = x + functional.embedding(positions, self.position_embedding)
         else:
@@ -69,13 +71,17 @@ class OutputTransform(nn.Module):
 class Transformer(nn.Module):
     """Its weights are unset until `initialise` or `load_state_dict`. It computes in `dtype`."""
 
-    def __init__(self, shape: ModelSettings, vocab_size: int, dtype: torch.dtype = torch.float32) -> None:
+    def __init__(
+        self, shape: ModelSettings, vocab_size: int, dtype: torch.dtype = torch.float32, source_size: int | None = None
+    ) -> None:
         super().__init__()
-        self.shape, self.dtype = shape, dtype
+        self.shape, self.dtype, self.source_size = shape, dtype, source_size or vocab_size
+        self.local_heads = shape.heads  # fewer, once processes share the layers out
+        self.chunk_loss = loss.chunk_loss  # which may be replaced by its compiled form
         both = shape.stacks == "encoder-decoder"
         # A tied matrix is stored once, so every tensor has exactly one name.
         self.embedding = _table(vocab_size, shape.width)
-        self.source_embedding = _table(vocab_size, shape.width) if both and shape.tied != "all" else None
+        self.source_embedding = _table(self.source_size, shape.width) if both and shape.tied != "all" else None
         self.output_embedding = _table(vocab_size, shape.width) if shape.tied == "none" else None
         self.output_bias = nn.Parameter(torch.empty(vocab_size)) if shape.output_bias else None
         if shape.stacks != "decoder":
@@ -98,7 +104,7 @@ class Transformer(nn.Module):
     def frozen(self, dtype: torch.dtype | None = None, weights: Mapping[str, Tensor] | None = None) -> "Transformer":
         """A copy for inference, with its own or the given weights already in the type that it computes in."""
         with torch.device("meta"):
-            copy = Transformer(self.shape, len(self.embedding), dtype or self.dtype)
+            copy = Transformer(self.shape, len(self.embedding), dtype or self.dtype, self.source_size)
         cast = {name: weight.to(copy.dtype) for name, weight in (weights or self.state_dict()).items()}
         copy.load_state_dict(cast, assign=True)
         return copy.eval().requires_grad_(False)
@@ -113,6 +119,8 @@ class Transformer(nn.Module):
                 nn.init.xavier_uniform_(weight)
             elif init == "normal":
                 weight.normal_(std=self.shape.init_std)
+            elif init == "uniform":
+                weight.uniform_(-1, 1).mul_(self.shape.init_std * 3**0.5)
             else:
                 weight.normal_(std=(_MATRIX_SIZE if name in hidden else _EMBEDDING_SIZE) * weight.shape[1] ** -0.5)
         for module in self.modules():
@@ -122,8 +130,15 @@ class Transformer(nn.Module):
                 else:
                     module.output_norm.get_parameter("weight").fill_(_OUTPUT_GAIN)
 
-    def groups(self, queries: Packed, keys: Packed, causal: bool) -> LengthGroups:
-        return LengthGroups(queries, keys, self.shape.heads, causal, self.dtype)
+    @property
+    def uses_varlen(self) -> bool:
+        dropping = self.training and self.shape.attention_dropout
+        return not dropping and has_varlen(self.device, self.dtype, self.shape.width // self.shape.heads)
+
+    def groups(self, queries: Packed, keys: Packed, causal: bool) -> Attend:
+        if self.uses_varlen:
+            return Varlen(queries, keys, causal)
+        return LengthGroups(queries, keys, self.local_heads, causal, self.dtype)
 
     def encode(self, source: Packed) -> Tensor:
         table = self.embedding if self.source_embedding is None else self.source_embedding
@@ -149,7 +164,7 @@ class Transformer(nn.Module):
     def forward(self, batch: Batch, label_smoothing: float = 0.0) -> Tensor:
         """The loss, summed over the labels."""
         output_layer = self.output_layer(self.embedding.dtype)  # uncast, so that its gradient sums in fp32
-        return loss.cross_entropy(self.hidden(batch), *output_layer, batch.labels, label_smoothing)
+        return loss.cross_entropy(self.hidden(batch), *output_layer, batch.labels, label_smoothing, self.chunk_loss)
 
     def log_probabilities(self, batch: Batch) -> tuple[Tensor, Tensor]:
         return loss.log_probabilities(self.hidden(batch), *self.output_layer(self.dtype), batch.labels)

@@ -29,8 +29,10 @@ def check_vocabulary(settings: Settings) -> None:
         settings,
         {
             ("vocab.kind",): vocab.path and "the vocabulary is given by --vocab.path",
-            ("vocab.size",): vocab.path and not codes and "the vocabulary is given by --vocab.path",
-            ("onmt.",): not codes and vocab.kind != "onmt" and "there is neither --onmt.codes nor the kind onmt",
+            ("vocab.source_size",): not vocab.source_path and "there is no --vocab.source-path",
+            ("vocab.source_path",): not vocab.path and "the target's vocabulary is not given by --vocab.path",
+            ("onmt.",): not (codes or vocab.kind == "onmt" or (vocab.path and settings.onmt.mode))
+            and "there is neither --onmt.codes nor the kind onmt",
         },
     )
 
@@ -53,11 +55,23 @@ def check_request(settings: Settings) -> None:
             and "no metric needs translations",
             ("schedule.cooldown",): schedule.name not in (None, "constant") and "only the constant schedule has one",
             ("schedule.factor",): schedule.name not in (None, "noam") and "only the noam schedule has one",
+            ("schedule.hold", "schedule.timescale"): schedule.name not in ("inverse-sqrt", "step")
+            and "the schedule is neither inverse-sqrt nor step",
+            ("schedule.decay",): schedule.name != "step" and "only the step schedule has one",
+            ("schedule.end",): schedule.name in ("inverse-sqrt", "noam", "step") and "this schedule never ends",
+            ("add_tokens", "terms", "replay", "reset", "keep_schedule", "freeze", "previous."): not settings.origin
+            and "no model is continued: see `seqsmith continue`",
+            ("previous.train",): settings.replay == 0 and "--replay is 0",
+            ("quoted", "validation.max_length"): not is_paired(settings) and "the examples are not pairs",
             ("text_key",): is_paired(settings) and "pairs are not read from JSON",
             ("noise.rate", "noise.span", "noise.mask_"): noise.infilling is False and "infilling is switched off",
             ("noise.separator_",): noise.permutation is False and "permutation is switched off",
         },
     )
+    if settings.keep_schedule and "schedule" in settings.reset:
+        raise UserError("--keep-schedule and --reset schedule contradict each other")
+    if schedule.name == "step" and not schedule.timescale:
+        raise UserError("the step schedule needs the updates between its cuts in --schedule.timescale")
     check_decoding(settings.decoding)
     _check_data(settings)
     _check_validation(settings)
@@ -112,6 +126,8 @@ def check_model(settings: Settings) -> None:
         )
     if shape.width % shape.heads:
         raise UserError(f"--model.width {shape.width} is not a multiple of --model.heads {shape.heads}")
+    if shape.heads % (shape.kv_heads or 1):
+        raise UserError(f"--model.heads {shape.heads} is not a multiple of --model.kv-heads {shape.kv_heads}")
     if shape.positions == "learned":
         if shape.max_positions < settings.max_length:
             raise UserError(f"--max-length {settings.max_length} exceeds --model.max-positions {shape.max_positions}")
@@ -123,6 +139,7 @@ def check_model(settings: Settings) -> None:
         {
             ("model.max_positions",): shape.positions != "learned" and "the positions are not learned",
             ("model.zero_start",): shape.zero_start and shape.stacks == "encoder" and "there is no decoder",
-            ("model.init_std",): shape.init != "normal" and "--model.init is not normal",
+            ("model.init_std",): shape.init not in ("normal", "uniform") and "--model.init is not normal or uniform",
+            ("model.rope_base",): shape.positions != "rotary" and "the positions are not rotary",
         },
     )

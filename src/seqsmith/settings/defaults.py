@@ -9,11 +9,15 @@ from seqsmith.settings.reading import Flat, build, given
 from seqsmith.settings.schema import Settings, VocabKind
 from seqsmith.settings.tasks import STACKS
 
+ENDLESS = 10**9  # steps, for a run that only early stopping ends
+REPLAY = 0.5
+
 
 @dataclass(frozen=True)
 class CorpusFacts:
     source_tokens: int
     target_tokens: int
+    examples: int
     long_source: int  # tokens; all but one source in a thousand are no longer
 
 
@@ -42,17 +46,30 @@ def held_out(examples: int, characters: int) -> int:
     return min(examples // 20, few_documents, int(_clamp(examples / 100, 500, 2000)))
 
 
-def resolve(settings: Settings, corpus: CorpusFacts, accelerated: bool) -> Settings:
+def resolve(settings: Settings, corpus: CorpusFacts, accelerated: bool, origin: Settings | None = None) -> Settings:
     """Each choice may build on the earlier ones, whether they were made here or by the user."""
     chosen = given(settings)
-    _choose_shape(chosen, STACKS[settings.task], corpus.target_tokens, accelerated)
-    _choose_length(chosen, corpus.target_tokens, accelerated)
+    if not origin:
+        _choose_shape(chosen, STACKS[settings.task], corpus.target_tokens, accelerated)
+    # A model that changes its task has nearly everything to learn about the new one.
+    adapting = origin is not None and origin.task == settings.task
+    _choose_length(chosen, corpus, accelerated, adapting)
+    if origin:
+        _choose_safe_rate(chosen, origin, adapting)
     _choose_optimizer(chosen)
     _choose_regularisation(chosen, corpus.target_tokens)
     if settings.task == "translation":
-        chosen.setdefault("decoding.length_ratio", _round(max(2, 2 * corpus.target_tokens / corpus.source_tokens)))
-        chosen.setdefault("decoding.piece_length", max(8, corpus.long_source))
+        known = (origin or settings).decoding
+        ratio = _round(max(2, 2 * corpus.target_tokens / corpus.source_tokens))
+        chosen.setdefault("decoding.length_ratio", max(ratio, known.length_ratio or 0))
+        chosen.setdefault("decoding.piece_length", max(8, corpus.long_source, known.piece_length or 0))
     return build(chosen)
+
+
+def updates_in(epochs: float, chosen: Flat, corpus: CorpusFacts) -> int:
+    examples = chosen.get("batch_examples")
+    updates = corpus.examples / examples if examples else corpus.target_tokens / chosen["batch_tokens"]
+    return math.ceil(epochs * updates / (1 - chosen.get("replay", 0)))
 
 
 def _preset(tokens: int, accelerated: bool) -> str:
@@ -74,22 +91,51 @@ def _choose_shape(chosen: Flat, stacks: str, tokens: int, accelerated: bool) -> 
     choose("model.ffn", width * (2 if chosen["model.gated"] else 4))
     if chosen["model.positions"] == "learned":
         choose("model.max_positions", max(max_positions, chosen["max_length"]))
-    if chosen["model.init"] == "normal":
+    if chosen["model.init"] in ("normal", "uniform"):
         choose("model.init_std", 0.02)
 
 
-def _choose_length(chosen: Flat, tokens: int, accelerated: bool) -> None:
+def _choose_length(chosen: Flat, corpus: CorpusFacts, accelerated: bool, adapting: bool) -> None:
     """Larger corpora bear larger batches, and need fewer passes."""
-    choose = chosen.setdefault
+    choose, tokens = chosen.setdefault, corpus.target_tokens
     total = tokens * _clamp(10 * (500_000 / tokens) ** 0.1, 3, 20)
     if not accelerated:  # further passes gain less and less, and on a CPU they cost hours
         total = min(total, max(4_000_000, tokens))
-    batch = choose("batch_tokens", 1 << round(math.log2(_clamp(total**0.5, 512, 65_536))))
+    if adapting:  # for a shorter run, in larger batches, whose noise disturbs less of what is known
+        total = max(total / 2, tokens / (1 - chosen["replay"]))
+    if "batch_examples" in chosen:
+        average = math.ceil(chosen["batch_examples"] * tokens / corpus.examples)
+        if choose("batch_tokens", average) != average:
+            raise UserError("--batch-examples and --batch-tokens both set the size of an update: give one")
+    batch = choose("batch_tokens", 1 << round(math.log2(_clamp(total**0.5 * (1 + adapting), 512, 65_536))))
+    if "epochs" in chosen:
+        chosen["steps"] = min(chosen.get("steps", ENDLESS), updates_in(chosen["epochs"], chosen, corpus))
     steps = choose("steps", int(_round(max(200, total / batch))))
     choose("micro_batch_tokens", 16_384 if accelerated else 4096)
-    choose("valid_every", int(_round(_clamp(steps / 8, 100, 5000))))
+    choose("valid_every", int(_round(_clamp(steps / (4 if adapting else 8), 100, 5000))))
     choose("save_every", min(chosen["valid_every"], 1000))
     choose("log_every", int(_round(_clamp(steps / 50, 1, 100), digits=1)))
+
+
+def _peak_from_scratch(chosen: Flat) -> float:
+    peak = (0.02 if chosen["optimizer.name"] == "muon" else 0.003) * min(1, 256 / chosen["model.width"]) ** 0.5
+    return peak / (3 if chosen["model.norm_place"] == "post" else 1) * min(1, 300 / chosen["steps"]) ** 0.25
+
+
+def _choose_safe_rate(chosen: Flat, origin: Settings, adapting: bool) -> None:
+    """Muon harms a model that was trained with Adam, and published models nearly all were."""
+    name = chosen.setdefault("optimizer.name", origin.optimizer.name or "adamw")
+    chosen.setdefault("schedule.warmup", min(500, max(1, chosen["steps"] // 15)))
+    if chosen.get("schedule.name") == "noam" or "schedule.factor" in chosen:
+        return
+    if origin.optimizer.lr is None:  # an imported model, whose large weights want far less than a new one
+        safe = (0.04 if name == "adamw" else 0.2) / chosen["model.width"]
+    else:
+        safe = _peak_from_scratch(chosen) * (0.2 if adapting else 0.6)
+        safe = min(safe, origin.optimizer.lr) if name == origin.optimizer.name else safe
+    chosen.setdefault("optimizer.lr", _round(safe))
+    if adapting or origin.optimizer.lr is None:  # decay would wear away whatever the new text does not call on
+        chosen.setdefault("optimizer.weight_decay", 0.01)
 
 
 def _choose_optimizer(chosen: Flat) -> None:
@@ -107,8 +153,7 @@ def _choose_optimizer(chosen: Flat) -> None:
         choose("optimizer.lr", peak)
         if not math.isclose(chosen["optimizer.lr"], peak) and "schedule.factor" in chosen:
             raise UserError("--optimizer.lr and --schedule.factor both set the peak rate, and disagree: give one")
-    peak = (0.02 if muon else 0.003) * min(1, 256 / width) ** 0.5 / (3 if fragile else 1)
-    choose("optimizer.lr", _round(peak * min(1, 300 / steps) ** 0.25))
+    choose("optimizer.lr", _round(_peak_from_scratch(chosen)))
     choose("optimizer.betas", (0.85, 0.96) if muon else (0.9, 0.98))
     choose("optimizer.eps", 1e-9)
     choose("optimizer.clip", 1.0)
@@ -116,7 +161,7 @@ def _choose_optimizer(chosen: Flat) -> None:
 
 def _choose_regularisation(chosen: Flat, tokens: int) -> None:
     """Regularisation answers repetition: how often each example is seen."""
-    repeats = chosen["steps"] * chosen["batch_tokens"] / tokens
+    repeats = chosen["steps"] * chosen["batch_tokens"] * (1 - chosen.get("replay", 0)) / tokens
     chosen.setdefault("model.dropout", round(_clamp(0.05 * math.log2(repeats / 2), 0, 0.3), 2))
     # Weights remember about 1 / (rate * decay) updates. That is set to one epoch, or to half of a short run.
     decay = max(2, repeats) / (chosen["optimizer.lr"] * chosen["steps"])

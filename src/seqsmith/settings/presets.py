@@ -2,6 +2,9 @@
 
 from typing import Any
 
+from seqsmith.settings.reading import Flat
+from seqsmith.settings.schema import Settings
+
 _COMMON = {
     "embedding_norm": False,
     "scale_embeddings": True,
@@ -92,3 +95,9 @@ def preset_shape(name: str, stacks: str) -> dict[str, Any]:
     if stacks == "encoder":  # no stock masked language model has sandwich norms; without them it is EuroBERT
         shape = shape | {"norm_place": "pre"}
     return shape | {"stacks": stacks, "layers": shape["layers"] * (1 if stacks == "encoder-decoder" else 2)}
+
+
+def architecture(settings: Settings) -> Flat:
+    """The settings that say what the weights mean, as opposed to how they were trained."""
+    shape = settings.model.model_dump(exclude={"init", "init_std", "dropout", "attention_dropout", "ffn_dropout"})
+    return {f"model.{name}": value for name, value in shape.items() if value}

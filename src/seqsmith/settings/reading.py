@@ -15,6 +15,7 @@ from seqsmith.settings.schema import CorpusSettings, Section, Settings
 
 Flat = dict[str, Any]  # by dotted name, such as model.layers
 S = TypeVar("S", bound=Section)
+_MOST_VALUES = 200_000
 
 SECTIONS: dict[str, type[Section]] = {
     name: field.annotation
@@ -45,7 +46,7 @@ def flatten(values: Mapping[str, Any]) -> Flat:
                 raise UserError(_unknown(name, list(FIELDS)))
             if isinstance(item, bool) and FIELDS[name].annotation is not bool:  # which would pass for 1 or 0
                 raise UserError(f"{name} is not a switch, and cannot be {str(item).lower()}")
-            if item is not None:
+            if item is not None and item != []:
                 flat[name] = item
     return flat
 
@@ -94,17 +95,37 @@ def everything(settings: Settings) -> Flat:
     return flatten(settings.model_dump(mode="json", exclude_none=True))
 
 
-def read_yaml(path: Path) -> Flat:
+def parse_mapping(content: bytes | str, name: Path | str) -> dict[str, Any]:
     from ruamel.yaml import YAML
     from ruamel.yaml.error import YAMLError
 
-    content = read_small(path, "a settings file", megabytes=1)
     try:
         values = YAML(typ="safe", pure=True).load(content) or {}
-        if not isinstance(values, dict):
-            raise UserError("expected settings, as lines of `name: value`")
+    except (YAMLError, RecursionError, ValueError, TypeError, AssertionError) as error:
+        raise UserError(f"{name}: {error}") from None
+    if not isinstance(values, dict):
+        raise UserError(f"{name}: expected settings, as lines of `name: value`")
+    # Aliases let a few lines stand for billions of values.
+    pending, count = list[Any]([values]), 0
+    while pending:
+        inner = pending.pop()
+        if (count := count + len(inner)) > _MOST_VALUES:
+            raise UserError(f"{name} holds more than the limit of {_MOST_VALUES:,} values")
+        pending += [
+            one for one in (inner.values() if isinstance(inner, dict) else inner) if isinstance(one, dict | list)
+        ]
+    return values
+
+
+def read_mapping(path: Path) -> dict[str, Any]:
+    return parse_mapping(read_small(path, "a settings file", megabytes=1), path)
+
+
+def read_yaml(path: Path) -> Flat:
+    values = read_mapping(path)
+    try:
         return given(build(flatten(values)))
-    except (YAMLError, RecursionError, ValueError, UserError) as error:
+    except UserError as error:
         raise UserError(f"{path}: {error}") from None
 
 
@@ -116,11 +137,18 @@ def read_settings(config: str | PathLike[str] | None, overrides: Mapping[str, An
     return build(base | changes)
 
 
-def to_yaml(settings: Settings) -> str:
+def yaml_text(values: Mapping[str, Any]) -> str:
     from ruamel.yaml import YAML
 
     writer, text = YAML(pure=True), io.StringIO()
     writer.width = 4096
-    values = settings.model_dump(mode="json", exclude_none=True)
-    writer.dump({name: value for name, value in values.items() if value not in ({}, [])}, text)
+    writer.dump(values, text)
     return text.getvalue()
+
+
+def to_yaml(settings: Settings) -> str:
+    def pruned(values: dict[str, Any]) -> dict[str, Any]:
+        inner = {name: pruned(value) if isinstance(value, dict) else value for name, value in values.items()}
+        return {name: value for name, value in inner.items() if value not in ({}, [])}
+
+    return yaml_text(pruned(settings.model_dump(mode="json", exclude_none=True)))

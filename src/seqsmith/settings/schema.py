@@ -2,6 +2,7 @@
 
 import codecs
 import os
+import re
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -25,12 +26,25 @@ def _as_list(value: Any) -> Any:
     return [value] if isinstance(value, str | Path) else value
 
 
-# Absolute, so that a run's config.yaml means the same from any folder. Path.expanduser fails on `~draft.txt`.
-File = Annotated[Path, AfterValidator(lambda path: Path(os.path.expanduser(path)).absolute())]  # noqa: PTH111
+def _absolute(path: Path) -> Path:
+    """So that a run's config.yaml means the same from any folder. Path.expanduser fails on `~draft.txt`."""
+    return Path(os.path.expanduser(path)).absolute()  # noqa: PTH111
+
+
+def is_hub_name(path: Path) -> bool:
+    """Whether it is `owner/name`, and no folder here is called `owner`."""
+    return bool(re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", str(path), re.ASCII)) and not path.parent.exists()
+
+
+File = Annotated[Path, AfterValidator(_absolute)]
+FileOrName = Annotated[Path, AfterValidator(lambda path: path if is_hub_name(path) else _absolute(path))]
 Files = Annotated[list[File], BeforeValidator(_as_list)]
 Encoding = Annotated[str, AfterValidator(_text_encoding)]
 Share = Annotated[float, Field(ge=0, lt=1)]
 Precision = Literal["fp32", "bf16", "fp16"]
+EngineName = Literal["torch", "ctranslate2"]
+Format = Literal["hf", "ctranslate2", "marian"]
+Quantization = Literal["int8", "int8_float16", "int8_bfloat16", "int16", "float16", "bfloat16"]
 TaskName = Literal["translation", "lm", "denoising", "mlm"]
 Metric = Literal["loss", "perplexity", "accuracy", "bits_per_byte", "bleu", "chrf", "script"]
 VocabKind = Literal["bpe", "unigram", "words", "onmt"]
@@ -51,9 +65,18 @@ class CorpusSettings(Section):
 
 
 class VocabSettings(Section):
-    path: File | None = optional("Use this vocabulary, or this model's, and learn none.")
+    path: FileOrName | None = optional("Use this vocabulary, or this model's, and learn none.")
+    source_path: FileOrName | None = optional("A vocabulary for the source alone, which leaves path to the target.")
     kind: VocabKind = auto("What to learn: bpe (the default), unigram, words for segmented text, or onmt.")
-    size: int = auto("The most entries to learn. Follows the corpus.", gt=0)
+    size: int = auto("The most entries to learn, or to keep of an Eole list. Follows the corpus.", gt=0)
+    source_size: int | None = optional("The most to keep of the source's own Eole list.", gt=0)
+
+
+class PreviousSettings(Section):
+    """The data that a continued model was trained on, if its run no longer has it."""
+
+    train: Files = Field(default=[], description="The old training files, to replay.")
+    valid: Files = Field(default=[], description="The old validation files, to watch forgetting.")
 
 
 class OnmtSettings(Section):
@@ -87,8 +110,9 @@ class ModelSettings(Section):
     decoder_layers: int | None = optional("Decoder layers, if not as many as the encoder's.", gt=0, le=1000)
     width: int = auto("Size of embeddings and hidden states.", gt=0)
     heads: int = auto("Attention heads.", gt=0)
+    kv_heads: int | None = optional("Heads of keys and values, if the queries share fewer.", gt=0)
     ffn: int = auto("Inner size of the feed-forward layers.", gt=0)
-    activation: Literal["relu", "gelu", "swish"] = auto("Feed-forward activation.")
+    activation: Literal["relu", "gelu", "gelu-tanh", "swish"] = auto("Feed-forward activation.")
     gated: bool = auto("Gate the feed-forward layers (GLU).")
     norm: Literal["layer", "rms"] = auto("Kind of normalisation.")
     norm_place: Literal["pre", "post", "sandwich"] = auto(
@@ -100,6 +124,7 @@ class ModelSettings(Section):
     positions: Literal["rotary", "learned", "sinusoidal", "sinusoidal-interleaved", "sinusoidal-marian"] = auto(
         "How order is encoded."
     )
+    rope_base: float | None = optional("The base of rotary positions, if it is not 10,000.", gt=1)
     max_positions: int = auto("How many positions are learned.", gt=3)
     bias: bool = auto("Biases in the attention and feed-forward layers.")
     output_transform: bool = auto("A dense layer, the activation and a norm before the output layer, as in BERT.")
@@ -108,8 +133,10 @@ class ModelSettings(Section):
         "Share one matrix between source, target and output; between target and output; or not at all."
     )
     zero_start: bool = auto("Start the decoder from a zero vector, as Marian does, not from BOS.")
-    init: Literal["small", "xavier", "normal"] = auto("Small weights and damped sublayers, Xavier uniform, or normal.")
-    init_std: float = auto("The standard deviation of the normal initialisation.", gt=0)
+    eos_start: bool = auto("Start the decoder from EOS and then BOS, as the published BART does.")
+    source_bos: bool = auto("Begin a source with BOS in translation too, as denoising does.")
+    init: Literal["small", "xavier", "normal", "uniform"] = auto("small also damps the sublayers' outputs.")
+    init_std: float = auto("The standard deviation of the normal or uniform initialisation.", gt=0)
     dropout: Share = auto("Dropout on embeddings and sublayer outputs. Follows the corpus.")
     attention_dropout: Share = Field(default=0.0, description="Dropout on attention weights.")
     ffn_dropout: Share = Field(default=0.0, description="Dropout inside the feed-forward layers.")
@@ -125,10 +152,16 @@ class OptimizerSettings(Section):
 
 
 class ScheduleSettings(Section):
-    name: Literal["linear", "cosine", "inverse-sqrt", "noam", "constant"] = auto("What follows the warm-up.")
+    name: Literal["linear", "cosine", "inverse-sqrt", "noam", "constant", "step"] = auto("What follows the warm-up.")
     warmup: int = auto("Updates of linear warm-up.", ge=0)
     cooldown: float = auto("For constant: the last share of the run, in which the rate falls.", ge=0, le=1)
     factor: float | None = optional("For noam: the peak is this / sqrt(width * warmup); 1 by default.", gt=0)
+    hold: int | None = optional("For inverse-sqrt and step: where the decay starts, if not at the peak.", ge=0)
+    timescale: int | None = optional("For step: updates between cuts. For inverse-sqrt: to lose 29%.", gt=0)
+    decay: float | None = optional("For step: what each cut multiplies the rate by; 0.5 by default.", gt=0, le=1)
+    floor: float | None = optional("The lowest rate, which linear and cosine fall to.", ge=0)
+    offset: int | None = optional("Updates that are counted as already made; -1 starts at a rate of 0.", ge=-1)
+    end: int | None = optional("Where the rate reaches its floor, if not just after the last update.", gt=0)
     dropout_steps: list[Annotated[int, Field(ge=0)]] | None = optional("Updates after which dropout changes.")
     dropout: list[Share] | None = optional("What model.dropout becomes after each of those.")
     attention_dropout: list[Share] | None = optional("What model.attention_dropout becomes after each.")
@@ -142,6 +175,7 @@ class ValidationSettings(Section):
     patience: int = Field(default=10, ge=0, description="Stop after this many without a new best; 0 for never.")
     beam: int = auto("Beam size while validating a translation model; 1 by default.", gt=0)
     script: str | None = optional("A command that is given the translations' file and prints a score.", min_length=1)
+    max_length: int | None = optional("The longest pair to validate on, if not as for training.", gt=3, le=4096)
     held_out: int = auto("Without valid files, how many examples to hold out. Follows the corpus.", ge=0)
 
 
@@ -151,6 +185,7 @@ class DecodingSettings(Section):
     beam: int = auto("Beam size; 1 is greedy. By default 1 for generating, otherwise 4.", gt=0, le=1024)
     length_penalty: float = auto("Rank by log-probability / length ** this; 1 by default.", ge=0)
     length_ratio: float = auto("A translation stops at this many times its source's tokens, plus 10.", gt=0)
+    strict_length: bool = auto("Stop as Marian does: without those 10, and with no penalty for being stopped.")
     split_sentences: bool = auto("Translate each sentence of a line by itself. On by default.")
     piece_length: int = auto("Input of more tokens than this is translated in pieces.", gt=1)
     max_new_tokens: int = auto("The most tokens to generate, or to put in place of one mask.", gt=0, le=1_000_000)
@@ -176,6 +211,7 @@ class Settings(Section):
     unit: Literal["line", "document", "pair"] | None = optional(
         "What an example is. By default a document for mlm and in JSON files, and otherwise a line."
     )
+    quoted: bool = auto("Each file of pairs is a TSV with a header row and CSV quoting.")
     text_key: str | None = optional("The field of a JSON record that holds its text, if not content or text.")
     max_length: int = auto(
         "The most tokens in a sequence: 512; 256 for denoising; 128 for mlm on text.", gt=3, le=65_536
@@ -185,18 +221,38 @@ class Settings(Section):
     )
     cache: File | None = optional("Keep tokenised data here, to share it between runs.")
 
+    origin: FileOrName | None = optional("Start from this model. `seqsmith continue MODEL` sets it.")
+    add_tokens: int | None = optional("Grow its vocabulary by this many pieces, learnt from the new text.", ge=0)
+    terms: File | None = optional("Grow its vocabulary so that each line of this file is one token.")
+    replay: Share = auto("The share of target tokens that come from its old corpus.")
+    reset: Annotated[list[Literal["optimizer", "schedule"]], BeforeValidator(_as_list)] = Field(
+        default=[], description="Clear its moments, or run its own schedule again from the start."
+    )
+    keep_schedule: bool = auto("Go on along its own schedule, from where it stood.")
+    freeze: Annotated[list[str], BeforeValidator(_as_list)] = Field(
+        default=[], description="Parts of it not to train: embeddings, encoder, decoder, or such as encoder.blocks.0."
+    )
+
     preset: Literal["tiny", "small", "base", "big", "marian-base", "eole-lm", "bart-base", "bert-base"] = auto(
         "A model shape. Follows the corpus and the device."
     )
     steps: int = auto("Updates to train for. Follows the corpus.", gt=0)
+    epochs: float | None = optional("Passes over the corpus to train for. With steps, the first reached ends it.", gt=0)
+    batch_examples: int | None = optional("Examples per update, in place of batch_tokens.", gt=0, le=10_000_000)
+    skip: int | None = optional("Pass over the data of this many updates first.", ge=0)
     batch_tokens: int = auto("Real target tokens per update; for mlm, input tokens. Follows the corpus.", gt=0)
     micro_batch_tokens: int = auto("Accumulate an update in parts of at most this many target tokens.", gt=0)
+    memory: int | None = optional("Megabytes that a process may use for the forward and backward pass.", gt=0)
+    recompute: bool = auto("Keep only each block's input, and compute the rest again in the backward pass.")
     label_smoothing: Share = auto("Share of a label spread over all tokens: 0.1 for translation, otherwise 0.")
     weight_smoothing: Share = Field(
         default=0.0, description="Validate and save a moving average of the weights, at this rate, such as 1e-4."
     )
     seed: int = Field(default=1, ge=0, lt=2**63, description="Seeds everything that is random.")
-    device: str = auto("cpu, cuda, cuda:1 and so on. By default the accelerator, if there is one.")
+    device: str = auto("cpu, cuda, mps, tpu, or a list such as cuda:0,cuda:2. By default the accelerator, if any.")
+    processes: int = auto("Processes to train with, each on a device or on a share of the cores.", gt=0, le=65_536)
+    parallel: Literal["data", "fsdp", "tensor"] = auto("What they share out: the batch, the weights too, or layers.")
+    compile: bool = auto("Compile the blocks and the loss. On by default on a recent NVIDIA GPU.")
     precision: Precision = auto("By default bf16 where the hardware is fast at it.")
 
     log_every: int = auto("Updates between records of the training loss.", gt=0)
@@ -205,6 +261,7 @@ class Settings(Section):
     keep_checkpoints: int = Field(default=3, ge=0, description="Newest checkpoints kept beside the best; 0 for all.")
 
     vocab: VocabSettings = Field(default_factory=VocabSettings)
+    previous: PreviousSettings = Field(default_factory=PreviousSettings)
     onmt: OnmtSettings = Field(default_factory=OnmtSettings)
     noise: NoiseSettings = Field(default_factory=NoiseSettings)
     model: ModelSettings = Field(default_factory=ModelSettings)

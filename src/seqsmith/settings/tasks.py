@@ -34,12 +34,14 @@ _ONLY_FOR: dict[tuple[str, ...], tuple[TaskName, ...]] = {
     ("unit", "text_key"): ("lm", "denoising", "mlm"),
     ("decoding.max_new_tokens",): ("lm", "denoising"),
     ("decoding.",): ("translation", "lm", "denoising"),
-    ("model.decoder_layers",): ("translation", "denoising"),
+    ("model.decoder_layers", "model.eos_start", "model.source_bos"): ("translation", "denoising"),
     ("noise.",): ("denoising", "mlm"),
     ("noise.infilling", "noise.span", "noise.permutation", "noise.separator"): ("denoising",),
     ("noise.dictionary",): ("mlm",),
-    ("validation.beam", "validation.script"): ("translation",),
-    ("decoding.length_ratio", "decoding.split_sentences", "decoding.piece_length"): ("translation",),
+    ("validation.beam", "validation.script", "vocab.source_path"): ("translation",),
+    ("decoding.length_ratio", "decoding.strict_length", "decoding.split_sentences", "decoding.piece_length"): (
+        "translation",
+    ),
     ("decoding.temperature", "decoding.top_"): ("lm",),
 }
 
@@ -47,6 +49,10 @@ _ONLY_FOR: dict[tuple[str, ...], tuple[TaskName, ...]] = {
 def is_paired(settings: Settings) -> bool:
     """For settings that have their task's defaults."""
     return settings.task == "translation" or settings.unit == "pair"
+
+
+def suits(name: str, task: TaskName) -> bool:
+    return all(task in tasks for prefixes, tasks in _ONLY_FOR.items() if name.startswith(prefixes))
 
 
 def refuse_foreign(chosen: Flat, task: TaskName) -> None:

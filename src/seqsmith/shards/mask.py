@@ -16,18 +16,19 @@ from seqsmith.corpus.sources import check_files
 from seqsmith.data.example import positions_within, starts_of
 from seqsmith.errors import UserError
 from seqsmith.files import sha256
+from seqsmith.formats.finding import open_vocabulary
 from seqsmith.formats.hdf5 import NO_LABEL, MaskedRowWriter
 from seqsmith.settings.reading import validate
 from seqsmith.shards.options import MaskSettings
 from seqsmith.shards.output import counting, shard_folder, writing_shard
 from seqsmith.shards.workers import workers
 from seqsmith.tasks.mlm import RATE
-from seqsmith.tasks.tokens import MASK_NAMES
 from seqsmith.tasks.words import NOTHING, marked_tokens, masking, row_lengths
 from seqsmith.text.documents import read_texts
 from seqsmith.text.paths import bare_name, kind
 from seqsmith.text.words import read_dictionary
-from seqsmith.vocab import Vocabulary, load_vocabulary
+from seqsmith.vocab import Vocabulary
+from seqsmith.vocab.base import MASK_NAMES
 
 _BLOCK_CHARACTERS = 1 << 18  # whose arrays stay in the processor's cache
 _BLOCK_CELLS = 1 << 22
@@ -37,7 +38,7 @@ _RECORDED = {"encoding", "seq_len", "max_predictions_per_seq", "dupe_factor", "s
 @lru_cache(maxsize=1)
 def _vocabulary(path: Path, run: str) -> Vocabulary:
     """Kept between the shards of one run, and inherited by forked workers."""
-    return load_vocabulary(path)
+    return open_vocabulary(path)
 
 
 def _mask_id(vocab: Vocabulary, path: Path) -> int:

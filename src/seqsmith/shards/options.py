@@ -7,7 +7,7 @@ from pydantic import Field
 
 from seqsmith.errors import UserError
 from seqsmith.formats.hdf5 import MAX_SEQ_LEN
-from seqsmith.settings.schema import Encoding, File, Section, optional
+from seqsmith.settings.schema import Encoding, File, FileOrName, Section, optional
 from seqsmith.text.paths import expand
 
 
@@ -36,7 +36,7 @@ class SplitSettings(ShardSettings):
 
 
 class MaskSettings(ShardSettings):
-    tokenizer_path: File = Field(description="A Hugging Face tokenizer's folder, or any vocabulary.")
+    tokenizer_path: FileOrName = Field(description="A Hugging Face tokenizer's folder or name, or any vocabulary.")
     seq_len: int = Field(default=512, gt=2, le=MAX_SEQ_LEN, description="Tokens in a row, CLS and SEP included.")
     max_predictions_per_seq: int = Field(default=80, gt=0, description="The most tokens chosen in a row.")
     dupe_factor: int = Field(default=1, gt=0, le=1000, description="Copies of each row, each masked afresh.")

@@ -23,9 +23,15 @@ class Task(ABC):
 
     def __init__(self, settings: Settings, vocab: Vocabulary) -> None:
         self.settings, self.vocab = settings, vocab
+        self.id_range = max(vocab.size, vocab.source.size)
 
     def encode(self, records: Sequence[Texts]) -> list[Sides]:
-        return list(zip(*(self.vocab.encode(column) for column in zip(*records, strict=True)), strict=True))
+        columns = zip((self.vocab.source, self.vocab), zip(*records, strict=True), strict=False)
+        return list(zip(*(vocab.encode(column) for vocab, column in columns), strict=True))
+
+    @abstractmethod
+    def texts(self, fields: Fields) -> Texts:
+        """A stored example as text again."""
 
     @abstractmethod
     def stored(self, sides: Sides) -> list[Fields]:
@@ -42,6 +48,12 @@ class Task(ABC):
     @abstractmethod
     def scored(self, sides: Sides) -> list[Example]:
         """The examples on which a record is evaluated. Always the same ones, and no token is a label twice."""
+
+    def _pair(self, source: Ints, target: Ints) -> Example:
+        """`target` runs from BOS to EOS."""
+        if self.settings.model.eos_start:
+            return Example(source, np.roll(target, 1), target[1:], np.arange(1, len(target)))
+        return Example(source, target[:-1], target[1:])
 
     def covering(self, sides: Sides) -> Iterable[Example]:
         """Examples in which every token is a label once, so that they sum to the record's log-probability."""

@@ -14,6 +14,7 @@ from seqsmith.settings.schema import Settings
 from seqsmith.settings.tasks import is_paired
 from seqsmith.tasks.base import Sides, Task, even_cuts, text_seed
 from seqsmith.tasks.tokens import mask_token, named_token, sentence_ends
+from seqsmith.text.record import Texts
 from seqsmith.vocab import Vocabulary
 
 
@@ -67,12 +68,18 @@ class Denoising(Task):
         if self.mask is not None:
             tokens, lengths = infill(tokens, lengths, noise.rate, noise.span, self.mask, self.room, random)
         noised = framed(tokens, lengths, bos, eos)
-        return [Example(source, target[:-1], target[1:]) for source, target in zip(noised, targets, strict=True)]
+        return [self._pair(source, target) for source, target in zip(noised, targets, strict=True)]
 
     def scored(self, sides: Sides) -> list[Example]:
         examples = self.examples(self.stored(sides), np.random.default_rng(text_seed(sides)))
         # Only the last window's EOS belongs to the text.
-        return [Example(one.source, one.target[:-1], one.labels[:-1]) for one in examples[:-1]] + examples[-1:]
+        return [
+            Example(one.source, one.target[:-1], one.labels[:-1], None if one.rows is None else one.rows[:-1])
+            for one in examples[:-1]
+        ] + examples[-1:]
+
+    def texts(self, fields: Fields) -> Texts:
+        return tuple(self.vocab.decode([np.asarray(field).tolist() for field in fields[1:]]))
 
     def measure(self, stored: Sequence[Fields], examples: Sequence[Example]) -> dict[str, Any]:
         noised, _ = flattened([example.source for example in examples if example.source is not None])

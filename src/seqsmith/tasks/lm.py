@@ -9,6 +9,7 @@ from seqsmith.data.example import Example, Ints
 from seqsmith.data.store import Fields
 from seqsmith.settings.schema import Settings
 from seqsmith.tasks.base import Sides, Task, even_cuts
+from seqsmith.text.record import Texts
 from seqsmith.vocab import Vocabulary
 
 
@@ -23,6 +24,10 @@ class LanguageModelling(Task):
         """Windows share one token, so each token is a label once. BOS and EOS mark the text's real ends only."""
         text = [self.vocab.bos, *sides[0], self.vocab.eos]
         return [(text[start : end + 1],) for start, end in pairwise(even_cuts(len(text) - 1, self.settings.max_length))]
+
+    def texts(self, fields: Fields) -> Texts:
+        inner = [token for token in np.asarray(fields[0][1:]).tolist() if token != self.vocab.eos]
+        return tuple(self.vocab.decode([inner]))
 
     def tokens(self, last_lengths: Ints) -> Ints:
         return last_lengths - 1

@@ -51,6 +51,10 @@ class MaskedLanguageModelling(Task):
             return [(tokens, [SENTENCE, *marks[1:]]) for tokens, marks in rows]
         return list(rows)
 
+    def texts(self, fields: Fields) -> Texts:
+        tokens, marks = (np.asarray(field, dtype=np.int64) for field in fields)
+        return tuple(self.vocab.decode_after([np.where(marks >= LABEL, marks - LABEL, tokens).tolist()]))
+
     def tokens(self, last_lengths: Ints) -> Ints:
         return last_lengths + 2
 

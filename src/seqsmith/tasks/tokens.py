@@ -6,8 +6,7 @@ from seqsmith.errors import UserError
 from seqsmith.settings.schema import NoiseSettings
 from seqsmith.text.sentences import split_sentences
 from seqsmith.vocab import Vocabulary
-
-MASK_NAMES = ("[MASK]", "<mask>")
+from seqsmith.vocab.base import MASK_NAMES
 
 
 def named_token(role: str, piece: str | None, token: int | None, vocab: Vocabulary) -> int | None:

@@ -10,6 +10,7 @@ from seqsmith.data.example import Example, flattened, framed
 from seqsmith.data.store import Fields
 from seqsmith.settings.schema import Settings
 from seqsmith.tasks.base import Sides, Task
+from seqsmith.text.record import Texts
 from seqsmith.vocab import Vocabulary
 
 _HAN = re.compile("[\u3400-\u9fff]")
@@ -21,14 +22,20 @@ class Translation(Task):
 
     def __init__(self, settings: Settings, vocab: Vocabulary) -> None:
         super().__init__(settings, vocab)
-        self.room = settings.max_length - 1
+        self.room = settings.max_length - 1 - bool(settings.model.source_bos or settings.model.eos_start)
 
     def stored(self, sides: Sides) -> list[Fields]:
         return [tuple(sides)]
 
     def examples(self, stored: Sequence[Fields], random: np.random.Generator | None = None) -> list[Example]:
-        sides = (framed(*flattened(side), self.vocab.bos, self.vocab.eos) for side in zip(*stored, strict=True))
-        return [Example(source[1:], target[:-1], target[1:]) for source, target in zip(*sides, strict=True)]
+        columns = zip((self.vocab.source, self.vocab), zip(*stored, strict=True), strict=True)
+        sides = (framed(*flattened(side), vocab.bos, vocab.eos) for vocab, side in columns)
+        first = 0 if self.settings.model.source_bos else 1
+        return [self._pair(source[first:], target) for source, target in zip(*sides, strict=True)]
+
+    def texts(self, fields: Fields) -> Texts:
+        source, target = (np.asarray(field).tolist() for field in fields)
+        return self.vocab.source.decode([source])[0], self.vocab.decode([target])[0]
 
     def scored(self, sides: Sides) -> list[Example]:
         return self.examples(self.stored(sides))

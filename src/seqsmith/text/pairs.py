@@ -19,6 +19,8 @@ _COLUMN_NAME = re.compile(
     r"([ _-](text|sentence|[a-z]{2}))?",
     re.IGNORECASE,
 )
+_CELL = r"""("(?:[^"]++|"")*+"|(?!")[^\t]*)"""
+_QUOTED_ROW = re.compile(f"{_CELL}\t{_CELL}")
 _TARGET_NAME = re.compile("target|tgt|trg|output|translation|reference", re.IGNORECASE)
 
 
@@ -71,3 +73,16 @@ def _from_tsv(file: Path, encoding: str) -> Iterator[Record]:
             yield _pair(number, source, target)._replace(fault="header")
         else:
             yield _pair(number, source, target)
+
+
+def read_quoted(file: Path, encoding: str) -> Iterator[Record]:
+    """A TSV as a spreadsheet saves it: a header row, and quotes around a cell that has a quote or a tab."""
+    for number, line in enumerate(whole_lines(corpus_fragments(file, encoding)), 1):
+        cells = _QUOTED_ROW.fullmatch(line)
+        if isinstance(line, Overlong) or not line.strip():
+            yield _pair(number, line, line)
+        elif not cells:
+            yield Record(number, ("", ""), "columns")
+        else:
+            sides = (cell[1:-1].replace('""', '"') if cell[:1] == '"' else cell for cell in cells.groups())
+            yield _pair(number, *sides) if number > 1 else Record(number, ("", ""), "header")

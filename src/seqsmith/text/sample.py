@@ -56,5 +56,12 @@ class Sample:
                 count -= entry.copies
         return chosen
 
+    def within(self, characters: int) -> Iterator[tuple[str, ...]]:
+        """A smaller sample."""
+        for texts in self:
+            yield texts
+            if (characters := characters - sum(map(len, texts))) <= 0:
+                return
+
     def __iter__(self) -> Iterator[tuple[str, ...]]:
         return (entry.texts for entry in self._ranked())

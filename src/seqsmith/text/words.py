@@ -75,3 +75,8 @@ def word_starts(text: str, dictionary: Dictionary = ()) -> NDArray[np.bool_]:
     before, after = kinds[:-1], kinds[1:]
     starts[1:] &= ~((after == _MARK) | ((after == _LETTER) & ((before == _LETTER) | (before == _MARK))))
     return starts
+
+
+def count_words(text: str) -> int:
+    """What spaces part, but in Chinese what jieba parts."""
+    return sum(len(_segmenter(()).cut(part)) if any(map(is_unspaced, part)) else 1 for part in text.split())

@@ -2,18 +2,23 @@
 
 import math
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 import torch
+from torch import Tensor
 
-from seqsmith.checkpoint import MODEL, TRAINING, Checkpoint, Tensors
+from seqsmith.checkpoint import Tensors
 from seqsmith.console import log
 from seqsmith.data.example import Example
 from seqsmith.device import DTYPES, out_of_memory
 from seqsmith.errors import UserError
 from seqsmith.model.packed import Batch
-from seqsmith.model.transformer import Transformer
+from seqsmith.model.transformer import VOCABULARY_TENSORS, Transformer
 from seqsmith.settings.schema import Settings
+from seqsmith.training.group import Group
+from seqsmith.training.layouts import lay_out, local, part, whole
+from seqsmith.training.micro_batches import OutOfMemoryAlone, halved, micro_batches, share_of
 from seqsmith.training.optimizer import Optimizer
 from seqsmith.training.schedule import dropouts, learning_rate
 from seqsmith.training.state import TrainingState
@@ -21,31 +26,52 @@ from seqsmith.training.state import TrainingState
 MAX_SKIPPED_IN_A_ROW = 20
 _FIRST_LOSS_SCALE = 2.0**15
 _LOSS_SCALE_WINDOW = 2000  # healthy updates before the scale doubles
+_MOST_UNSETTLED = 10
+_ALONE = Group()
 
 
-def micro_batches(examples: Sequence[Example], tokens: int) -> list[list[Example]]:
-    """Parts of at most `tokens` target tokens, or of one example. Similar lengths go together."""
-    parts: list[list[Example]] = []
-    room = 0
-    for example in sorted(examples, key=lambda example: len(example.target)):
-        if len(example.target) > room:
-            parts.append([])
-            room = tokens
-        parts[-1].append(example)
-        room -= len(example.target)
-    return parts
+class _Outcome(NamedTuple):
+    step: int
+    labels: int
+    figures: Tensor  # the summed loss and the gradient's norm, which the device may not have reached yet
+
+
+def _freeze(model: Transformer, parts: Sequence[str]) -> None:
+    weights = dict(model.named_parameters())
+    for wanted in parts:
+        prefixes = tuple(f"{name}." for name in (VOCABULARY_TENSORS if wanted == "embeddings" else [wanted]))
+        if not (names := [name for name in weights if f"{name}.".startswith(prefixes)]):
+            stacks = ", ".join(name for name in ("encoder", "decoder") if hasattr(model, name))
+            raise UserError(
+                f"--freeze {wanted} is no part of this model, which has embeddings, {stacks}, and their parts"
+            )
+        for name in names:
+            weights[name].requires_grad_(False)
+    if not any(weight.requires_grad for weight in weights.values()):
+        raise UserError("--freeze leaves nothing to train")
 
 
 class Learner:
-    def __init__(self, settings: Settings, vocab_size: int, device: torch.device, state: TrainingState) -> None:
-        self.settings, self.state = settings, state
-        self.model = Transformer(settings.model.model_copy(), vocab_size, DTYPES[settings.precision])
+    """`sizes` are those of the target's vocabulary and the source's. With several processes, all is collective."""
+
+    def __init__(
+        self,
+        settings: Settings,
+        sizes: tuple[int, int],
+        device: torch.device,
+        state: TrainingState,
+        group: Group = _ALONE,
+    ) -> None:
+        self.settings, self.state, self.group = settings, state, group
+        self.model = Transformer(settings.model.model_copy(), sizes[0], DTYPES[settings.precision], sizes[1])
         torch.manual_seed(settings.seed)
         self.model.initialise()  # on the CPU, so that a seed means the same weights on any device
-        self.model.to(device)
-        self._optimizer = Optimizer(self.model, settings.optimizer)
+        _freeze(self.model, settings.freeze)
+        self._layout = lay_out(self.model, settings, device, group)
+        self._optimizer = Optimizer(self._layout, settings.optimizer)
         self._raw: Tensors = self.model.state_dict()
         self._average = {name: weight.clone() for name, weight in self._raw.items() if settings.weight_smoothing}
+        self._unsettled: list[_Outcome] = []
         if settings.precision != "fp16":
             state.loss_scale = 1.0
         elif state.loss_scale == 1:
@@ -60,66 +86,94 @@ class Learner:
     def training_tensors(self) -> Tensors:
         return self._optimizer.state | {f"raw/{name}": self._raw[name] for name in self._average}
 
-    def restore(self, checkpoint: Checkpoint) -> None:
-        for file, tensors in ((MODEL, self.weights), (TRAINING, self.training_tensors)):
-            saved = checkpoint.tensors(file)
-            for name, tensor in tensors.items():
-                tensor.copy_(saved[name])
+    def frozen(self) -> Transformer:
+        """The whole model, for inference."""
+        return self.model.frozen(weights={name: whole(one.to(self.model.dtype)) for name, one in self.weights.items()})
 
-    def gradients(self, examples: Sequence[Example]) -> float:
-        """Leave the gradient of the mean loss, times the loss scale, in the model. Returns the summed loss."""
-        settings, state = self.settings, self.state
+    def gathered(self, tensors: Tensors) -> Tensors:
+        """Whole and on the host, for the first process alone."""
+        entire = ((name, whole(tensor)) for name, tensor in tensors.items())
+        return {name: tensor.cpu().contiguous() for name, tensor in entire if self.group.rank == 0}
+
+    def restore(self, weights: Tensors, training: Tensors) -> None:
+        """Moments that `training` lacks stay at zero, and raw weights start from `weights`."""
+        saved = weights | {f"raw/{name}": weight for name, weight in weights.items()} | training
+        for name, tensor in (self.weights | self.training_tensors).items():
+            if name in saved or name in self.weights:
+                local(tensor).copy_(part(saved[name], tensor))
+
+    def _passes(self, examples: Sequence[Example]) -> Tensor:
+        settings, state, layout = self.settings, self.state, self._layout
+        rank, size = (self.group.rank, self.group.size) if layout.shares_batch else (0, 1)
         # Dropout depends on the seed and the step alone, so there is no random state to save.
-        torch.manual_seed(int(np.random.SeedSequence([settings.seed, state.step]).generate_state(1)[0]))
+        torch.manual_seed(int(np.random.SeedSequence([settings.seed, state.step]).generate_state(rank + 1)[rank]))
         for name, rate in dropouts(settings, state.step + 1).items():
             setattr(self.model.shape, name, rate)  # every layer shares this one object
-        self.model.zero_grad()
-        scale = state.loss_scale / max(1, sum(len(example.labels) for example in examples))
-        losses = []
-        for part in micro_batches(examples, settings.micro_batch_tokens):
-            loss = self.model(Batch.of(part, self.model.device), settings.label_smoothing)
+        scale = state.loss_scale * layout.loss_factor / max(1, sum(len(example.labels) for example in examples))
+        shares = [micro_batches(share_of(examples, one, size), settings.micro_batch_tokens) for one in range(size)]
+        # Sharded weights are gathered in every pass, so each process must make as many as the busiest.
+        count = max(1, len(shares[rank])) if layout.survives_oom else max(map(len, shares))
+        total = torch.zeros((), device=self.model.device)
+        for number, some in enumerate([*shares[rank], *[None] * count][:count], 1):
+            if number == count:
+                layout.before_last_pass()
+            loss = self.model(Batch.of(some or examples[:1], self.model.device), settings.label_smoothing) * bool(some)
             (loss * scale).backward()
-            losses.append(loss.detach())
-        return float(sum(losses))
+            total += loss.detach()
+        return total
 
-    def _gradients_within_memory(self, examples: Sequence[Example]) -> float:
+    def gradients(self, examples: Sequence[Example]) -> Tensor:
+        """Leave the gradient of the mean loss, times the loss scale, in the model. Returns the summed loss."""
+        layout = self._layout
         while True:
+            layout.begin_update()
             try:
-                return self.gradients(examples)
+                loss = self._passes(examples)
             except (RuntimeError, MemoryError) as error:
                 if not out_of_memory(error):
                     raise
-            # Outside the handler, whose traceback would keep the failed attempt's tensors alive.
-            tokens = min(self.settings.micro_batch_tokens, sum(len(example.target) for example in examples)) // 2
-            if len(micro_batches(examples, self.settings.micro_batch_tokens)) == len(examples):
-                raise UserError(
-                    f"out of memory at update {self.state.step + 1}, even with one example at a time. "
-                    "Lower --max-length, or choose a smaller model."
-                )
+                loss = None  # and go on outside the handler, whose traceback keeps the failed pass's tensors alive
+            if loss is None and not layout.survives_oom:
+                raise OutOfMemoryAlone(halved(examples, self.settings.micro_batch_tokens, 1, self.state.step + 1))
+            layout.end_update()
+            if not self.group.largest(loss is None) and loss is not None:
+                return layout.summed(loss) if layout.shares_batch else loss
+            tokens = halved(examples, self.settings.micro_batch_tokens, self.group.size, self.state.step + 1)
             self.settings.micro_batch_tokens = tokens
             log.warning(f"out of memory at update {self.state.step + 1}: redoing it in parts of {tokens} tokens")
 
     def update(self, examples: Sequence[Example]) -> None:
-        state = self.state
-        loss = self._gradients_within_memory(examples)
+        state, loss = self.state, self.gradients(examples)
         state.step += 1
         state.tokens += sum(len(example.target) for example in examples)
-        if not math.isfinite(loss) or not self._optimizer.step(
-            learning_rate(self.settings, state.step), state.loss_scale
-        ):
-            self._skip()
-            return
-        state.interval_loss += loss
-        state.interval_labels += sum(len(example.labels) for example in examples)
-        state.healthy_streak, state.skipped_streak = state.healthy_streak + 1, 0
-        if self.settings.precision == "fp16" and state.healthy_streak % _LOSS_SCALE_WINDOW == 0:
-            state.loss_scale *= 2
+        norm = self._optimizer.step(learning_rate(self.settings, state.step), loss, state.loss_scale)
         if self._average:
             # Early on the average follows closely, so that the initial weights do not linger in it.
-            rate = max(self.settings.weight_smoothing, 9 / (state.step + 9))
-            torch._foreach_lerp_(list(self._average.values()), list(self._raw.values()), rate)
+            state.averaged += 1
+            rate = max(self.settings.weight_smoothing, 9 / (state.averaged + 9))
+            torch._foreach_lerp_(list(map(local, self._average.values())), list(map(local, self._raw.values())), rate)
+        labels = sum(len(example.labels) for example in examples)
+        self._unsettled.append(_Outcome(state.step, labels, torch.stack([loss, norm])))
+        # fp16's loss scale must answer at once.
+        if loss.is_cpu or self.settings.precision == "fp16" or len(self._unsettled) >= _MOST_UNSETTLED:
+            self.settle()
 
-    def _skip(self) -> None:
+    def settle(self) -> None:
+        """Wait for the device, and bring the state up to date with how the updates went."""
+        state, outcomes, self._unsettled = self.state, self._unsettled, []
+        for step, labels, figures in outcomes:
+            loss, norm = figures.tolist()
+            if not math.isfinite(loss + norm):
+                self._skip(step)
+                continue
+            state.interval_loss += loss
+            state.interval_labels += labels
+            state.last_labels, state.grad_norm = labels, norm
+            state.healthy_streak, state.skipped_streak = state.healthy_streak + 1, 0
+            if self.settings.precision == "fp16" and state.healthy_streak % _LOSS_SCALE_WINDOW == 0:
+                state.loss_scale *= 2
+
+    def _skip(self, step: int) -> None:
         state = self.state
         state.healthy_streak, state.skipped_streak, state.skipped = (
             0,
@@ -128,7 +182,7 @@ class Learner:
         )
         if self.settings.precision == "fp16":
             state.loss_scale /= 2
-        log.warning(f"skipped update {state.step}: its gradient is not finite ({state.skipped} skipped so far)")
+        log.warning(f"skipped update {step}: its gradient is not finite ({state.skipped} skipped so far)")
         if state.skipped_streak >= MAX_SKIPPED_IN_A_ROW:
             raise UserError(
                 f"stopped: {state.skipped_streak} updates in a row had gradients that were not finite. "

@@ -1,29 +1,31 @@
 """The training loop: update, record, validate, save."""
 
 import time
-from dataclasses import asdict
+from collections.abc import Callable
+from typing import Any, TypeVar
 
-from seqsmith.checkpoint import Checkpoint
 from seqsmith.console import duration, log, progress_bar
 from seqsmith.corpus.dataset import Dataset, Loader
 from seqsmith.errors import Interrupted, UserError
+from seqsmith.settings.defaults import ENDLESS
 from seqsmith.trained import TrainedModel
 from seqsmith.training.learner import Learner
-from seqsmith.training.metrics import Metrics
-from seqsmith.training.run_folder import RunFolder
-from seqsmith.training.schedule import learning_rate
+from seqsmith.training.scribe import Scribe
 from seqsmith.training.signals import StopRequest
 from seqsmith.training.validation import track_best, validate
 
+Result = TypeVar("Result")
+
 
 class Loop:
-    def __init__(self, run: RunFolder, dataset: Dataset, learner: Learner) -> None:
-        self._run, self._dataset, self._learner = run, dataset, learner
+    """Every process runs it, in step. The first has the scribe."""
+
+    def __init__(self, dataset: Dataset, learner: Learner, scribe: Scribe | None, resumed: bool) -> None:
+        self._dataset, self._learner, self._scribe, self._group = dataset, learner, scribe, learner.group
         self._settings, self._state = settings, state = learner.settings, learner.state
-        self._loader = Loader(dataset, settings.batch_tokens, settings.seed)
-        self._metrics = Metrics(run.path, state)
-        self._stop = StopRequest()
-        self._saved = state.step, state.validated
+        self._loader = Loader(dataset, settings.batch_tokens, settings.seed, settings.batch_examples)
+        self._stop = StopRequest(learner.group)
+        self._saved = (state.step, state.validated) if resumed or not settings.origin else None
         # Speed and time left come from this process alone: an earlier one may have had other hardware.
         self._began = time.perf_counter(), state.step, state.tokens, state.seconds
 
@@ -35,7 +37,7 @@ class Loop:
         settings, state = self._settings, self._state
         with self._stop.listening(), progress_bar(settings.steps) as show:
             try:
-                self._validate_and_save()  # in case the last process ended between an update and its validation
+                self._validate_and_save()  # at the start of a continued run, or where the last process was cut short
                 while state.step < settings.steps and not self.stopped_early:
                     self._stop.check()
                     self._update()
@@ -44,47 +46,46 @@ class Loop:
                         self._record()
                     self._validate_and_save()
             except Interrupted:
+                self._learner.settle()
                 self._save()
                 log.info(f"Stopped, and saved at update {state.step}. Run the same command again to resume.")
                 raise
+
+    def _write(self, work: Callable[[Scribe], Result]) -> Result:
+        scribe: Any = self._scribe
+        return self._group.from_first(lambda: work(scribe))
 
     def _due(self, every: int) -> bool:
         return self._state.step % every == 0 or self._state.step == self._settings.steps
 
     def _update(self) -> None:
-        began = time.perf_counter()
+        settings, began = self._settings, time.perf_counter()
         _, examples, self._state.cursor = self._loader.load(self._state.step, self._state.cursor)
         self._learner.update(examples)
+        if any(map(self._due, (settings.log_every, settings.valid_every, settings.save_every))):
+            self._learner.settle()
         self._state.seconds += time.perf_counter() - began
 
     def _pace(self) -> str:
         state, (clock, step, tokens, seconds) = self._state, self._began
         left = (time.perf_counter() - clock) / (state.step - step) * (self._settings.steps - state.step)
-        return f"{(state.tokens - tokens) / (state.seconds - seconds):,.0f} tokens/s, {duration(left)} left"
+        ending = f", {duration(left)} left" * (self._settings.steps < ENDLESS)
+        return f"{(state.tokens - tokens) / (state.seconds - seconds):,.0f} tokens/s{ending}"
 
     def _record(self) -> None:
-        state = self._state
-        if not state.interval_labels:  # every update since the last record was skipped
-            return
-        loss, lr = state.interval_loss / state.interval_labels, learning_rate(self._settings, state.step)
-        state.interval_loss, state.interval_labels = 0.0, 0
-        values = {
-            "loss": loss,
-            "lr": lr,
-            "tokens": state.tokens,
-            "seconds": state.seconds,
-            "skipped": state.skipped,
-        }
-        self._metrics.record("train", state.step, values)
-        log.info(f"update {state.step}/{self._settings.steps}: loss {loss:.3f}, lr {lr:.2e}, {self._pace()}")
+        if self._state.interval_labels:  # or every update since the last record was skipped
+            self._write(lambda scribe: scribe.trained(self._pace()))
+            self._state.interval_loss, self._state.interval_labels = 0.0, 0
 
     def _validate_and_save(self) -> None:
-        settings, state = self._settings, self._state
-        if self._dataset.valid and state.validated < state.step and self._due(settings.valid_every):
+        settings, state, dataset = self._settings, self._state, self._dataset
+        if (dataset.valid or dataset.previous) and state.validated < state.step and self._due(settings.valid_every):
             try:
                 self._validate()
-            except (UserError, RuntimeError, MemoryError):
-                self._save()  # a broken script must not cost the updates since the last checkpoint
+            except (UserError, RuntimeError, MemoryError) as error:
+                # A broken script must not cost the updates since the last checkpoint.
+                if isinstance(error, UserError) or self._group.size == 1:  # which all the processes see
+                    self._save()
                 raise
         finished = state.step == settings.steps or self.stopped_early
         # While updates are being skipped, a save could push the last healthy checkpoint out.
@@ -92,25 +93,22 @@ class Loop:
             self._save()
 
     def _validate(self) -> None:
-        settings, state, learner = self._settings, self._state, self._learner
+        settings, state, dataset, by_set = self._settings, self._state, self._dataset, {}
         with self._stop.interruptible():
-            model = TrainedModel(learner.model.frozen(weights=learner.weights), self._dataset.vocab, settings)
-            scores = validate(model, self._dataset.valid, self._run.path / "valid.output")
-        self._metrics.record("valid", state.step, {"set": "valid", **scores})
-        track_best(state, scores, settings.validation.metrics[0])
-        shown = ", ".join(
-            f"{name} {scores[name]:.4g}" for name in dict.fromkeys(["loss", *settings.validation.metrics])
-        )
-        verdict = f"the best is still at {state.best_step}" if state.stalled else "new best"
-        log.info(f"validation at {state.step}: {shown} ({verdict})")
+            model = TrainedModel(self._learner.frozen(), dataset.vocab, settings)
+            if dataset.valid:
+                scores, outputs = validate(model, dataset.valid, self._group)
+                by_set["valid"] = scores | self._write(lambda scribe: scribe.script_score(outputs))
+            if dataset.previous:
+                by_set["previous"], _ = validate(model, dataset.previous, self._group)
+        state.validated = state.step
+        if dataset.valid:
+            track_best(state, by_set["valid"], settings.validation.metrics[0])
+        self._write(lambda scribe: scribe.validated(by_set))
 
     def _save(self) -> None:
         state, learner = self._state, self._learner
-        if self._saved == (state.step, state.validated):
-            return
-        self._metrics.sync()
-        path = self._run.checkpoints / f"step-{state.step}"
-        checkpoint = Checkpoint(path, self._settings, self._dataset.vocab, asdict(state))
-        checkpoint.write(learner.weights, learner.training_tensors)
-        self._saved = state.step, state.validated
-        self._run.tidy(state.best_step, self._settings.keep_checkpoints)
+        if self._saved != (state.step, state.validated):
+            tensors = learner.gathered(learner.weights), learner.gathered(learner.training_tensors)
+            self._write(lambda scribe: scribe.save(*tensors))
+            self._saved = state.step, state.validated

@@ -20,7 +20,7 @@ class Metrics:
     def __init__(self, run: Path, state: TrainingState) -> None:
         self._lines = run / "metrics.jsonl"
         self._events = run / "tensorboard" / "events.out.tfevents.0.seqsmith"
-        records = self._read({"train": state.step, "valid": state.validated})
+        self.history = records = self._read({"train": state.step, "valid": state.validated})
         write_atomic(self._lines, "".join(json.dumps(record) + "\n" for record in records))
         with os_errors("write", self._events):
             self._events.parent.mkdir(exist_ok=True)
@@ -52,11 +52,13 @@ class Metrics:
             for event in events:
                 RecordWriter(file).write(event.SerializeToString())
 
-    def record(self, kind: str, step: int, values: Record) -> None:
+    def record(self, kind: str, step: int, values: Record) -> Record:
         record = {"kind": kind, "step": step, **values, "time": round(time.time(), 3)}
         with os_errors("write", self._lines), self._lines.open("a") as file:
             file.write(json.dumps(record) + "\n")
         self._append_events([self._event(record)])
+        self.history.append(record)
+        return record
 
     def sync(self) -> None:
         """Before a checkpoint, so that a power cut leaves no gap in the records that lead up to it."""

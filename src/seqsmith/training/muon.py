@@ -1,9 +1,13 @@
 """Muon's update: momentum, made roughly orthogonal."""
 
 from collections import defaultdict
+from typing import Any
 
 import torch
 from torch import Tensor
+
+from seqsmith.settings.schema import OptimizerSettings
+from seqsmith.training.layouts import Layout, local, part, whole
 
 # Coefficients of x, x**3 and x**5. Each is the quintic closest to 1 (by the Remez algorithm) on the range
 # that the one before leaves, starting from [0.004, 1], with 2% added at the top for bf16's rounding.
@@ -16,6 +20,7 @@ _QUINTICS = (
 )
 # The size of an update's entries, whatever the shape, relative to the rate that AdamW has beside it.
 _UPDATE_RMS = 0.1
+_STACK_VALUES = 1 << 25
 
 
 def orthogonalise(matrices: Tensor) -> Tensor:
@@ -33,23 +38,33 @@ def orthogonalise(matrices: Tensor) -> Tensor:
     return x
 
 
+def _orthogonalised(stack: Tensor) -> Tensor:
+    return orthogonalise(stack) if stack.shape[1] <= stack.shape[2] else orthogonalise(stack.mT).mT.contiguous()
+
+
 def muon(
-    weights: list[Tensor],
-    grads: list[Tensor],
+    weights: list[Any],
     momenta: list[Tensor],
-    lr: float,
-    beta: float,
-    weight_decay: float,
-    dtype: torch.dtype,
+    lr: Tensor,
+    pull: Tensor,
+    settings: OptimizerSettings,
+    layout: Layout,
 ) -> None:
-    """One update in place. Matrices of one shape are orthogonalised together, in `dtype`."""
-    by_shape = defaultdict(list)
-    for weight, grad, momentum in zip(weights, grads, momenta, strict=True):
-        momentum.lerp_(grad, 1 - beta)
-        by_shape[weight.shape].append((weight, grad.lerp_(momentum, beta).to(dtype)))  # Nesterov's look-ahead
-    for (rows, columns), members in by_shape.items():
-        stacked = torch.stack([direction for _, direction in members])
-        updates = orthogonalise(stacked) if rows <= columns else orthogonalise(stacked.mT).mT.contiguous()
-        step = lr * _UPDATE_RMS * max(rows, columns) ** 0.5
-        for (weight, _), update in zip(members, updates, strict=True):
-            weight.mul_(1 - lr * weight_decay).add_(update.to(weight.dtype), alpha=-step)
+    """One update in place. `pull` is how far the momenta move toward the gradients; with `lr`, it may be 0.
+
+    Matrices of one shape are orthogonalised together, and the processes each do a share of them.
+    """
+    # fp16 lacks the range for an unscaled gradient.
+    dtype = torch.bfloat16 if layout.model.dtype == torch.bfloat16 else torch.float32
+    alike, kept = defaultdict(list), 1 - lr * settings.weight_decay
+    for weight, momentum in zip(weights, momenta, strict=True):
+        grad = local(weight.grad)
+        grad.lerp_(local(momentum).lerp_(grad, pull), settings.betas[0])  # Nesterov's look-ahead
+        alike[weight.shape, getattr(weight, "placements", None)].append(weight)
+    for (shape, _), members in alike.items():
+        step, count = -lr * _UPDATE_RMS * max(shape) ** 0.5, max(layout.group.size, _STACK_VALUES // shape.numel())
+        for some in (members[start : start + count] for start in range(0, len(members), count)):
+            directions = whole(torch.stack([weight.grad.to(dtype) for weight in some]))
+            updates = part(layout.shared_out(_orthogonalised, directions), some[0], stacked=True)
+            for weight, update in zip(some, updates, strict=True):
+                local(weight).mul_(kept).addcmul_(update.to(weight.dtype), step)

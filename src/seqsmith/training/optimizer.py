@@ -4,27 +4,26 @@ The state is a flat dictionary of tensors, keyed by weight name, so it is saved 
 not depend on the order of parameters.
 """
 
-import math
-
 import torch
 from torch import Tensor
 from torch.optim.adamw import adamw
 
-from seqsmith.model.transformer import Transformer
 from seqsmith.settings.schema import OptimizerSettings
+from seqsmith.training.layouts import Layout, local
 from seqsmith.training.muon import muon
+
+QUEUED_ON = ("cuda",)  # where the host runs ahead of the device, and the fused kernel can be told to skip
 
 
 class Optimizer:
-    def __init__(self, model: Transformer, settings: OptimizerSettings) -> None:
-        self._settings = settings
-        self._weights = dict(model.named_parameters())
+    def __init__(self, layout: Layout, settings: OptimizerSettings) -> None:
+        self._layout, self._settings, model = layout, settings, layout.model
+        self._weights: dict[str, Tensor] = dict(model.named_parameters())
         hidden = model.hidden_matrices() if settings.name == "muon" else set()
-        self._muon = [name for name in self._weights if name in hidden]
-        self._adamw = [name for name in self._weights if name not in hidden]
-        # fp16 lacks the range for an unscaled gradient.
-        self._muon_dtype = torch.bfloat16 if model.dtype == torch.bfloat16 else torch.float32
-        self.state = {f"momentum/{name}": torch.zeros_like(weight) for name, weight in self._weights.items()}
+        trained = [name for name, weight in self._weights.items() if weight.requires_grad]
+        self._muon = [name for name in trained if name in hidden]
+        self._adamw = [name for name in trained if name not in hidden]
+        self.state = {f"momentum/{name}": torch.zeros_like(self._weights[name]) for name in trained}
         for name in self._adamw:
             self.state[f"variance/{name}"] = torch.zeros_like(self._weights[name])
             self.state[f"updates/{name}"] = torch.zeros((), device=model.device)
@@ -35,30 +34,34 @@ class Optimizer:
         return [grad for grad in grads if grad is not None]
 
     def _states(self, kind: str, names: list[str]) -> list[Tensor]:
-        return [self.state[f"{kind}/{name}"] for name in names]
+        return [local(self.state[f"{kind}/{name}"]) for name in names]
 
     @torch.no_grad()
-    def step(self, lr: float, loss_scale: float) -> bool:
-        """Clip and apply the gradients. If they are not finite, change nothing and return False."""
-        settings = self._settings
-        grads = self._grads(list(self._weights))
-        norm = float(torch.nn.utils.get_total_norm(grads)) / loss_scale
-        if not math.isfinite(norm):
-            return False
-        factor = (settings.clip / norm if 0 < settings.clip < norm else 1) / loss_scale
-        if factor != 1:
-            torch._foreach_mul_(grads, factor)
+    def step(self, lr: float, loss: Tensor, loss_scale: float) -> Tensor:
+        """Clip and apply the gradients, and return their norm. If that or the loss is not finite, nothing changes.
+
+        On a GPU the host does not wait to learn which it was: the kernels are told by tensors.
+        """
+        settings, grads = self._settings, self._grads(self._muon + self._adamw)
+        norm = self._layout.norm(grads) / loss_scale
+        healthy, queued = (norm + loss).isfinite(), norm.device.type in QUEUED_ON
+        if not queued and not healthy:
+            return norm
+        factor = (settings.clip / norm).clamp(max=1) if settings.clip else torch.ones_like(norm)
+        if queued or factor != loss_scale:
+            torch._foreach_mul_(list(map(local, grads)), factor / loss_scale)
 
         for matrices in (True, False):
             names = [name for name in self._adamw if (self._weights[name].ndim == 2) == matrices]
             adamw(
-                [self._weights[name] for name in names],
-                self._grads(names),
+                [local(self._weights[name]) for name in names],
+                list(map(local, self._grads(names))),
                 self._states("momentum", names),
                 self._states("variance", names),
                 [],
                 self._states("updates", names),
-                fused=True,
+                fused=queued or norm.is_cpu,
+                found_inf=(~healthy).float() if queued else None,
                 amsgrad=False,
                 beta1=settings.betas[0],
                 beta2=settings.betas[1],
@@ -67,13 +70,8 @@ class Optimizer:
                 eps=settings.eps,
                 maximize=False,
             )
-        muon(
-            [self._weights[name] for name in self._muon],
-            self._grads(self._muon),
-            self._states("momentum", self._muon),
-            lr,
-            settings.betas[0],
-            settings.weight_decay,
-            self._muon_dtype,
-        )
-        return True
+        for grad in self._grads(self._muon) if queued else ():
+            local(grad).nan_to_num_(0, 0, 0)
+        weights, momenta = [self._weights[name] for name in self._muon], self._states("momentum", self._muon)
+        muon(weights, momenta, healthy * lr, healthy * (1 - settings.betas[0]), settings, self._layout)
+        return norm

@@ -2,18 +2,20 @@
 
 from seqsmith.checkpoint import Checkpoint
 from seqsmith.errors import UserError
+from seqsmith.formats.finding import open_vocabulary
 from seqsmith.settings.reading import build, everything, flag, given
 from seqsmith.settings.schema import Settings
 from seqsmith.settings.tasks import with_task_defaults
 from seqsmith.vocab import given_vocabulary
 
 # These say how long, where and how visibly a run goes on, and not what it is.
-_MAY_CHANGE = frozenset(
+MAY_CHANGE = frozenset(
     {"out", "cache", "steps", "device", "precision", "micro_batch_tokens", "keep_checkpoints"}
     | {"log_every", "valid_every", "save_every", "validation.patience", "validation.script"}
+    | {"epochs", "processes", "parallel", "memory", "recompute", "compile", "schedule.end"}
 )
 # These are compared by what the files hold, so files may move.
-_DATA = frozenset({"train", "corpora", "valid", "encoding"})
+_DATA = frozenset({"train", "corpora", "valid", "encoding", "previous.train", "previous.valid"})
 
 
 def refusal(checkpoint: Checkpoint, differences: list[str]) -> UserError:
@@ -26,7 +28,7 @@ def refusal(checkpoint: Checkpoint, differences: list[str]) -> UserError:
 def resumed_settings(request: Settings, checkpoint: Checkpoint) -> Settings:
     """What was chosen for the run stays as it was chosen, whatever the defaults have become."""
     stored, wanted = everything(checkpoint.settings), given(request)
-    free = _MAY_CHANGE | _DATA | {"vocab.path", "onmt.codes", "noise.dictionary"}
+    free = MAY_CHANGE | _DATA | {"vocab.path", "vocab.source_path", "terms", "onmt.codes", "noise.dictionary"}
     differences = [
         f"its {flag(name)} is {stored.get(name, 'not set')}, not {value}"
         for name, value in wanted.items()
@@ -37,20 +39,23 @@ def resumed_settings(request: Settings, checkpoint: Checkpoint) -> Settings:
         differences += [
             f"it was started with {flag(name)} {stored[name]}, which this command leaves out"
             for name in checkpoint.state["requested"]
-            if name not in wanted.keys() | _MAY_CHANGE | _DATA and stored[name] != fallback.get(name)
+            if name not in wanted.keys() | MAY_CHANGE | _DATA and stored.get(name) != fallback.get(name)
         ]
         stored = {name: value for name, value in stored.items() if name not in _DATA}
         if request.valid and "validation.held_out" in stored:
             differences.append("it validates on held-out examples, not on --valid")
     path = request.vocab.path
+    comparable = path and path.exists() and not (checkpoint.settings.add_tokens or checkpoint.settings.terms)
     if path and (
-        "vocab.path" not in stored or (path.exists() and given_vocabulary(request).data != checkpoint.vocab.data)
+        "vocab.path" not in stored
+        or (comparable and given_vocabulary(request, open_vocabulary).data != checkpoint.vocab.data)
     ):
         differences.append(f"its vocabulary is not {path}")
     if differences:
         raise refusal(checkpoint, differences)
-
-    settings, step = build(stored | wanted), checkpoint.state["step"]
-    if settings.steps < step:
-        raise UserError(f"{request.out} has already made {step} updates, more than --steps {settings.steps}")
-    return settings
+    if (script := stored.get("validation.script")) and not request.validation.script:
+        raise UserError(
+            f"{request.out} validates with the command {script!r}. A folder may come from anywhere, "
+            "so its command is run only if you give it again with --validation.script."
+        )
+    return build(stored | wanted)

@@ -19,7 +19,7 @@ from seqsmith.vocab import FILENAMES
 
 _OURS = (
     *("config.yaml", "data.json", "metrics.jsonl", "train.log", "valid.output", *FILENAMES),
-    *("checkpoints", "tensorboard", "tokens"),
+    *("checkpoints", "tensorboard", "tokens", "previous"),
 )
 
 
@@ -39,6 +39,8 @@ class RunFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
         self.checkpoints, self.tokens = path / "checkpoints", path / "tokens"
+        self.previous = path / "previous"
+        self.smaller_passes = path / ".micro-batch-tokens"  # left by a process that ran out of memory alone
         self._log_file = _LogFile(path / "train.log")
 
     @contextmanager
@@ -70,7 +72,7 @@ class RunFolder:
                 (self.path / name).unlink(missing_ok=True)
             # What killed processes left half-written, and stores of files that have since been saved otherwise.
             for stale in (*self.checkpoints.glob(".step-*"), *self.tokens.glob("*")):
-                if stale.is_dir() and stale != dataset.folder:
+                if stale.is_dir() and stale not in dataset.folders:
                     shutil.rmtree(stale)
             for later, path in saved_steps(self.checkpoints).items():
                 if later > step:  # damaged, or the run would have resumed from it

@@ -7,12 +7,14 @@ from contextlib import contextmanager
 from types import FrameType
 
 from seqsmith.errors import Interrupted
+from seqsmith.training.group import Group
 
 _SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
 
 class StopRequest:
-    def __init__(self) -> None:
+    def __init__(self, group: Group) -> None:
+        self._group = group
         self.signal_number: int | None = None
         self._at_once = False
 
@@ -25,9 +27,10 @@ class StopRequest:
             self.check()
 
     def check(self) -> None:
-        if self.signal_number is not None:
+        """A signal to any process stops them all."""
+        if number := self._group.largest(self.signal_number or 0):
             self._at_once = False
-            raise Interrupted(self.signal_number)
+            raise Interrupted(number)
 
     @contextmanager
     def listening(self) -> Iterator[None]:
@@ -41,8 +44,8 @@ class StopRequest:
 
     @contextmanager
     def interruptible(self) -> Iterator[None]:
-        """For long work that changes nothing, and so can be abandoned at any point."""
-        self._at_once = True
+        """For long work that changes nothing, and so can be abandoned at any point by a process that is alone."""
+        self._at_once = self._group.size == 1
         try:
             self.check()
             yield

@@ -1,130 +1,127 @@
-"""Starts a run, or resumes it."""
+"""Starts a run, resumes it, or continues a model as a new run."""
 
-from os import PathLike
+import logging
+import sys
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from seqsmith.checkpoint import CONFIG, Checkpoint
+from seqsmith.checkpoint import MODEL, TRAINING, saved_steps
 from seqsmith.console import duration, log
-from seqsmith.corpus.dataset import Dataset, Preparation
-from seqsmith.corpus.findings import summary
-from seqsmith.corpus.request import read_request
-from seqsmith.device import choose_device, choose_precision, out_of_memory
-from seqsmith.errors import UserError
-from seqsmith.files import remove_folder
-from seqsmith.model.transformer import Stack
-from seqsmith.settings import defaults
-from seqsmith.settings.checks import check_model
-from seqsmith.settings.reading import given
+from seqsmith.corpus.dataset import Preparation
+from seqsmith.device import DTYPES, choose_device, out_of_memory
+from seqsmith.errors import Interrupted, UserError
+from seqsmith.files import write_atomic
+from seqsmith.settings.reading import build, given
 from seqsmith.settings.schema import Settings
-from seqsmith.training import schedule
+from seqsmith.trained import TrainedModel
+from seqsmith.training import comparison
+from seqsmith.training.announcing import announce
+from seqsmith.training.continuing import Origin
+from seqsmith.training.group import Group
+from seqsmith.training.launching import ProcessLost, following, is_follower, launched_size, leading, process_count
 from seqsmith.training.learner import Learner
 from seqsmith.training.loop import Loop
-from seqsmith.training.resuming import refusal, resumed_settings
+from seqsmith.training.micro_batches import OutOfMemoryAlone
+from seqsmith.training.observer import Observer
+from seqsmith.training.planning import Plan, plan_resumption, plan_start
 from seqsmith.training.run_folder import RunFolder
-from seqsmith.training.state import TrainingState
+from seqsmith.training.scribe import Scribe
 
 
-def train(config: str | PathLike[str] | None = None, /, **settings: Any) -> Path:
-    """Train a model and return its run folder. The same call again resumes it.
-
-    Keywords override the YAML file `config`, and have the same names: `steps=1000, model={"layers": 2}`.
-    """
-    request = read_request(config, settings)
+def run_request(request: Settings, observer: Observer) -> Path:
+    if is_follower():
+        follow()
+        return request.out
     if request.out is None:
         raise UserError("give the run folder with --out")
-    if request.train or request.corpora or not request.out.exists():  # before a mistyped command leaves any trace
-        Preparation(request)
-    run = RunFolder(request.out)
+    run, named = RunFolder(request.out), bool(request.train or request.corpora)
+    origin = Origin(request) if request.origin and not saved_steps(run.checkpoints) else None
+    if origin or (not request.origin and (named or not request.out.exists())):
+        Preparation(origin.inherited(request) if origin else request)  # before a mistyped command leaves any trace
     with run.claimed():
-        checkpoint = run.newest()
-        dataset, learner = _resume(request, run, checkpoint) if checkpoint else _start(request, run)
-        run.begin(learner.settings, dataset, learner.state.step)
-        if checkpoint:
-            run.tidy(learner.state.best_step, learner.settings.keep_checkpoints)
-        _announce(dataset, learner, checkpoint)
-        loop = Loop(run, dataset, learner)
-        loop.run()
-        state = learner.state
-        if loop.stopped_early and state.step < learner.settings.steps:
-            log.info(f"Stopped early: {state.stalled} validations brought no new best (--validation.patience).")
-        log.info(
-            f"Finished: {state.step} updates in {duration(state.seconds)} of training. "
-            f"The model is {run.path}, at its best checkpoint, step-{state.best_step or state.step}."
-        )
-    return run.path
+        while True:
+            checkpoint, smaller = run.newest(), run.smaller_passes.exists() and run.smaller_passes.read_bytes()
+            count = process_count(request, None if named or not checkpoint else checkpoint.settings)
+            choose_device(request.device, count - 1 if launched_size() == 1 else 0)
+            sized = build(given(request) | {"processes": count})
+            try:
+                with leading(count) as group:
+                    if checkpoint:
+                        planning = partial(plan_resumption, sized, checkpoint, run, observer)
+                    else:
+                        planning = partial(plan_start, sized, origin, run, observer)
+                    _train(planning, group, origin, run, observer)
+                return run.path
+            except ProcessLost:
+                if smaller == (run.smaller_passes.exists() and run.smaller_passes.read_bytes()):
+                    raise
+                if launched_size() > 1:
+                    raise UserError("out of memory. The same command again resumes with smaller passes.") from None
+                log.warning("out of memory: going back to the last checkpoint, to make smaller passes")
 
 
-def _start(request: Settings, run: RunFolder) -> tuple[Dataset, Learner]:
-    if not (request.train or request.corpora) and (run.path / CONFIG).exists():  # it ended before its first save
-        request = read_request(run.path / CONFIG, given(request))
-    preparation, device = Preparation(request), choose_device(request.device)
-    log.info("Reading the corpus...")
-    dataset = preparation.dataset(preparation.vocabulary(), request.cache or run.tokens)
-    if request.validation.script and not dataset.valid:
-        raise UserError("--validation.script would have no effect: give validation data with --valid")
-    target = dataset.audit["lengths"]["target"]
-    source = dataset.audit["lengths"].get("source", target)
-    facts = defaults.CorpusFacts(source["tokens"], target["tokens"], source["p99.9"])
-    settings = defaults.resolve(preparation.settings, facts, accelerated=device.type != "cpu")
-    settings = defaults.fill(settings, {"device": str(device), "precision": choose_precision(device)})
-    state = TrainingState(dataset.fingerprint, list(given(request)), cursor=[0] * len(dataset.streams))
-    return dataset, _learner(settings, dataset, device, state)
-
-
-def _resume(request: Settings, run: RunFolder, checkpoint: Checkpoint) -> tuple[Dataset, Learner]:
-    settings = resumed_settings(request, checkpoint)
-    preparation, device = Preparation(settings), choose_device(settings.device)
-    if settings.device != checkpoint.settings.device and request.precision is None:
-        settings.precision = choose_precision(device)
-    stores = set(run.tokens.glob("*"))
-    dataset = preparation.dataset(checkpoint.vocab, settings.cache or run.tokens)
-    state = TrainingState(**checkpoint.state)
-    if changed := [name for name, digest in dataset.fingerprint.items() if digest != state.fingerprint[name]]:
-        if not settings.cache and dataset.folder not in stores:
-            remove_folder(dataset.folder)
-        raise refusal(checkpoint, [f"its {name} is different" for name in changed])
-    if settings.steps > checkpoint.settings.steps:  # asking for more also overrides an early stop
-        state.stalled = 0
-    learner = _learner(settings, dataset, device, state)
-    learner.restore(checkpoint)
-    return dataset, learner
-
-
-def _learner(settings: Settings, dataset: Dataset, device: torch.device, state: TrainingState) -> Learner:
-    check_model(settings)
+def follow() -> None:
+    """All that a process other than the first does. The first reports errors."""
     try:
-        return Learner(settings, dataset.vocab.size, device, state)
+        with following() as group:
+            _train(None, group, None, None, Observer())
+    except (UserError, Interrupted):
+        sys.exit(1)
+    finally:
+        log.setLevel(logging.INFO)
+
+
+def _learner(plan: Plan, device: torch.device, group: Group) -> Learner:
+    vocab = plan.dataset.vocab
+    try:
+        return Learner(plan.settings, (vocab.size, vocab.source.size), device, plan.state, group)
     except (RuntimeError, MemoryError) as error:
         if not out_of_memory(error):
             raise
         raise UserError(f"the model and its optimizer do not fit in the memory of {device}") from None
 
 
-def _announce(dataset: Dataset, learner: Learner, checkpoint: Checkpoint | None) -> None:
-    settings, shape, step = learner.settings, learner.settings.model, learner.state.step
-    for line in summary(dataset.audit):
+def _take_over(origin: Origin, plan: Plan, learner: Learner, device: torch.device) -> None:
+    settings, dataset, old = plan.settings, plan.dataset, None
+    learner.restore(*origin.tensors(settings, dataset.vocab))
+    if dataset.vocab.data != origin.vocab.data:
+        old = TrainedModel(origin.checkpoint.model(device).frozen(DTYPES[settings.precision]), origin.vocab, settings)
+    plan.state.before = comparison.before(old, origin.vocab, dataset, learner.group)
+
+
+def _train(planning: Any, group: Group, origin: Origin | None, run: RunFolder | None, observer: Observer) -> None:
+    """Only the first process has `planning` and `run`."""
+    plan: Plan = group.from_first(planning)
+    settings, dataset, state, scribe = plan.settings, plan.dataset, plan.state, None
+    group.gathered(lambda: choose_device(settings.device, group.local_rank))
+    device = choose_device(settings.device, group.local_rank)
+    learner = _learner(plan, device, group)
+    if plan.resumed:
+        learner.restore(plan.resumed.tensors(MODEL), plan.resumed.tensors(TRAINING))
+    elif settings.origin:
+        _take_over(origin := origin or Origin(settings), plan, learner, device)
+    if run:
+        run.begin(settings, dataset, state.step)
+        if plan.resumed:
+            run.tidy(state.best_step, settings.keep_checkpoints)
+        announce(plan, None if plan.resumed else origin)
+        scribe = Scribe(run, settings, dataset, state, observer)
+        if plan.resumed:  # the last process may have ended between the checkpoint and the files made from it
+            observer.saved(plan.resumed)
+    loop = Loop(dataset, learner, scribe, resumed=bool(plan.resumed))
+    try:
+        loop.run()
+    except OutOfMemoryAlone as alone:
+        write_atomic(RunFolder(settings.out).smaller_passes, str(alone))
+        raise ProcessLost from None
+    if loop.stopped_early and state.step < settings.steps:
+        log.info(f"Stopped early: {state.stalled} validations brought no new best (--validation.patience).")
+    for line in comparison.table(settings, dataset, state, scribe.metrics.history) if scribe and state.before else ():
         log.info(line)
-    for line in dataset.audit["warnings"]:
-        log.warning(line)
-    parameters = sum(weight.numel() for weight in learner.weights.values())
-    layers = "+".join(str(len(stack.blocks)) for stack in learner.model.children() if isinstance(stack, Stack))
-    epochs = settings.steps * settings.batch_tokens / dataset.audit["lengths"]["target"]["tokens"]
     log.info(
-        f"Model: preset {settings.preset}, {layers} layers of width "
-        f"{shape.width}, {parameters / 1e6:.1f}M parameters, dropout {shape.dropout}."
+        f"Finished: {state.step} updates in {duration(state.seconds)} of training. The model is {settings.out}, "
+        f"at its best checkpoint, step-{state.step if state.best_step is None else state.best_step}."
     )
-    log.info(
-        f"Plan: {settings.steps} updates of {settings.batch_tokens} tokens ({epochs:.1f} epochs) with "
-        f"{settings.optimizer.name} at {settings.optimizer.lr:g}, in {settings.precision} on {settings.device}. "
-        f"Every setting is in {settings.out / 'config.yaml'}."
-    )
-    if checkpoint and step < settings.steps:
-        log.info(f"Resuming from update {step}.")
-        if settings.steps != checkpoint.settings.steps:
-            change = f"--steps was {checkpoint.settings.steps} and is now {settings.steps}"
-            log.info(f"{change}: {schedule.describe(settings, step + 1)}.")
-    elif checkpoint:
-        log.info(f"This run has already made its {step} updates. To go on, give more --steps.")

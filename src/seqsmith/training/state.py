@@ -1,6 +1,7 @@
 """All that a run carries from one update to the next, apart from tensors. Checkpoints hold it as JSON."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any
 
 
 @dataclass
@@ -8,9 +9,14 @@ class TrainingState:
     fingerprint: dict[str, str]  # of the data that `cursor` points into
     requested: list[str]  # the settings that the user gave, as opposed to those chosen for them
     cursor: list[int]
+    # The token stores by name, and how they were mixed, for a later run to replay.
+    stores: list[str] = field(default_factory=list)
+    streams: list[Any] = field(default_factory=list)
+    before: dict[str, Any] = field(default_factory=dict)  # how the model that this run continues did, by set
     step: int = 0
     tokens: int = 0
     seconds: float = 0.0
+    averaged: int = 0  # updates that the moving average has followed
 
     loss_scale: float = 1.0
     healthy_streak: int = 0
@@ -20,6 +26,9 @@ class TrainingState:
     # Since the last record of the training loss.
     interval_loss: float = 0.0
     interval_labels: int = 0
+    # Of the last healthy update.
+    last_labels: int = 0
+    grad_norm: float = 0.0
 
     validated: int = 0  # the last step that was
     best_step: int | None = None

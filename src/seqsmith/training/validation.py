@@ -4,38 +4,40 @@ import math
 import shlex
 import subprocess
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from seqsmith.errors import UserError
-from seqsmith.files import write_atomic
+from seqsmith.evaluation import likelihood, score_records
 from seqsmith.inference.translator import translate
 from seqsmith.text.record import Record
 from seqsmith.trained import TrainedModel
+from seqsmith.training.group import Group
 from seqsmith.training.state import TrainingState
 
 _LOWER_IS_BETTER = ("loss", "perplexity", "bits_per_byte")
 _FROM_TRANSLATIONS = {"bleu", "chrf", "script"}
 
 
-def validate(model: TrainedModel, valid: Sequence[Record], output: Path) -> dict[str, Any]:
-    """If a metric needs translations, they are left in `output`, a line for each pair."""
-    settings = model.settings.validation
-    scores: dict[str, Any] = model.likelihood(valid)
+def validate(model: TrainedModel, valid: Sequence[Record], group: Group) -> tuple[dict[str, Any], list[str]]:
+    """The scores, and a translation of each pair if a metric needs them."""
+    settings, outputs = model.settings.validation, []
+    scored = group.shared_out(partial(score_records, model.transformer, model.task), valid)
+    scores: dict[str, Any] = likelihood(model.task, valid, scored)
     if not math.isfinite(scores["loss"]):
         raise UserError("the validation loss is not finite: training has diverged. Try a lower --optimizer.lr.")
     if _FROM_TRANSLATIONS.intersection(settings.metrics):
         sources, references = zip(*(record.texts for record in valid), strict=True)
-        decoding = model.decoding(beam=settings.beam)
-        outputs = [ranked[0].text for ranked in translate(model.transformer, model.vocab, sources, decoding)]
-        write_atomic(output, "".join(f"{line}\n" for line in outputs))
-        scores |= model.text_scores(outputs, references, settings.metrics)
-    if settings.script:
-        scores["script"] = _run_script(settings.script, output)
-    return scores
+        work = partial(
+            translate, model.engine, model.settings.model, model.vocab, settings=model.decoding(beam=settings.beam)
+        )
+        outputs = [ranked[0].text for ranked in group.shared_out(work, sources)]
+        scores |= group.from_first(lambda: model.text_scores(outputs, references, settings.metrics))
+    return scores, outputs
 
 
-def _run_script(command: str, output: Path) -> float:
+def run_script(command: str, output: Path) -> float:
     """No shell is involved, so the file's name stays a name."""
     try:
         done = subprocess.run(
@@ -61,7 +63,6 @@ def _run_script(command: str, output: Path) -> float:
 def track_best(state: TrainingState, scores: dict[str, Any], metric: str) -> None:
     """The loss breaks ties, such as the BLEU of 0 that a young model has."""
     score = [-scores[metric] if metric in _LOWER_IS_BETTER else scores[metric], -scores["loss"]]
-    state.validated = state.step
     if state.best_score is None or score > state.best_score:
         state.best_step, state.best_score, state.stalled = state.step, score, 0
     else:

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
 from seqsmith.errors import UserError
@@ -10,48 +10,90 @@ from seqsmith.files import read_small
 from seqsmith.settings.schema import OnmtSettings, Settings, VocabKind
 from seqsmith.vocab.base import RESERVED, Vocabulary
 from seqsmith.vocab.bert import from_vocab_txt
+from seqsmith.vocab.codes import CodesVocabulary
+from seqsmith.vocab.lists import MarianVocabulary, PlainVocabulary, eole_order
 from seqsmith.vocab.onmt import OnmtVocabulary
 from seqsmith.vocab.pieces import PieceVocabulary
+from seqsmith.vocab.sides import ONE_SIDED, ListedPieces, TwoVocabularies, sides_of
+from seqsmith.vocab.subwords import SubwordVocabulary
 from seqsmith.vocab.tokenizer_json import TokenizerVocabulary
 from seqsmith.vocab.words import WordVocabulary
 
 __all__ = ["FILENAMES", "Vocabulary", "given_vocabulary", "learn_vocabulary", "load_vocabulary"]
 
-FILENAMES = tuple(kind.filename for kind in (PieceVocabulary, TokenizerVocabulary, WordVocabulary, OnmtVocabulary))
+FILENAMES = (*ONE_SIDED, TwoVocabularies.filename)
 SMALLEST_SIZE = RESERVED + 4
+
+# A format is known by its content, whatever the file is called.
+_STARTS: dict[bytes, type[Vocabulary]] = {
+    b"#version": CodesVocabulary,
+    b"'<pad>": SubwordVocabulary,
+    b'"<pad>_': SubwordVocabulary,
+}
+_JSON_KEYS: dict[str, type[Vocabulary]] = {
+    "words": WordVocabulary,
+    "codes": OnmtVocabulary,
+    "sides": TwoVocabularies,
+    "segmenter": ListedPieces,
+}
+
+
+def _parse(path: Path, data: bytes) -> Vocabulary:
+    start = data[:4096].lstrip(b"\xef\xbb\xbf \r\n\t")
+    if not start:
+        raise ValueError("it is empty")
+    if b"\x15" in data[:64] and data.startswith(b"\n"):  # protobuf's tags of a piece and of its score
+        return PieceVocabulary(data)
+    if re.match(rb'{\s*"', start):
+        content = json.loads(data)
+        if isinstance(content.get("</s>"), int):
+            return MarianVocabulary(data)
+        return next((kind for key, kind in _JSON_KEYS.items() if key in content), TokenizerVocabulary)(data)
+    if kinds := [kind for prefix, kind in _STARTS.items() if start.startswith(prefix)]:
+        return kinds[0](data)
+    if re.search(rb"^\[(UNK|CLS|SEP|MASK)\][ \t\r]*$", data, re.MULTILINE):
+        return TokenizerVocabulary(from_vocab_txt(path))
+    marian = re.search(rb"</s>['\"]?: +\d+[ \t\r]*$", data, re.MULTILINE)
+    return MarianVocabulary(data) if marian else PlainVocabulary(data)
 
 
 def load_vocabulary(path: Path) -> Vocabulary:
-    """From a vocabulary file, whatever its name, or from a run, a checkpoint or another folder with one."""
+    """From a vocabulary file, or from a run, a checkpoint or another folder with one."""
     if path.is_dir():
         found = [path / name for name in (*FILENAMES, "vocab.txt") if (path / name).is_file()]
         if not found:
-            raise UserError(f"{path} holds no vocabulary: none of {', '.join(FILENAMES)} or vocab.txt is there")
+            raise UserError(f"{path} holds no vocabulary, such as vocab.model, tokenizer.json or vocab.txt")
         path = found[0]
     data = read_small(path, "a vocabulary", megabytes=256)
     try:
-        if not data:
-            raise ValueError("it is empty")
-        if re.search(rb"^\[(UNK|CLS|SEP|MASK)\][ \t\r]*$", data, re.MULTILINE):
-            return TokenizerVocabulary(from_vocab_txt(path))
-        if not data.lstrip(b"\xef\xbb\xbf \r\n\t").startswith(b"{"):
-            return PieceVocabulary(data)
-        keys = json.loads(data)
-        return (WordVocabulary if "words" in keys else OnmtVocabulary if "codes" in keys else TokenizerVocabulary)(data)
+        return _parse(path, data)
     except UserError:
         raise
     except Exception as error:  # `tokenizers` raises nothing more specific
         raise UserError(
-            f"{path} is not a usable SentencePiece model, tokenizer.json, BERT vocab.txt or vocabulary of ours "
-            f"({error}). An Eole vocabulary needs its --onmt.codes."
+            f"{path} is not a usable vocabulary ({error}). It may be a SentencePiece model, or in UTF-8 a "
+            "tokenizer.json, a BERT vocab.txt, BPE codes, or a list from Marian, Eole or Tensor2Tensor."
         ) from error
 
 
-def given_vocabulary(settings: Settings) -> Vocabulary:
-    assert settings.vocab.path
-    if settings.onmt.codes:
-        return OnmtVocabulary.from_files(settings.vocab.path, settings.onmt, settings.vocab.size)
-    return load_vocabulary(settings.vocab.path)
+def _given(path: Path, size: int | None, settings: Settings, load: Callable[[Path], Vocabulary]) -> Vocabulary:
+    if settings.onmt.codes or settings.onmt.mode:
+        return OnmtVocabulary.from_files(path, settings.onmt, size)
+    vocab = load(path)
+    if size and not (isinstance(vocab, PlainVocabulary) and vocab.bos != vocab.eos):
+        raise UserError("--vocab.size would have no effect, because the vocabulary is given by --vocab.path")
+    return PlainVocabulary.of(eole_order(vocab.pieces, size)) if size else vocab
+
+
+def given_vocabulary(settings: Settings, load: Callable[[Path], Vocabulary] = load_vocabulary) -> Vocabulary:
+    """An Eole list is cut to vocab.size, as Eole cuts it."""
+    chosen = settings.vocab
+    assert chosen.path
+    target = _given(chosen.path, chosen.size, settings, load)
+    if not chosen.source_path:
+        return target
+    source = _given(chosen.source_path, chosen.source_size or chosen.size, settings, load)
+    return TwoVocabularies.of(source.source, sides_of(target)[1])
 
 
 def learn_vocabulary(texts: Iterable[str], kind: VocabKind, size: int, onmt: OnmtSettings | None = None) -> Vocabulary:

@@ -1,9 +1,10 @@
 """What every kind of vocabulary offers."""
 
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from functools import cached_property
-from typing import ClassVar, NamedTuple
+from typing import ClassVar, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,6 +16,16 @@ from seqsmith.data.example import Ints, flattened, starts_of
 CONTROLS = ("<pad>", "<unk>", "<s>", "</s>", "[MASK]")
 # They are followed by one token for each byte, which is what makes any text encodable.
 RESERVED = len(CONTROLS) + 256
+MASK_NAMES = ("[MASK]", "<mask>")
+SPACE_MARK = "▁"  # SentencePiece's
+
+_BPE_MARK = re.compile(r"@@( |$)")
+
+
+def without_subword_marks(text: str) -> str:
+    if text.startswith(SPACE_MARK):
+        return text.replace(" ", "").replace(SPACE_MARK, " ").strip()
+    return _BPE_MARK.sub("", text)
 
 
 class Located(NamedTuple):
@@ -37,6 +48,17 @@ class Vocabulary(ABC):
     unk: int | None
     controls: frozenset[int]  # ids that stand for no text; `unk` is one
 
+    def __init__(self, data: bytes) -> None:
+        self.data = data
+
+    def __reduce__(self) -> tuple[type[Self], tuple[bytes]]:
+        return type(self), (self.data,)
+
+    @property
+    def source(self) -> "Vocabulary":
+        """What encodes the source of a pair."""
+        return self
+
     @abstractmethod
     def encode(self, texts: Sequence[str]) -> list[list[int]]: ...
 
@@ -46,8 +68,24 @@ class Vocabulary(ABC):
     @abstractmethod
     def piece(self, token: int) -> str: ...
 
+    @cached_property
+    def pieces(self) -> list[str]:
+        return [self.piece(token) for token in range(self.size)]
+
+    @cached_property
+    def _ids(self) -> dict[str, int]:
+        return {piece: token for token, piece in reversed(list(enumerate(self.pieces)))}
+
     def find(self, piece: str) -> int | None:
-        return next((token for token in range(self.size) if self.piece(token) == piece), None)
+        return self._ids.get(piece)
+
+    def segment(self, texts: Sequence[str]) -> list[list[str]]:
+        """Pieces. One that has no id of its own is given as its text, where the format knows that."""
+        return [[self.pieces[token] for token in tokens] for tokens in self.encode(texts)]
+
+    def spell(self, piece: str) -> list[int]:
+        """The tokens that make up a piece which is written in this vocabulary's way, but need not be in it."""
+        return self.encode([piece])[0]
 
     def encode_after(self, text: str) -> list[int]:
         """As text that follows other text, without the space that a tokenizer may put at the start."""

@@ -42,6 +42,12 @@ def from_vocab_txt(path: Path) -> bytes:
     return tokenizer.to_str().encode()
 
 
+def as_vocab_txt(tokenizer: Any, pieces: list[str]) -> bytes:
+    if not isinstance(tokenizer.model, models.WordPiece):
+        raise UserError("only a WordPiece vocabulary can be written as .txt: end --out in .json")
+    return "".join(f"{piece}\n" for piece in pieces).encode()
+
+
 def is_bert(tokenizer: Any) -> bool:
     """Whether it treats each character without regard to its neighbours, which the table relies on."""
     return (

@@ -4,7 +4,6 @@ The three are kept in one JSON file, so that a checkpoint cannot lose one of the
 """
 
 import json
-import re
 import tempfile
 from collections import Counter
 from collections.abc import Iterable, Sequence
@@ -12,14 +11,13 @@ from pathlib import Path
 from typing import Any, Self
 
 from seqsmith.errors import UserError
+from seqsmith.files import read_small
 from seqsmith.settings.schema import OnmtSettings
 from seqsmith.text.lines import read_lines
-from seqsmith.vocab.base import Vocabulary
+from seqsmith.vocab.codes import WORD_END, read_merges
+from seqsmith.vocab.lists import EOLE_SPECIALS, ListVocabulary, by_frequency, eole_order, read_entries
 
-_SPECIALS = ("<unk>", "<blank>", "<s>", "</s>")
 _CASE_MARKS = ("｟mrk_case_modifier_C｠", "｟mrk_begin_case_region_U｠", "｟mrk_end_case_region_U｠")
-_FILLER = "averyunlikelytoken"
-_ENTRY = re.compile(r"(\S+)(\s+\d+)?")
 # pyonmttok deletes these, which would join the words around them.
 _BREAKS = str.maketrans("\t\n\r", "   ")
 
@@ -38,55 +36,60 @@ def _options(settings: OnmtSettings) -> dict[str, Any]:
     return dict(sorted(options.items()))
 
 
-def _tokenizer(options: dict[str, Any], codes: str | None = None) -> Any:
+def _tokenizer(options: dict[str, Any], codes: str | None = None, listed: Sequence[str] = ()) -> Any:
     OnmtSettings(**options)  # a downloaded model's options must not be able to name files
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "codes")
         path.write_bytes((codes or "").encode())
         try:
-            return _library().Tokenizer(**options, bpe_model_path=str(path) if codes else None)
+            return _library().Tokenizer(
+                **options, bpe_model_path=str(path) if codes else None, vocabulary=listed or None
+            )
         except ValueError as error:
             raise UserError(f"the --onmt settings do not go together: {error}") from None
 
 
-class OnmtVocabulary(Vocabulary):
+class OnmtVocabulary(ListVocabulary):
     filename = "onmt.json"
 
     def __init__(self, data: bytes) -> None:
-        self.data = data
-        content = json.loads(data)
-        self.codes: str = content["codes"]
-        self._tokens: list[str] = content["tokens"]
-        self._tokenizer = _tokenizer(content["options"], self.codes)
-        self.size, self.unk, self.bos, self.eos = len(self._tokens), 0, 2, 3
-        fillers = (token for token, piece in enumerate(self._tokens) if piece.startswith(_FILLER))
-        self.controls = frozenset([*range(len(_SPECIALS)), *fillers])
-        self._ids = {piece: token for token, piece in enumerate(self._tokens) if token not in self.controls}
+        self.data, self._content = data, json.loads(data)
+        self.codes: str = self._content["codes"]
+        self._list(self._content["tokens"], EOLE_SPECIALS, bos="<s>")
+        # After growth a merge can give a token with a joiner that the list lacks. It is then split again.
+        listed = list(self._text_ids) if self._content.get("restricted") else []
+        self._tokenizer = _tokenizer(self._content["options"], self.codes, listed)
 
     @classmethod
-    def _assemble(cls, options: dict[str, Any], codes: str, entries: list[str], size: int | None) -> Self:
-        """Eole's order of ids: the specials, case marks that the list lacks, the list, then filler."""
-        marks = [mark for mark in _CASE_MARKS if options["case_markup"] and mark not in entries]
-        tokens = list(dict.fromkeys([*_SPECIALS, *marks, *entries]))[:size]
-        tokens += [f"{_FILLER}{number}" for number in range(-len(tokens) % 8)]
-        content = {"options": options, "codes": codes, "tokens": tokens}
+    def _of(cls, content: dict[str, Any]) -> Self:
         return cls(json.dumps(content, ensure_ascii=False, indent=0).encode())
 
     @classmethod
-    def from_files(cls, vocabulary: Path, settings: OnmtSettings, size: int | None) -> Self:
-        assert settings.codes
-        merges = [line.strip() for line in read_lines(settings.codes) if line.strip()]
-        if not merges or any(len(merge.split(" ")) != 2 for merge in merges[1:]):
-            raise UserError(f"{settings.codes} does not hold BPE codes, which are two symbols a line")
-        entries = []
-        for number, line in enumerate(read_lines(vocabulary), 1):
-            if entry := _ENTRY.fullmatch(line.strip()):
-                entries.append(entry[1])
-            elif line.strip():
-                raise UserError(f"{vocabulary}, line {number}: expected a token, and perhaps a tab and its count")
-        if not entries:
-            raise UserError(f"{vocabulary} holds no tokens")
-        return cls._assemble(_options(settings), "".join(f"{merge}\n" for merge in merges), entries, size)
+    def _assemble(cls, options: dict[str, Any], codes: str, entries: list[str], size: int | None) -> Self:
+        marks = [mark for mark in _CASE_MARKS if options["case_markup"] and mark not in entries]
+        return cls._of({"options": options, "codes": codes, "tokens": eole_order([*marks, *entries], size)})
+
+    @classmethod
+    def from_files(cls, vocabulary: Path | None, settings: OnmtSettings, size: int | None) -> Self:
+        """Without a vocabulary it only segments."""
+        codes = ""
+        if settings.codes:
+            codes = "".join(f"{line.strip()}\n" for line in read_lines(settings.codes) if line.strip())
+            try:
+                read_merges(codes)
+            except ValueError:
+                raise UserError(f"{settings.codes} does not hold BPE codes, which are two symbols a line") from None
+        try:
+            entries = read_entries(read_small(vocabulary, "a vocabulary", megabytes=256)) if vocabulary else []
+        except ValueError as error:
+            raise UserError(f"{vocabulary}, {error}") from None
+        return cls._assemble(_options(settings), codes, entries, size)
+
+    def with_tokens(self, tokens: list[str]) -> Self:
+        return self._of(self._content | {"tokens": [*self.pieces, *tokens]})
+
+    def with_codes(self, codes: str, restricted: bool) -> Self:
+        return self._of(self._content | {"codes": codes, "restricted": restricted})
 
     @classmethod
     def learn(cls, texts: Iterable[str], size: int, settings: OnmtSettings) -> Self:
@@ -106,23 +109,32 @@ class OnmtVocabulary(Vocabulary):
             codes = "".join(f"{line}\n" for line in (header, *merges))
             tokenizer = _tokenizer(options, codes)
             counts = Counter(token for text in texts for token in tokenizer(text))
-            excess = len(counts.keys() | _CASE_MARKS) + len(_SPECIALS) - size
+            excess = len(counts.keys() | _CASE_MARKS) + len(EOLE_SPECIALS) - size
             if excess <= 0 or len(merges) <= 1:
-                return cls._assemble(options, codes, sorted(counts, key=lambda token: (-counts[token], token)), size)
+                return cls._assemble(options, codes, by_frequency(counts), size)
             del merges[max(1, len(merges) - excess - size // 100) :]
 
     def eole_list(self) -> str:
         """The vocabulary file from which Eole, and `from_files`, make the same ids."""
-        return "".join(f"{piece}\n" for piece in self._ids)
+        return "".join(f"{piece}\n" for piece in self.pieces[len(EOLE_SPECIALS) : max(self._text_ids.values()) + 1])
 
-    def encode(self, texts: Sequence[str]) -> list[list[int]]:
-        batch, _ = self._tokenizer.tokenize_batch([text.translate(_BREAKS) for text in texts], training=False)
-        return [[self._ids.get(piece, 0) for piece in pieces] for pieces in batch]
+    def segment(self, texts: Sequence[str]) -> list[list[str]]:
+        return self._tokenizer.tokenize_batch([text.translate(_BREAKS) for text in texts], training=False)[0]
 
-    def decode(self, sequences: Sequence[Sequence[int]]) -> list[str]:
-        hidden = self.controls - {self.unk}
-        pieces = ([self._tokens[token] for token in tokens if token not in hidden] for tokens in sequences)
-        return [self._tokenizer.detokenize(line) for line in pieces]
+    def symbols(self, text: str) -> list[list[str]]:
+        """Each word, as the codes write its parts."""
+        words: list[list[str]] = []
+        for token in self._tokenizer.tokenize(text.translate(_BREAKS), as_token_objects=True, training=False):
+            if not token.is_placeholder():
+                words += [[]] * (token.type != _library().TokenType.TRAILING_SUBWORD)
+                words[-1].append(token.surface)
+        return [[*word[:-1], word[-1] + WORD_END] for word in words]
 
-    def piece(self, token: int) -> str:
-        return self._tokens[token]
+    def _joined(self, pieces: list[str]) -> str:
+        return self._tokenizer.detokenize(pieces)
+
+    def spell(self, piece: str) -> list[int]:
+        return self.encode([piece.strip("￭")])[0]
+
+    def desegment(self, text: str) -> str:
+        return text

@@ -5,13 +5,12 @@ import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from functools import cached_property
-from typing import Self
+from typing import Any, Self
 
 from sentencepiece import SentencePieceProcessor, SentencePieceTrainer
 
-from seqsmith.vocab.base import CONTROLS, RESERVED, Vocabulary
+from seqsmith.vocab.base import CONTROLS, RESERVED, SPACE_MARK, Vocabulary
 
-_SPACE_MARK = "▁"
 _LONGEST_SPAN = 512  # characters; the trainer is slow on long unspaced lines, and has a limit
 
 
@@ -36,7 +35,7 @@ class PieceVocabulary(Vocabulary):
         # The trainer insists on a piece for every character it sees, so the rarest are kept from it.
         room = max(0, (size - RESERVED) * 3 // 4 - 1)
         common = {character for character, _ in counts.most_common(room)} | {" "}
-        cuts = "".join(map(re.escape, counts.keys() - common | {"\n", "\r", "\t", "\0", _SPACE_MARK}))
+        cuts = "".join(map(re.escape, counts.keys() - common | {"\n", "\r", "\t", "\0", SPACE_MARK}))
         spans = [span for span in re.findall(f"[^{cuts}]{{1,{_LONGEST_SPAN}}}", text) if not span.isspace()]
         model = io.BytesIO()
         SentencePieceTrainer.train(
@@ -62,19 +61,19 @@ class PieceVocabulary(Vocabulary):
     def encode(self, texts: Sequence[str]) -> list[list[int]]:
         sequences: list[list[int]] = self._model.encode(list(texts)) if texts else []
         for index, text in enumerate(texts):
-            if _SPACE_MARK in text and self._spelt_mark:
+            if SPACE_MARK in text and self._spelt_mark:
                 sequences[index] = self._encode_with_marks(text)
         return sequences
 
     @cached_property
     def _spelt_mark(self) -> list[int]:
         """The bytes of the space mark, if this model has byte pieces."""
-        tokens = [self._model.piece_to_id(f"<0x{byte:02X}>") for byte in _SPACE_MARK.encode()]
+        tokens = [self._model.piece_to_id(f"<0x{byte:02X}>") for byte in SPACE_MARK.encode()]
         return tokens if all(self._model.is_byte(tokens)) else []
 
     def _encode_with_marks(self, text: str) -> list[int]:
         """SentencePiece would read a literal `▁` as a space. Spelt in bytes, it survives."""
-        first, *others = text.split(_SPACE_MARK)
+        first, *others = text.split(SPACE_MARK)
         tokens: list[int] = self._model.encode(first)
         # A line feed is spelt as one byte and never merges, so it absorbs the space that `encode` prepends.
         prefix = len(self._model.encode("\n"))
@@ -90,8 +89,30 @@ class PieceVocabulary(Vocabulary):
         tokens = list(range(self.size))
         pieces = zip(self._model.id_to_piece(tokens), self._model.is_byte(tokens), strict=True)
         return [
-            bytes.fromhex(piece[3:5]) if byte else piece.replace(_SPACE_MARK, " ").encode() for piece, byte in pieces
+            bytes.fromhex(piece[3:5]) if byte else piece.replace(SPACE_MARK, " ").encode() for piece, byte in pieces
         ]
 
     def piece(self, token: int) -> str:
         return self._model.id_to_piece(token)
+
+    def proto(self) -> Any:
+        """The model's description, as a copy that may be changed."""
+        from sentencepiece.sentencepiece_model_pb2 import ModelProto
+
+        return ModelProto.FromString(self.data)
+
+    def segment(self, texts: Sequence[str]) -> list[list[str]]:
+        return self._model.encode(list(texts), out_type=str) if texts else []
+
+    def normalised(self, text: str) -> str:
+        return self._model.normalize(text)
+
+    @cached_property
+    def _verbatim(self) -> Any:
+        proto = self.proto()
+        proto.normalizer_spec.add_dummy_prefix = proto.normalizer_spec.remove_extra_whitespaces = False
+        proto.normalizer_spec.precompiled_charsmap = b""
+        return SentencePieceProcessor(model_proto=proto.SerializeToString())
+
+    def spell(self, piece: str) -> list[int]:
+        return self._verbatim.encode(piece.replace(SPACE_MARK, " "))

@@ -1,21 +1,24 @@
 """Hugging Face tokenizer.json files."""
 
 import json
+import re
 from collections.abc import Sequence
 from functools import cached_property
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
-from tokenizers import Tokenizer
+from tokenizers import Tokenizer, decoders
 
 from seqsmith.data.example import starts_of
 from seqsmith.text.sentences import close_up
 from seqsmith.vocab.base import Located, Vocabulary
 from seqsmith.vocab.bert import CharacterTable, is_bert
 
-# The file does not say which special token has which role. These are the names in common use.
+# The file need not say which special token has which role. These are the names in common use.
 _EOS_NAMES = ("</s>", "<eos>", "[EOS]", "<|endoftext|>", "<|end_of_text|>", "[SEP]")
 _BOS_NAMES = ("<s>", "<bos>", "[BOS]", "<|begin_of_text|>", "[CLS]")
+_BYTE = re.compile("<0x[0-9A-F]{2}>")
 
 
 class TokenizerVocabulary(Vocabulary):
@@ -24,50 +27,53 @@ class TokenizerVocabulary(Vocabulary):
     def __init__(self, data: bytes) -> None:
         self.data = data
         source = data.decode("utf-8-sig")
-        self._tokenizer = tokenizer = Tokenizer.from_str(source)
+        self.tokenizer = tokenizer = Tokenizer.from_str(source)
         tokenizer.no_padding()
         tokenizer.no_truncation()
         if getattr(tokenizer.model, "dropout", None):
             tokenizer.model.dropout = None
-        if not self._special(_EOS_NAMES):
+        # What the post-processor puts around a text settles the roles, where it puts something on both sides.
+        frame = tokenizer.encode("").ids
+        if len(frame) != 2 and not self._special(_EOS_NAMES):
             tokenizer.add_special_tokens(["</s>"])
         tokenizer.encode_special_tokens = True  # their names in a text are text
 
-        self._ids: dict[str, int] = tokenizer.get_vocab()
+        self._ids = tokenizer.get_vocab()
         self.size = max(self._ids.values()) + 1
-        self.eos = self._special(_EOS_NAMES)[0]
-        self.bos = [*self._special(_BOS_NAMES), self.eos][0]
+        self.eos = frame[1] if len(frame) == 2 else self._special(_EOS_NAMES)[0]
+        self.bos = frame[0] if len(frame) == 2 else [*self._special(_BOS_NAMES), self.eos][0]
         model = json.loads(source)["model"]
         self.unk = tokenizer.token_to_id(model["unk_token"]) if model.get("unk_token") else model.get("unk_id")
         added = tokenizer.get_added_tokens_decoder()
         self._reserved = frozenset(token for token in added if added[token].special and token != self.unk)
         self.controls = self._reserved | (set() if self.unk is None else {self.unk})
 
+        self.byte_level = isinstance(tokenizer.decoder, decoders.ByteLevel)
         self._table = CharacterTable(tokenizer) if is_bert(tokenizer) else None
 
     def _special(self, names: Sequence[str]) -> list[int]:
-        added = self._tokenizer.get_added_tokens_decoder()
+        added = self.tokenizer.get_added_tokens_decoder()
         return [token for name in names for token in added if added[token].content == name and added[token].special]
 
     def encode(self, texts: Sequence[str]) -> list[list[int]]:
         if self._table:
             _, tokens, _, lengths = self.locate(texts)
             return [part.tolist() for part in np.split(tokens, lengths.cumsum())[:-1]]
-        encodings = self._tokenizer.encode_batch_fast(list(texts), add_special_tokens=False)
+        encodings = self.tokenizer.encode_batch_fast(list(texts), add_special_tokens=False)
         sequences = (encoding.ids for encoding in encodings)
-        return [tokens if self._reserved.isdisjoint(tokens) else self._spell(tokens) for tokens in sequences]
+        return [tokens if self._reserved.isdisjoint(tokens) else self._without_controls(tokens) for tokens in sequences]
 
     def locate(self, texts: Sequence[str]) -> Located:
         text, sizes = "".join(f"{one}\n" for one in texts), np.array([len(one) + 1 for one in texts], dtype=np.int64)
         if self._table:
             tokens, places = self._table.locate(text)
             return Located(text, tokens, places, np.diff(np.searchsorted(places, sizes.cumsum()), prepend=0))
-        encodings = self._tokenizer.encode_batch(list(texts), add_special_tokens=False)
+        encodings = self.tokenizer.encode_batch(list(texts), add_special_tokens=False)
         found = [
             (part, start + offset, number)
             for number, (start, encoding) in enumerate(zip(starts_of(sizes).tolist(), encodings, strict=True))
             for token, (offset, _) in zip(encoding.ids, encoding.offsets, strict=True)
-            for part in self._spell([token])
+            for part in self._without_controls([token])
         ]
         tokens, places, owners = np.array(found, dtype=np.int64).reshape(-1, 3).T
         return Located(text, tokens, np.maximum.accumulate(places), np.bincount(owners, minlength=len(texts)))
@@ -79,7 +85,7 @@ class TokenizerVocabulary(Vocabulary):
     @cached_property
     def continuations(self) -> NDArray[np.bool_]:
         flags = np.zeros(self.size, dtype=bool)
-        if prefix := getattr(self._tokenizer.model, "continuing_subword_prefix", None):
+        if prefix := getattr(self.tokenizer.model, "continuing_subword_prefix", None):
             flags[[token for piece, token in self._ids.items() if piece.startswith(prefix)]] = True
         return flags
 
@@ -88,22 +94,50 @@ class TokenizerVocabulary(Vocabulary):
         texts = super().decode_after(sequences)
         return list(map(close_up, texts)) if self._table else texts
 
-    def find(self, piece: str) -> int | None:
-        return self._ids.get(piece)
+    @cached_property
+    def surfaces(self) -> list[bytes]:
+        if not self.byte_level:
+            texts = zip(self.pieces, self.decode_after([[token] for token in range(self.size)]), strict=True)
+            return [bytes.fromhex(piece[3:5]) if _BYTE.fullmatch(piece) else text.encode() for piece, text in texts]
+        # Such a token may be part of a character, which decoding would replace.
+        shown = [*range(33, 127), *range(161, 173), *range(174, 256)]
+        hidden = enumerate(sorted(set(range(256)) - set(shown)), 256)
+        table = {chr(point): bytes([byte]) for point, byte in (*zip(shown, shown, strict=True), *hidden)}
+        return [
+            b"" if token in self._reserved else b"".join(table.get(letter) or letter.encode() for letter in piece)
+            for token, piece in enumerate(self.pieces)
+        ]
 
-    def _spell(self, tokens: list[int]) -> list[int]:
+    def spell(self, piece: str) -> list[int]:
+        return [part.id for part in self.tokenizer.model.tokenize(piece)]
+
+    def description(self) -> dict[str, Any]:
+        """The file, to be changed. Added tokens are put in the model too, or new entries would shift their ids."""
+        content = json.loads(self.tokenizer.to_str())
+        entries = content["model"]["vocab"]
+        if isinstance(entries, dict):
+            entries |= self._ids
+        else:
+            entries += [[piece, 0.0] for piece in self.pieces[len(entries) :]]
+        return content
+
+    @classmethod
+    def described(cls, content: dict[str, Any]) -> Self:
+        return cls(json.dumps(content, ensure_ascii=False).encode())
+
+    def _without_controls(self, tokens: list[int]) -> list[int]:
         """Unigram and word-level models also hold control names as pieces, and match them in text."""
         spelt: list[int] = []
         for token in tokens:
             if token in self._reserved:
-                spelt += [part.id for letter in self.piece(token) for part in self._tokenizer.model.tokenize(letter)]
+                spelt += [part for letter in self.piece(token) for part in self.spell(letter)]
             else:
                 spelt.append(token)
         return spelt
 
     def decode(self, sequences: Sequence[Sequence[int]]) -> list[str]:
         texts = [[token for token in tokens if token not in self._reserved] for tokens in sequences]
-        return self._tokenizer.decode_batch(texts, skip_special_tokens=False)
+        return self.tokenizer.decode_batch(texts, skip_special_tokens=False)
 
     def piece(self, token: int) -> str:
-        return self._tokenizer.id_to_token(token) or ""
+        return self.tokenizer.id_to_token(token) or ""

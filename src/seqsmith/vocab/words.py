@@ -1,14 +1,11 @@
 """Space-separated tokens, for text that is already segmented."""
 
 import json
-import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import Self
 
-from seqsmith.vocab.base import CONTROLS, RESERVED, Vocabulary
-
-_BPE_MARK = re.compile(r"@@( |$)")
+from seqsmith.vocab.base import CONTROLS, RESERVED, Vocabulary, without_subword_marks
 
 
 class WordVocabulary(Vocabulary):
@@ -19,7 +16,7 @@ class WordVocabulary(Vocabulary):
     def __init__(self, data: bytes) -> None:
         self.data = data
         self._words: list[str] = json.loads(data)["words"]
-        self._ids = {word: token for token, word in enumerate(self._words, RESERVED)}
+        self._word_ids = {word: token for token, word in enumerate(self._words, RESERVED)}
         self.surfaces = [b""] * len(CONTROLS) + [bytes([byte]) for byte in range(256)]
         self.surfaces += [b" " + word.encode() for word in self._words]
         self.size = len(self.surfaces)
@@ -34,14 +31,23 @@ class WordVocabulary(Vocabulary):
             if len(counts) > 50 * size + 1_000_000:  # bounds memory; such rare words would be cut anyway
                 counts = Counter(dict(counts.most_common(len(counts) // 2)))
         del counts[""]
-        words = sorted(counts, key=lambda word: (-counts[word], word))[: size - RESERVED]
+        return cls.of(sorted(counts, key=lambda word: (-counts[word], word))[: size - RESERVED])
+
+    @classmethod
+    def of(cls, words: list[str]) -> Self:
         return cls(json.dumps({"words": words}, ensure_ascii=False, indent=0).encode())
+
+    def with_tokens(self, words: list[str]) -> Self:
+        return self.of([*self._words, *words])
+
+    def missing(self, text: str) -> list[str]:
+        return [word for word in text.split(" ") if word and word not in self._word_ids]
 
     def _encode(self, text: str) -> list[int]:
         tokens = []
         for word in text.split(" "):
-            if word in self._ids:
-                tokens.append(self._ids[word])
+            if word in self._word_ids:
+                tokens.append(self._word_ids[word])
             else:
                 tokens += [len(CONTROLS) + byte for byte in b" " + word.encode()]
         return tokens
@@ -59,6 +65,4 @@ class WordVocabulary(Vocabulary):
         return self._words[token - RESERVED]
 
     def desegment(self, text: str) -> str:
-        if text.startswith("▁"):
-            return text.replace(" ", "").replace("▁", " ").strip()
-        return _BPE_MARK.sub("", text)
+        return without_subword_marks(text)

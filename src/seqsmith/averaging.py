@@ -1,0 +1,53 @@
+"""The mean of several checkpoints' weights."""
+
+from collections.abc import Sequence
+from os import PathLike
+from pathlib import Path
+
+from seqsmith.checkpoint import MODEL, Checkpoint, saved_steps
+from seqsmith.console import log
+from seqsmith.errors import UserError
+from seqsmith.files import refuse_taken
+from seqsmith.opening import open_model
+from seqsmith.settings.presets import architecture
+from seqsmith.settings.reading import flag
+
+
+def _last(runs: list[Path], count: int) -> list[Path]:
+    if len(runs) != 1 or count < 1:
+        raise UserError("--last takes a positive number, and one run folder")
+    saved = list(saved_steps(runs[0] / "checkpoints").values())
+    if len(saved) < count:
+        raise UserError(f"{runs[0]} has {len(saved)} checkpoints, not {count}. A run keeps --keep-checkpoints of them.")
+    return saved[:count][::-1]
+
+
+def _check_alike(first: Checkpoint, other: Checkpoint) -> None:
+    shapes = architecture(first.settings), architecture(other.settings)
+    differences = [
+        f"{flag(name)} is {shapes[1].get(name, 'not set')}, not {shapes[0].get(name, 'unset')}"
+        for name in sorted(shapes[0].keys() | shapes[1].keys())
+        if shapes[0].get(name) != shapes[1].get(name)
+    ]
+    differences += ["vocabulary is different"] * (other.vocab.data != first.vocab.data)
+    if differences:
+        raise UserError(f"{other.path} cannot be averaged with {first.path}: its {'; its '.join(differences)}")
+
+
+def average(models: Sequence[str | PathLike[str]], out: str | PathLike[str], last: int | None = None) -> Path:
+    """Write the mean of some models, or of one run's `last` checkpoints, as a checkpoint with no optimizer state."""
+    paths, out = [Path(model) for model in ([models] if isinstance(models, str | PathLike) else models)], Path(out)
+    if not paths:
+        raise UserError("give the checkpoints to average")
+    refuse_taken(out)
+    paths = paths if last is None else _last(paths, last)
+    first = checkpoint = open_model(paths[0])
+    sums = {name: weight.double() for name, weight in first.tensors(MODEL).items()}
+    for checkpoint in map(open_model, paths[1:]):
+        _check_alike(first, checkpoint)
+        for name, weight in checkpoint.tensors(MODEL).items():
+            sums[name] += weight
+    means = {name: (total / len(paths)).float().contiguous() for name, total in sums.items()}
+    Checkpoint(out.absolute(), checkpoint.settings, checkpoint.vocab, checkpoint.state).write(means, {})
+    log.info(f"Wrote the mean of {len(paths)} to {out}: {', '.join(map(str, paths))}.")
+    return out

@@ -1,0 +1,44 @@
+"""The other tools' commands. They read their own flags, so they are given the words as typed."""
+
+from contextlib import ExitStack, redirect_stdout
+
+from seqsmith.cli.streaming import input_batches, write_lines
+from seqsmith.files import os_errors
+
+
+def marian(*words: str) -> None:
+    from seqsmith.dialects.marian import training
+
+    training.train(words)
+
+
+def marian_decoder(*words: str) -> None:
+    from seqsmith.dialects.marian import decoding
+
+    chosen, done = decoding.decoder(words), 0
+    with ExitStack() as stack:
+        if chosen.output:
+            with os_errors("write", chosen.output):
+                stack.enter_context(redirect_stdout(stack.enter_context(chosen.output.open("w", encoding="utf-8"))))
+        for lines in input_batches(chosen.input, "utf-8"):
+            write_lines(chosen.answer(lines, done))
+            done += len(lines)
+
+
+def marian_vocab(*words: str) -> None:
+    from seqsmith.dialects.marian.vocabulary import vocabulary
+
+    lines = (line for batch in input_batches(None, "utf-8") for line in batch)
+    write_lines([vocabulary(words, lines).decode().removesuffix("\n")])
+
+
+def eole(*words: str) -> None:
+    from seqsmith.dialects.eole import training
+
+    training.command(words)
+
+
+def bart(*words: str) -> None:
+    from seqsmith.dialects import bart
+
+    bart.train(words)

@@ -1,0 +1,1 @@
+"""Other tools' commands, as our settings. They hold no training logic."""

@@ -1,0 +1,41 @@
+"""What the dialects share in running: devices, links and the printed settings."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from seqsmith.console import log
+from seqsmith.corpus.dataset import Dataset
+from seqsmith.errors import UserError
+from seqsmith.files import link_atomic, os_errors
+from seqsmith.settings.reading import to_yaml
+from seqsmith.settings.schema import Settings
+from seqsmith.training.observer import Observer
+from seqsmith.training.state import TrainingState
+
+
+def gpus(numbers: Sequence[Any], on_cpu: str) -> str:
+    """As a value of the setting `device`."""
+    if not all(str(number).isdecimal() for number in numbers):
+        raise UserError(f"GPUs are given by their numbers, not as {' '.join(map(str, numbers))}")
+    count = torch.cuda.device_count()
+    if missing := [number for number in numbers if int(number) >= count]:
+        raise UserError(f"GPU {missing[0]} was asked for, and this machine has {count}. To run on the CPU, {on_cpu}.")
+    return ",".join(f"cuda:{number}" for number in numbers)
+
+
+def link(path: Path, target: Path) -> None:
+    """What is there already stays, unless it is a link."""
+    if path.is_symlink() or not path.exists():
+        with os_errors("write", path):
+            path.parent.mkdir(parents=True, exist_ok=True)
+        link_atomic(path, os.path.relpath(target.resolve(), path.parent.resolve()))
+
+
+class Dialect(Observer):
+    def began(self, settings: Settings, dataset: Dataset, state: TrainingState, history: list[dict[str, Any]]) -> None:
+        self.settings, self.dataset, self.history = settings, dataset, history
+        log.info(f"This amounts to `seqsmith train` with these settings:\n{to_yaml(settings).rstrip()}")

@@ -1,0 +1,1 @@
+"""Eole's configuration files."""

@@ -1,0 +1,1 @@
+"""marian, marian-decoder and marian-vocab."""

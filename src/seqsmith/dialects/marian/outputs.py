@@ -1,0 +1,104 @@
+"""The files that Marian's scripts read: its models, its decoder options and its two logs."""
+
+import time
+from pathlib import Path
+from typing import Any
+
+from seqsmith.checkpoint import Checkpoint
+from seqsmith.corpus.dataset import Dataset
+from seqsmith.dialects.base import Dialect
+from seqsmith.dialects.flags import Flags
+from seqsmith.files import os_errors, write_atomic
+from seqsmith.formats.marian.npz import write_decoder_options, write_npz
+from seqsmith.opening import as_portable
+from seqsmith.settings.reading import yaml_text
+from seqsmith.settings.schema import Settings
+from seqsmith.training.schedule import learning_rate
+from seqsmith.training.state import TrainingState
+
+Record = dict[str, Any]
+
+# cross-entropy is per sentence, and so rises and falls with our loss.
+METRICS = {"cross-entropy": "loss", "ce-mean-words": "loss", "perplexity": "perplexity", "bleu": "bleu", "chrf": "chrf"}
+
+
+def our_metric(name: str, flags: Flags) -> str | None:
+    return ("script" if flags["valid-script-path"] else "bleu") if name == "translation" else METRICS.get(name)
+
+
+class Outputs(Dialect):
+    def __init__(self, flags: Flags) -> None:
+        self.flags, self._model = flags, Path(flags["model"])
+
+    def began(self, settings: Settings, dataset: Dataset, state: TrainingState, history: list[Record]) -> None:
+        super().began(settings, dataset, state, history)
+        targets = dataset.vocab.encode([record.texts[1] for record in dataset.valid])
+        self._labels_per_sentence = sum(len(target) + 1 for target in targets) / max(1, len(targets))
+        for path in filter(None, map(self.flags.get, ("log", "valid-log", "valid-translation-output"))):
+            with os_errors("write", path):
+                Path(path).parent.mkdir(parents=True, exist_ok=True)
+        given = {name: value for name, value in self.flags.items() if value is not None}
+        write_atomic(Path(f"{self._model}.yml"), yaml_text(given))
+
+    def _log(self, line: str, *files: str) -> None:
+        for path in filter(None, map(self.flags.get, files)):
+            with os_errors("write", path), Path(path).open("a") as file:
+                file.write(f"[{time.strftime('%Y-%m-%d %H:%M:%S')}] {line}\n")
+
+    def _place(self, cursor: list[int]) -> tuple[int, int]:
+        """The epoch, and the sentences seen in it."""
+        epochs, sentences = divmod(max(0, sum(cursor) - 1), self.dataset.facts.examples)
+        return epochs + 1, sentences + 1
+
+    def _standing(self, metric: str) -> tuple[float, float, int]:
+        """The last score, the best, and how many validations ago that was."""
+        ours, scale = our_metric(metric, self.flags), self._labels_per_sentence if metric == "cross-entropy" else 1
+        scores = [record[str(ours)] * scale for record in self.history if record.get("set") == "valid"]
+        best = min(scores) if ours in ("loss", "perplexity") else max(scores)
+        return scores[-1], best, len(scores) - 1 - scores.index(best)
+
+    def recorded(self, record: Record, state: TrainingState) -> None:
+        epoch, sentences = self._place(state.cursor)
+        if record["kind"] == "valid":
+            for metric in self.flags["valid-metrics"]:
+                score, best, stalled = self._standing(metric)
+                verdict = f"stalled {stalled} times (last best: {best:.6g})" if stalled else "new best"
+                self._log(
+                    f"[valid] Ep. {epoch} : Up. {state.step} : {metric} : {score:.6g} : {verdict}", "log", "valid-log"
+                )
+            return
+        earlier = [one for one in self.history[:-1] if one["kind"] == "train"]
+        seconds, labels = state.seconds - (earlier[-1]["seconds"] if earlier else 0), state.interval_labels
+        fields = [
+            f"Ep. {epoch} : Up. {state.step} : Sen. {sentences:,}",
+            f"Cost {record['loss']:.8f} * {labels:,} @ {state.last_labels:,} after {state.tokens:,}",
+            f"Time {seconds:.2f}s : {labels / seconds:.2f} words/s : gNorm {state.grad_norm:.4f}",
+            *[f"L.r. {learning_rate(self.settings, state.step + 1):.4e}"] * self.flags["lr-report"],
+        ]
+        self._log(" : ".join(fields), "log")
+
+    def translations(self, state: TrainingState) -> Path | None:
+        if not (name := self.flags["valid-translation-output"]):
+            return None
+        epoch, sentences = self._place(state.cursor)
+        batch = round(state.step * sentences / max(1, sum(state.cursor)))
+        for letter, value in {"E": epoch, "B": batch, "U": state.step, "T": state.tokens}.items():
+            name = name.replace(f"{{{letter}}}", str(value))
+        return Path(name)
+
+    def saved(self, checkpoint: Checkpoint) -> None:
+        flags, model, state = self.flags, as_portable(checkpoint), checkpoint.state
+        paths = [self._model, *[self._model.with_suffix(f".iter{state['step']}.npz")] * (not flags["overwrite"])]
+        if flags["keep-best"] and state["validated"] == state["step"] and self.dataset.valid:
+            best = [metric for metric in flags["valid-metrics"] if not self._standing(metric)[2]]
+            paths += [Path(f"{self._model}.best-{metric}.npz") for metric in best]
+        for path in paths:
+            write_npz(model, path)
+            if ".iter" not in path.name.removeprefix(self._model.stem):
+                write_decoder_options(model, path, flags["vocabs"], relative=False)
+        progress = {
+            "epochs": self._place(state["cursor"])[0],
+            "batches": state["step"],
+            "labels-total": state["tokens"],
+        }
+        write_atomic(Path(f"{self._model}.progress.yml"), yaml_text(progress))

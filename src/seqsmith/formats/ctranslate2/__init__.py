@@ -1,0 +1,1 @@
+"""CTranslate2's model folders, and translating with them."""

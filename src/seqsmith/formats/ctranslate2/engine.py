@@ -1,0 +1,82 @@
+"""Translates with CTranslate2. A model is converted once, and the result is kept in the user's cache."""
+
+import hashlib
+import os
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from seqsmith.console import log
+from seqsmith.errors import UserError
+from seqsmith.files import exclusive, is_intact, os_errors, sealed_folder
+from seqsmith.formats.ctranslate2.folder import library, write_model
+from seqsmith.formats.portable import Portable
+from seqsmith.inference.batching import in_batches
+from seqsmith.inference.beam import Hypothesis, banned_tokens
+from seqsmith.inference.translator import Engine
+from seqsmith.settings.schema import DecodingSettings
+
+_BATCH_TOKENS = 4096  # source tokens times the beam
+
+
+def _converted(model: Portable) -> Path:
+    key = hashlib.sha256(
+        repr((version("seqsmith"), library().__version__, model.shape, model.settings.max_length)).encode()
+    )
+    for content in (model.vocab.data, *(weight.contiguous().numpy() for _, weight in sorted(model.weights.items()))):
+        key.update(content)
+    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "seqsmith" / "ctranslate2"
+    folder = cache / key.hexdigest()[:32]
+    with os_errors("write", cache):
+        cache.mkdir(mode=0o700, parents=True, exist_ok=True)
+    with exclusive(cache / "lock"):
+        if not is_intact(folder):
+            log.info(f"Converting the model for CTranslate2, once, into {folder}.")
+            with sealed_folder(folder) as partial:
+                write_model(model, partial, None)
+    return folder
+
+
+def engine_for(model: Portable, device: torch.device, compute_type: str) -> Engine:
+    if compute_type not in library().get_supported_compute_types(device.type):
+        raise UserError(f"CTranslate2 cannot compute in {compute_type} on this {device.type}")
+    vocab, prefix = model.vocab, [model.vocab.piece(model.vocab.bos)] * bool(model.shape.eos_start)
+    threads = {"inter_threads": torch.get_num_threads(), "intra_threads": 1} if device.type == "cpu" else {}
+    translator = library().Translator(
+        str(_converted(model)), device.type, device_index=device.index or 0, compute_type=compute_type, **threads
+    )
+    banned = [[vocab.piece(token)] for token in banned_tokens(vocab, torch.device("cpu"), True).tolist()]
+
+    def start(sources: list[list[int]], limit: int, settings: DecodingSettings) -> list[Any]:
+        return translator.translate_batch(
+            [[vocab.source.pieces[token] for token in source] for source in sources],
+            [prefix] * len(sources) if prefix else None,
+            beam_size=settings.beam,
+            num_hypotheses=settings.beam,
+            length_penalty=settings.length_penalty,
+            max_input_length=0,
+            max_decoding_length=limit + len(prefix),
+            min_decoding_length=1 + len(prefix),
+            suppress_sequences=[one for one in banned if one != prefix],
+            return_scores=True,
+            asynchronous=True,
+        )
+
+    def hypotheses(result: Any, limit: int, penalty: float) -> list[Hypothesis]:
+        found = []
+        for pieces, score in zip(result.hypotheses, result.scores, strict=True):
+            tokens = [vocab.find(piece) or 0 for piece in pieces[len(prefix) :]]
+            found.append(Hypothesis(tokens[:limit], score * (len(tokens) + 1) ** penalty, score, len(tokens) >= limit))
+        return found
+
+    def engine(sources: list[list[int]], limits: list[int], settings: DecodingSettings) -> list[list[Hypothesis]]:
+        def work(batch: list[int]) -> list[Any]:
+            return start([sources[index] for index in batch], max(limits[index] for index in batch), settings)
+
+        sizes = [max(8, len(source)) * max(2, settings.beam) for source in sources]
+        pending = zip(in_batches(work, range(len(sources)), sizes, _BATCH_TOKENS), limits, strict=True)
+        return [hypotheses(result.result(), limit, settings.length_penalty) for result, limit in pending]
+
+    return engine

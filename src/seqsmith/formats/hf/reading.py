@@ -1,0 +1,107 @@
+"""A folder of transformers', as a model of ours."""
+
+import re
+from pathlib import Path
+from pickle import UnpicklingError
+
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import load_file
+
+from seqsmith.errors import UserError
+from seqsmith.formats.hf.config import Config, family_of, read_json, to_settings
+from seqsmith.formats.hf.families import Family
+from seqsmith.formats.hf.tokenizer import read_vocabulary
+from seqsmith.formats.portable import Portable, imported_settings, usage
+from seqsmith.formats.weight_map import Tensors
+from seqsmith.model.positions import sinusoids
+from seqsmith.model.transformer import VOCABULARY_TENSORS
+from seqsmith.settings.reading import Flat, flatten
+
+# Buffers, copies, and the heads of other tasks.
+_IGNORED = (
+    r"position_ids|inv_freq|\.attn\.(masked_)?bias|pooler|seq_relationship|classification_head|decoder\.bias|shared"
+)
+
+
+def _tensors(folder: Path, family: Family) -> Tensors:
+    files = sorted(folder.glob("model*.safetensors")) or sorted(folder.glob("pytorch_model*.bin"))
+    if not files:
+        raise UserError("it has neither model.safetensors nor pytorch_model.bin")
+    tensors: Tensors = {}
+    for file in files:
+        try:
+            # With weights_only, a pickle can hold tensors and nothing that runs.
+            tensors |= torch.load(file, "cpu", weights_only=True) if file.suffix == ".bin" else load_file(file)
+        except (SafetensorError, UnpicklingError, RuntimeError, EOFError, TypeError) as error:
+            raise UserError(f"{file.name} cannot be read as plain tensors: {str(error)[:200]}") from None
+    prefix = "" if any(name.startswith(family.prefix) for name in tensors) else family.prefix
+    old_names = {"gamma": "weight", "beta": "bias"}
+    return {prefix + re.sub("(gamma|beta)$", lambda old: old_names[old[0]], name): one for name, one in tensors.items()}
+
+
+def _fill_in(tensors: Tensors, model: Portable, family: Family, config: Config) -> None:
+    """What transformers makes for itself when it loads, and so need not save."""
+    name, shape, tied = family.weights.name, model.shape, config.get("tie_word_embeddings", family.tied)
+    shared = tensors.get(family.shared, tensors.get(name("embedding")))
+    if shared is not None:
+        tensors.setdefault(name("embedding"), shared)
+        if tied:
+            tensors[name("output_embedding")] = shared
+        if len(model.stacks) == 2 and (tied or family.model_type != "t5gemma"):
+            tensors.setdefault(name("source_embedding"), shared)
+    if len(model.stacks) == 2 and shape.output_bias:
+        tensors.setdefault(name("output_bias"), torch.zeros(1, model.vocab.size))
+    for stack in model.stacks if family.model_type in ("marian", "pegasus") else ():
+        table = sinusoids(torch.arange(min(shape.max_positions, 65_536)), shape.width, "sinusoidal")
+        tensors.setdefault(name(f"{stack}.position_embedding"), table)
+    if family.model_type in ("bert", "roberta"):  # with one segment, its embedding is a constant
+        positions, segments = (
+            name("encoder.position_embedding"),
+            f"{family.prefix}embeddings.token_type_embeddings.weight",
+        )
+        if segments not in tensors:
+            raise UserError(f"the tensor {segments} is missing")
+        if positions in tensors and tensors[positions].shape[-1] == tensors[segments].shape[-1]:
+            tensors[positions] = tensors[positions].float() + tensors[segments][0]
+        del tensors[segments]
+
+
+def _drop_added_padding(tensors: Tensors, family: Family, size: int) -> None:
+    for name in {family.shared, *map(family.weights.name, VOCABULARY_TENSORS)} & tensors.keys():
+        tensors[name] = tensors[name][:, :size] if name.endswith("bias") else tensors[name][:size]
+
+
+def _usage(folder: Path, config: Config, family: Family) -> Flat:
+    if isinstance(own := config.get("seqsmith"), dict):
+        return usage(flatten(own))
+    chosen: Flat = {"task": family.task}
+    file = folder / "generation_config.json"
+    generation = config | (read_json(file) if file.exists() else {})
+    if family.task == "translation":
+        chosen |= {
+            "decoding.beam": generation.get("num_beams"),
+            "decoding.length_penalty": generation.get("length_penalty"),
+        }
+    return chosen
+
+
+def read_model(folder: Path) -> Portable:
+    config = read_json(folder / "config.json")
+    family, vocab = family_of(config), read_vocabulary(folder, config)
+    chosen, tensors = to_settings(config, family) | _usage(folder, config, family), _tensors(folder, family)
+    start = config.get("decoder_start_token_id", 2 if family.model_type == "bart" else None)
+    if chosen["model.stacks"] == "encoder-decoder" and start == vocab.eos != vocab.bos:
+        chosen["model.eos_start"] = True
+    if family.model_type == "marian" and start == vocab.size == config.get("vocab_size", 0) - 1:
+        _drop_added_padding(tensors, family, vocab.size)
+        chosen["model.zero_start"] = True
+    model = Portable(imported_settings(chosen | {"model.tied": "none"}), vocab, {})
+    _fill_in(tensors, model, family, config)
+    model.weights = family.weights.ours(tensors, model.shapes(), _IGNORED)
+    if family.model_type == "marian" and not model.weights["embedding"][vocab.bos].any():
+        model.shape.zero_start = True
+    model.tie_equal()
+    model.drop_zero_output_bias()
+    model.recognise_sinusoids()
+    return model

@@ -1,0 +1,115 @@
+"""A model of ours, as a folder that a stock transformers class loads."""
+
+import json
+from pathlib import Path
+
+import torch
+from safetensors.torch import save_file
+
+from seqsmith.errors import UserError
+from seqsmith.formats.hf.config import Config, from_settings
+from seqsmith.formats.hf.families import FAMILIES, Family
+from seqsmith.formats.hf.tokenizer import padding_token, write_tokenizer
+from seqsmith.formats.portable import Portable, usage
+from seqsmith.inference.beam import banned_tokens
+from seqsmith.model.transformer import VOCABULARY_TENSORS
+from seqsmith.settings.reading import everything
+from seqsmith.vocab.base import MASK_NAMES
+
+_NEVER = -1e4  # an output bias, which still fits fp16
+
+
+def _conformed(original: Portable, family: Family) -> tuple[Portable, list[str]]:
+    model, fixed = original.copy(), dict(family.fixed)
+    model.add_biases(fixed["bias"], fixed["output_bias"])
+    if not fixed["output_bias"]:
+        model.absorb_output_bias()
+    if fixed["positions"] == "learned":
+        model.tabulate_positions()
+    if "scale_embeddings" in fixed:
+        model.rescale_embeddings(fixed["scale_embeddings"])
+    if family.model_type == "marian":  # whose way is to start from a padding row of zeros
+        del fixed["zero_start"]
+    else:
+        model.start_from_bos()
+    if family.model_type == "roberta":
+        fixed["activation"] = "gelu"
+    misfits = model.misfits(fixed)
+    if family.model_type == "roberta" and model.vocab.find("<pad>") != 1:
+        misfits.append("the padding token's id is not 1")
+    return model, misfits
+
+
+def _choose_family(original: Portable) -> tuple[Portable, Family]:
+    tried = []
+    for family in (one for one in FAMILIES.values() if one.fixed["stacks"] == original.shape.stacks):
+        model, misfits = _conformed(original, family)
+        if not misfits:
+            return model, family
+        tried.append((len(misfits), family.class_name, "; ".join(misfits)))
+    _, nearest, why = min(tried)
+    raise UserError(f"no stock transformers class can hold this model. The nearest is {nearest}, where {why}")
+
+
+def _with_zero_row(model: Portable) -> int:
+    """The id of a padding token whose vector is zero. It is the last, as the tools around MarianMTModel expect."""
+    pad = model.vocab.size - (model.vocab.pieces[-1] == "<pad>")
+    for name in model.weights.keys() & set(VOCABULARY_TENSORS):
+        old = model.weights[name]
+        unchanged = pad < len(old) and not model.weights["embedding"][pad].any()
+        row = old.new_full((1, *old.shape[1:]), _NEVER if name == "output_bias" else 0)
+        model.weights[name] = old if unchanged else torch.cat([old[:pad], row])
+    return pad
+
+
+def _generation(model: Portable, tokens: Config, pad: int) -> Config:
+    settings, decoding, vocab = model.settings, model.settings.decoding, model.vocab
+    banned = banned_tokens(vocab, torch.device("cpu"), one_line=settings.task == "translation").tolist()
+    # Suppressing BOS would undo the forcing of it.
+    suppressed = {*banned, pad} - {vocab.eos, *[vocab.bos] * bool(model.shape.eos_start)}
+    config = tokens | {"num_beams": decoding.beam, "suppress_tokens": sorted(suppressed)}
+    if decoding.beam > 1:
+        config["length_penalty"] = decoding.length_penalty
+    if decoding.samples:
+        config |= {"do_sample": True, "temperature": decoding.temperature or 1.0}
+        config |= {"top_k": decoding.top_k or 0, "top_p": decoding.top_p or 1.0}
+    if settings.task == "lm":
+        return config | {"max_new_tokens": decoding.max_new_tokens}
+    forced = {"forced_bos_token_id": vocab.bos} if model.shape.eos_start else {}
+    return config | forced | {"max_length": settings.max_length, "min_length": 2 + len(forced)}
+
+
+def write_model(original: Portable, folder: Path) -> str:
+    """Returns the class that loads it."""
+    model, family = _choose_family(original)
+    vocab, shape, name = model.vocab, model.shape, family.weights.name
+    pad = _with_zero_row(model) if shape.zero_start else padding_token(vocab)
+    tokens = {"pad_token_id": pad, "bos_token_id": vocab.bos, "eos_token_id": vocab.eos}
+    if len(model.stacks) == 2:
+        tokens["decoder_start_token_id"] = pad if shape.zero_start else vocab.eos if shape.eos_start else vocab.bos
+    write_tokenizer(folder, vocab, model.settings, pad)
+
+    tied = shape.tied == "all" or (shape.tied == "output" and len(model.stacks) == 1)
+    config, sizes = from_settings(model.settings, family), {"vocab_size": len(model.weights["embedding"])}
+    config |= tokens | sizes | {"tie_word_embeddings": tied, "seqsmith": usage(everything(original.settings))}
+    for stack in config.keys() & {"encoder", "decoder"}:
+        config[stack] |= tokens | sizes | {"tie_word_embeddings": tied}
+    model.untie()
+    tensors = family.weights.theirs({ours: model.weights[ours] for ours in model.shapes()})
+    tensors[family.shared] = tensors[name("embedding")].clone()
+    if tied:
+        copies = ("embedding", "output_embedding", *["source_embedding"] * (family.model_type != "t5gemma"))
+        tensors = {key: one for key, one in tensors.items() if key == family.shared or key not in map(name, copies)}
+    if family.model_type in ("bert", "roberta"):
+        tensors[f"{family.prefix}embeddings.token_type_embeddings.weight"] = torch.zeros(2, shape.width)
+        if not tied:
+            tensors[name("output_embedding").replace("weight", "bias")] = tensors[name("output_bias")].clone()
+    if len(model.stacks) == 2:
+        config |= {"is_encoder_decoder": True, "forced_eos_token_id": None}
+    if family.model_type == "eurobert":
+        config["mask_token_id"] = next(filter(None, map(vocab.find, MASK_NAMES)), pad)
+    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+    (folder / "config.json").write_text(json.dumps(config, indent=1))
+    if model.settings.task != "mlm":
+        (folder / "generation_config.json").write_text(json.dumps(_generation(model, tokens, pad), indent=1))
+    return family.class_name

@@ -1,0 +1,1 @@
+"""Marian's models and the files beside them."""

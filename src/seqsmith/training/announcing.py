@@ -1,0 +1,40 @@
+"""What a run says before it trains."""
+
+from seqsmith.checkpoint import CONFIG
+from seqsmith.console import log
+from seqsmith.corpus.findings import summary
+from seqsmith.settings.defaults import ENDLESS
+from seqsmith.training import schedule
+from seqsmith.training.continuing import Origin
+from seqsmith.training.hardware import parameter_count
+from seqsmith.training.planning import Plan
+
+
+def announce(plan: Plan, origin: Origin | None) -> None:
+    settings, dataset, shape, step = plan.settings, plan.dataset, plan.settings.model, plan.state.step
+    for line in summary(dataset.audit):
+        log.info(line)
+    for line in dataset.audit["warnings"]:
+        log.warning(line)
+    for line in origin.plan(settings, dataset.vocab, bool(dataset.previous)) if origin else ():
+        log.info(line)
+    layers = f"{shape.layers}" + f"+{shape.decoder_layers or shape.layers}" * (shape.stacks == "encoder-decoder")
+    log.info(
+        f"Model: {f'preset {settings.preset}, ' if settings.preset else ''}{layers} layers of width {shape.width}, "
+        f"{parameter_count(settings, dataset) / 1e6:.1f}M parameters, dropout {shape.dropout}."
+    )
+    batch = f"{settings.batch_examples} examples" if settings.batch_examples else f"{settings.batch_tokens} tokens"
+    epochs = settings.steps * settings.batch_tokens * (1 - (settings.replay or 0)) / dataset.facts.target_tokens
+    length = f"{settings.steps} updates of {batch} ({epochs:.1f} epochs)"
+    shared = f", {settings.parallel}-parallel over {settings.processes} processes" * (settings.processes > 1)
+    log.info(
+        f"Plan: {length if settings.steps < ENDLESS else f'updates of {batch}, until it is stopped,'} with "
+        f"{settings.optimizer.name} at {settings.optimizer.lr:g}, in {settings.precision} on {settings.device}"
+        f"{shared}. Every setting is in {settings.out / CONFIG}."
+    )
+    if plan.resumed and step < settings.steps:
+        log.info(f"Resuming from update {step}.")
+        if settings.steps != (earlier := plan.resumed.settings.steps):
+            log.info(f"--steps was {earlier} and is now {settings.steps}: {schedule.describe(settings, step + 1)}.")
+    elif plan.resumed:
+        log.info(f"This run has already made its {step} updates. To go on, give more --steps.")

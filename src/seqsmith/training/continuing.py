@@ -1,0 +1,135 @@
+"""What a new run takes from the model that it continues."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from seqsmith.checkpoint import MODEL, TRAINING, Tensors
+from seqsmith.errors import UserError
+from seqsmith.files import verify
+from seqsmith.opening import open_model
+from seqsmith.settings.presets import architecture
+from seqsmith.settings.reading import Flat, build, everything, flag, given
+from seqsmith.settings.schema import Settings
+from seqsmith.settings.tasks import STACKS, suits
+from seqsmith.training import schedule
+from seqsmith.training.carrying import carried
+from seqsmith.vocab import Vocabulary, given_vocabulary
+
+# By the start of a setting's name.
+_ALWAYS = ("preset", "model.", "weight_smoothing", "noise.mask_")
+_WITH_TASK = ("max_length", "unit", "overlong", "label_smoothing", "noise.", "decoding.", "validation.beam")
+_WITH_OPTIMIZER = ("optimizer.name", "optimizer.betas", "optimizer.eps", "optimizer.clip")
+_WITH_SCHEDULE = ("optimizer.lr", "schedule.")
+# These answer to the corpus, or name files that are not part of the model.
+_NEVER = (
+    *("model.dropout", "decoding.length_ratio", "decoding.piece_length", "noise.dictionary"),
+    *("schedule.dropout", "schedule.attention_", "schedule.ffn_", "schedule.factor", "schedule.offset", "schedule.end"),
+)
+
+
+class Origin:
+    def __init__(self, request: Settings) -> None:
+        assert request.origin
+        try:
+            self.checkpoint = open_model(request.origin)
+        except UserError:
+            if not (request.origin.suffix == ".npz" and request.vocab.path):
+                raise
+            self.checkpoint = open_model(request.origin, given_vocabulary(request))  # it does not name its own
+        self.settings, self.vocab = self.checkpoint.settings, self.checkpoint.vocab
+
+    def inherited(self, request: Settings) -> Settings:
+        """The request, over what the model brings."""
+        old, wanted = everything(self.settings), given(request)
+        task = wanted.setdefault("task", self.settings.task)
+        self._check_shape(wanted, task)
+        prefixes = _ALWAYS + _WITH_TASK * (task == self.settings.task)
+        prefixes += _WITH_OPTIMIZER * (wanted.get("optimizer.name") in (None, self.settings.optimizer.name))
+        if request.keep_schedule or "schedule" in request.reset:
+            prefixes += ("optimizer.lr",) if "schedule.name" in wanted else _WITH_SCHEDULE
+        kept = {name: old[name] for name in old if name.startswith(prefixes) and suits(name, task)}
+        kept = {name: value for name, value in kept.items() if not name.startswith(_NEVER)}
+        if request.keep_schedule:
+            if "optimizer.lr" not in old:
+                raise UserError(f"--keep-schedule: {request.origin} was imported, and has no schedule to keep")
+            kept["schedule.offset"] = old.get("schedule.offset", 0) + self.checkpoint.state["step"]
+        if task == self.settings.task and not request.validation.script:
+            kept["validation.metrics"] = [name for name in old["validation.metrics"] if name != "script"] or None
+        if task != self.settings.task == "denoising":
+            kept["model.source_bos"] = True  # the encoder has never seen a source without it
+        if request.noise.infilling is False:
+            kept = {
+                name: kept[name] for name in kept if not name.startswith(("noise.rate", "noise.span", "noise.mask"))
+            }
+        return build({name: value for name, value in kept.items() if value is not None} | wanted)
+
+    def _check_shape(self, wanted: Flat, task: str) -> None:
+        shape = self.settings.model
+        if STACKS[task] != shape.stacks:
+            raise UserError(f"--task {task} needs a model whose stacks are {STACKS[task]}; these are {shape.stacks}")
+        changed = build(everything(self.settings) | wanted)
+        old, new = (architecture(one) | {"preset": one.preset} for one in (self.settings, changed))
+        for name in sorted(old.keys() | new.keys()):
+            if old.get(name) != new.get(name):
+                raise UserError(f"{flag(name)} cannot change: the model's weights are for {old.get(name, 'none')}")
+        if odd := [
+            name for name in wanted if name.startswith("model.init") and wanted[name] != getattr(shape, name[6:])
+        ]:
+            raise UserError(f"{flag(odd[0])} would have no effect, because the weights are the model's")
+
+    def _no_moments(self, settings: Settings) -> str | None:
+        """Why the moments are not kept, if they are not."""
+        if "optimizer" in settings.reset:
+            return "--reset optimizer"
+        if not any(name.startswith("momentum/") for name in self.checkpoint.tensors(TRAINING)):
+            return "the model has none"
+        if settings.optimizer.name != self.settings.optimizer.name:
+            return f"they were {self.settings.optimizer.name}'s"
+        return None
+
+    def _keeps_average(self, settings: Settings) -> bool:
+        return bool(settings.weight_smoothing) and "raw/embedding" in self.checkpoint.tensors(TRAINING)
+
+    def state(self, settings: Settings) -> dict[str, Any]:
+        averaged = self.checkpoint.state.get("averaged", 0) if self._keeps_average(settings) else 0
+        return {"averaged": averaged, "validated": -1}
+
+    def tensors(self, settings: Settings, vocab: Vocabulary) -> list[Tensors]:
+        """The weights and the training state to start from."""
+        if (self.checkpoint.path / TRAINING).exists() and self.checkpoint.imported is None:
+            verify(self.checkpoint.path, skip=(MODEL,))
+        training = self.checkpoint.tensors(TRAINING)
+        if self._no_moments(settings):
+            training = {name: tensor for name, tensor in training.items() if name.startswith("raw/")}
+        return carried(self.vocab, vocab, self.checkpoint.tensors(MODEL), training)
+
+    def plan(self, settings: Settings, vocab: Vocabulary, previous: bool) -> Iterator[str]:
+        """What is kept and what is reset."""
+        added, why = vocab.size - self.vocab.size, self._no_moments(settings)
+        if vocab.data == self.vocab.data:
+            words = f"kept: {vocab.size:,} entries"
+        elif vocab.pieces[: self.vocab.size] == self.vocab.pieces:
+            words = f"grown by {added:,} to {vocab.size:,} entries; new rows start from the pieces that spelt them"
+        else:
+            words = f"replaced: {vocab.size:,} entries, whose rows are carried over by token"
+        if self._keeps_average(settings):
+            average = "kept"
+        elif settings.weight_smoothing:
+            average = "started from the weights"
+        else:
+            average = "dropped, after giving the weights" if self.settings.weight_smoothing else "none"
+        known = "schedule" in settings.reset and self.settings.optimizer.lr
+        rate = "kept" if settings.keep_schedule else "reset to its start" if known else "new"
+        rows = {
+            "weights": "kept" + f"; frozen: {', '.join(settings.freeze)}" * bool(settings.freeze),
+            "vocabulary": words,
+            "averaged weights": average,
+            "moments": f"reset ({why})" if why else f"kept ({settings.optimizer.name})",
+            "schedule": f"{rate}: {schedule.describe(settings, 1)}",
+            "best score": "reset",
+            "patience": "reset",
+            "replay": f"{settings.replay:.0%} of the tokens come from the old corpus" if settings.replay else "none",
+            "old validation": "tracked as `previous`" if previous else "none",
+        }
+        yield f"Continuing {self.checkpoint.path.resolve()}:"
+        yield from (f"  {name:<18}{text}" for name, text in rows.items())

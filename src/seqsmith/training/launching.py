@@ -1,0 +1,126 @@
+"""Starts the other processes of a run, or joins those that torchrun has started."""
+
+import logging
+import os
+import subprocess
+import sys
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from datetime import timedelta
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import torch
+from torch import distributed
+
+from seqsmith.console import log
+from seqsmith.errors import UserError
+from seqsmith.settings.schema import Settings
+from seqsmith.training.group import Group
+
+_RENDEZVOUS = "SEQSMITH_RENDEZVOUS"
+_PATIENCE = timedelta(days=2)  # the others wait while the first prepares the data; a death shows at once
+_GRACE = 30  # seconds for a process to notice by itself that another has died
+
+
+class ProcessLost(UserError):
+    def __init__(self) -> None:
+        super().__init__("a process of this run has died. Run the same command again to resume.")
+
+
+def launched_size() -> int:
+    """How many processes torchrun, or the first process, has started."""
+    return int(os.environ.get("WORLD_SIZE", 1)) if "RANK" in os.environ else 1
+
+
+def is_follower() -> bool:
+    return launched_size() > 1 and os.environ["RANK"] != "0"
+
+
+def process_count(request: Settings, stored: Settings | None = None) -> int:
+    """A resumed run that is given only its folder has as many as before."""
+    listed, launched = (request.device or "").count(",") + 1, launched_size()
+    if launched > 1 and request.processes not in (None, launched):
+        raise UserError(f"--processes is {request.processes}, and torchrun has started {launched}")
+    if launched == 1 and listed > 1 and request.processes not in (None, listed):
+        raise UserError(f"--processes is {request.processes}, and --device lists {listed}")
+    count = launched if launched > 1 else request.processes or (listed if listed > 1 else stored and stored.processes)
+    if (count or 1) == 1 and request.parallel not in (None, "data"):
+        raise UserError(f"--parallel {request.parallel} would have no effect, because there is one process")
+    return count or 1
+
+
+@contextmanager
+def _joined(rank: int, size: int, address: str) -> Iterator[Group]:
+    distributed.init_process_group("gloo", address, _PATIENCE, size, rank)
+    try:
+        yield Group(rank, size, int(os.environ.get("LOCAL_RANK", rank)))
+    except RuntimeError as error:
+        if not isinstance(error, distributed.DistError) and "gloo" not in str(error).lower():
+            raise
+        raise ProcessLost from error
+    finally:
+        with suppress(RuntimeError):
+            distributed.destroy_process_group()
+
+
+@contextmanager
+def following() -> Iterator[Group]:
+    log.setLevel(logging.ERROR)
+    if _RENDEZVOUS in os.environ:  # the first process holds the other end of stdin
+        threading.Thread(target=lambda: (os.read(0, 1), os._exit(1)), daemon=True).start()
+    with _joined(int(os.environ["RANK"]), launched_size(), os.environ.get(_RENDEZVOUS, "env://")) as group:
+        yield group
+
+
+@contextmanager
+def leading(size: int) -> Iterator[Group]:
+    """This process is the first, so a Python caller keeps its logging, its errors and its return value."""
+    if size == 1:
+        yield Group()
+    elif launched_size() > 1:
+        with _joined(0, size, "env://") as group:
+            yield group
+    else:
+        with _followers(size) as address, _joined(0, size, address) as group:
+            yield group
+
+
+@contextmanager
+def _followers(size: int) -> Iterator[str]:
+    threads, ended = torch.get_num_threads(), threading.Event()
+    share = threads if "OMP_NUM_THREADS" in os.environ else max(1, threads // size)
+    with TemporaryDirectory() as scratch:
+        address = (Path(scratch) / "store").as_uri()
+        # Their traffic stays on this machine, so it needs no port that others can reach.
+        for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
+            os.environ.setdefault(name, "lo0" if sys.platform == "darwin" else "lo")
+        common = os.environ | {_RENDEZVOUS: address, "WORLD_SIZE": str(size), "OMP_NUM_THREADS": str(share)}
+        followers = [
+            subprocess.Popen(
+                [sys.executable, "-P", "-m", "seqsmith.training.follower"],
+                stdin=subprocess.PIPE,
+                env=common | {"RANK": str(rank), "LOCAL_RANK": str(rank)},
+                start_new_session=True,  # Ctrl-C goes to the first, which tells the others
+            )
+            for rank in range(1, size)
+        ]
+        threading.Thread(target=_watch, args=(followers, ended), daemon=True).start()
+        torch.set_num_threads(share)
+        try:
+            yield address
+        finally:
+            ended.set()
+            torch.set_num_threads(threads)
+            for follower in followers:
+                with follower:
+                    follower.kill()
+
+
+def _watch(followers: list[subprocess.Popen[bytes]], ended: threading.Event) -> None:
+    """A wait for a GPU, or for a process that never started, cannot be broken into."""
+    while not ended.wait(1):
+        if any(follower.poll() for follower in followers) and not ended.wait(_GRACE):
+            print(f"error: {ProcessLost()}", file=sys.stderr, flush=True)
+            os._exit(2)

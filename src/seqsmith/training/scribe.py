@@ -1,0 +1,67 @@
+"""Everything that a run writes and says while it trains. Only the first process has one."""
+
+from dataclasses import asdict
+from typing import Any
+
+from seqsmith.checkpoint import Checkpoint, Tensors
+from seqsmith.console import log
+from seqsmith.corpus.dataset import Dataset
+from seqsmith.files import write_atomic
+from seqsmith.settings.defaults import ENDLESS
+from seqsmith.settings.schema import Settings
+from seqsmith.training.metrics import Metrics
+from seqsmith.training.observer import Observer
+from seqsmith.training.run_folder import RunFolder
+from seqsmith.training.schedule import learning_rate
+from seqsmith.training.state import TrainingState
+from seqsmith.training.validation import run_script
+
+
+class Scribe:
+    def __init__(
+        self, run: RunFolder, settings: Settings, dataset: Dataset, state: TrainingState, observer: Observer
+    ) -> None:
+        self._run, self._settings, self._vocab, self._state = run, settings, dataset.vocab, state
+        self._observer, self.metrics = observer, Metrics(run.path, state)
+        files = dataset.audit["valid"]["corpora"] if dataset.valid else []
+        self._valid_lines = [record.line for record in dataset.valid] if len(files) == 1 else []
+        self._line_count = sum(file["read"] for file in files)
+        observer.began(settings, dataset, state, self.metrics.history)
+
+    def trained(self, pace: str) -> None:
+        settings, state = self._settings, self._state
+        loss, lr = state.interval_loss / state.interval_labels, learning_rate(settings, state.step)
+        values = {"loss": loss, "lr": lr, "tokens": state.tokens, "seconds": state.seconds}
+        values |= {"skipped": state.skipped, "grad_norm": state.grad_norm}
+        self._observer.recorded(self.metrics.record("train", state.step, values), state)
+        total = f"/{settings.steps}" * (settings.steps < ENDLESS)
+        log.info(f"update {state.step}{total}: loss {loss:.3f}, lr {lr:.2e}, {pace}")
+
+    def script_score(self, outputs: list[str]) -> dict[str, float]:
+        """Writes the translations, if there are any, and gives them to the script, if there is one."""
+        path, script = self._run.path / "valid.output", self._settings.validation.script
+        if outputs and self._valid_lines:  # a script compares line by line, so a pair that was dropped keeps its line
+            by_line = dict(zip(self._valid_lines, outputs, strict=True))
+            outputs = [by_line.get(line, "") for line in range(1, self._line_count + 1)]
+        if outputs:
+            path = self._observer.translations(self._state) or path
+            write_atomic(path, "".join(f"{line}\n" for line in outputs))
+        return {"script": run_script(script, path)} if script else {}
+
+    def validated(self, by_set: dict[str, dict[str, Any]]) -> None:
+        state, names = self._state, dict.fromkeys(["loss", *self._settings.validation.metrics])
+        for name, scores in by_set.items():
+            self._observer.recorded(self.metrics.record("valid", state.step, {"set": name, **scores}), state)
+            shown = ", ".join(f"{metric} {scores[metric]:.4g}" for metric in names if metric in scores)
+            verdict = f"the best is still at {state.best_step}" if state.stalled else "new best"
+            log.info(f"validation at {state.step}: {shown} ({verdict if name == 'valid' else 'on the previous data'})")
+
+    def save(self, weights: Tensors, training: Tensors) -> None:
+        state = self._state
+        self.metrics.sync()
+        checkpoint = Checkpoint(
+            self._run.checkpoints / f"step-{state.step}", self._settings, self._vocab, asdict(state)
+        )
+        checkpoint.write(weights, training)
+        self._run.tidy(state.best_step, self._settings.keep_checkpoints)
+        self._observer.saved(checkpoint)

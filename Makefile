@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: setup demo test test-outside lint
+.PHONY: setup demo test test-outside test-install lint docs
 
 setup: .venv/.installed
 
@@ -9,6 +9,7 @@ setup: .venv/.installed
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "seqsmith needs Python 3.11 or newer: make PYTHON=python3.12")'
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
 	$(BIN)/pip install --constraint constraints.txt --editable '.[dev]'
+	$(BIN)/python -m compileall -q src
 	touch $@
 
 demo: setup
@@ -19,6 +20,12 @@ test: setup
 
 test-outside: setup
 	$(BIN)/pytest -m outside
+
+test-install: setup
+	tests/install.sh
+
+docs: setup
+	$(BIN)/python -c 'from seqsmith.settings.reference import manual_page; print(manual_page(), end="")' > docs/settings.md
 
 lint: setup
 	$(BIN)/ruff check

@@ -7,13 +7,26 @@ from seqsmith.errors import UserError
 
 if TYPE_CHECKING:
     from seqsmith.averaging import average
-    from seqsmith.entry import continue_training, train
+    from seqsmith.entry import continue_training, dry_run, train
     from seqsmith.exporting.export import export
+    from seqsmith.reporting.page import report
     from seqsmith.shards.mask import mask
     from seqsmith.shards.split import split
     from seqsmith.trained import TrainedModel, load
 
-__all__ = ["TrainedModel", "UserError", "average", "continue_training", "export", "load", "mask", "split", "train"]
+__all__ = [
+    "TrainedModel",
+    "UserError",
+    "average",
+    "continue_training",
+    "dry_run",
+    "export",
+    "load",
+    "mask",
+    "report",
+    "split",
+    "train",
+]
 __version__ = "0.1.0"
 
 # Imported on first use, because PyTorch takes a second to load and most commands never need it.
@@ -22,8 +35,10 @@ _HOMES = {
     "load": "trained",
     "train": "entry",
     "continue_training": "entry",
+    "dry_run": "entry",
     "average": "averaging",
     "export": "exporting.export",
+    "report": "reporting.page",
     "split": "shards.split",
     "mask": "shards.mask",
 }

@@ -1,4 +1,4 @@
-"""`train` and `continue_training`."""
+"""`train`, `continue_training` and `dry_run`."""
 
 from os import PathLike
 from pathlib import Path
@@ -8,7 +8,9 @@ from seqsmith.corpus.request import read_request
 from seqsmith.dialects.eole import training as eole
 from seqsmith.dialects.eole.config import is_eole
 from seqsmith.settings.reading import read_mapping
+from seqsmith.settings.schema import Settings
 from seqsmith.training.observer import Observer
+from seqsmith.training.rehearsal import rehearse
 from seqsmith.training.start import run_request
 
 
@@ -17,9 +19,18 @@ def train(config: str | PathLike[str] | None = None, /, **settings: Any) -> Path
 
     Keywords override the YAML file `config`, ours or Eole's, and have our names: `steps=1000, model={"layers": 2}`.
     """
+    return run_request(*_request(config, settings))
+
+
+def dry_run(config: str | PathLike[str] | None = None, /, **settings: Any) -> str:
+    """What `train` would start, as YAML, with the count of parameters and estimates of time and memory."""
+    return rehearse(*_request(config, settings))
+
+
+def _request(config: str | PathLike[str] | None, settings: dict[str, Any]) -> tuple[Settings, Observer]:
     if config and Path(config).is_file() and is_eole(read_mapping(Path(config))):
-        return eole.train(Path(config), settings)
-    return run_request(read_request(config, settings), Observer())
+        return eole.translated(Path(config), settings)
+    return read_request(config, settings), Observer()
 
 
 def continue_training(

@@ -2,12 +2,14 @@
 
 import fcntl
 import hashlib
+import json
 import os
 import shutil
-from collections.abc import Collection, Iterator
-from contextlib import contextmanager
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import contextmanager, suppress
 from itertools import islice
 from pathlib import Path
+from typing import Any
 
 from seqsmith.errors import UserError
 
@@ -35,6 +37,21 @@ def read_small(path: Path, what: str, megabytes: int) -> bytes:
     if len(content) > megabytes << 20:
         raise UserError(f"{path} is too large for {what}: the limit is {megabytes} MB")
     return content
+
+
+def read_json_lines(path: Path) -> list[Any]:
+    """Of a log of ours. A line that a kill cut short, or that is damaged, must not stop anything."""
+    records = []
+    with os_errors("read", path):
+        for line in path.read_bytes().splitlines() if path.exists() else []:
+            with suppress(ValueError):
+                records.append(json.loads(line))
+    return [record for record in records if isinstance(record, dict) and isinstance(record.get("step"), int)]
+
+
+def append_json_lines(path: Path, records: Iterable[Any]) -> None:
+    with os_errors("write", path), path.open("a") as file:
+        file.write("".join(json.dumps(record) + "\n" for record in records))
 
 
 def sha256(path: Path) -> str:

@@ -11,10 +11,10 @@ from cyclopts import Parameter
 import seqsmith
 from seqsmith.cli.options import Input, Json, Model, Test, with_settings
 from seqsmith.cli.streaming import input_batches, write_lines
-from seqsmith.corpus.sources import check_files, read_test_records
+from seqsmith.corpus.sources import read_test_records
 from seqsmith.settings.reading import Flat, build
 from seqsmith.settings.schema import EngineName
-from seqsmith.text.paths import expand
+from seqsmith.text.paths import check_files, expand
 from seqsmith.text.record import Record
 
 if TYPE_CHECKING:

@@ -1,12 +1,14 @@
 """The `seqsmith` command: finds the subcommand, and turns errors into messages and exit codes."""
 
+import gc
 import io
+import os
 import signal
 import sys
 from collections.abc import Sequence
 from importlib import import_module
 
-from cyclopts import App, CycloptsError, Parameter
+from cyclopts import App, CycloptsError, Group, Parameter
 
 from seqsmith import __version__
 from seqsmith.console import printable
@@ -14,38 +16,58 @@ from seqsmith.errors import Interrupted, UserError
 
 app = App(
     name="seqsmith",
-    help="Raw text in, a trained Transformer out.",
+    help="""Raw text in, a trained Transformer out.
+
+    For example:
+
+        seqsmith train --task translation --train train.en train.de --out RUN
+        seqsmith translate RUN < input.en
+    """,
     version=__version__,
     default_parameter=Parameter(consume_multiple=True, negative_iterable=(), negative_none=()),
     result_action="return_value",
     suppress_keyboard_interrupt=False,
 )
-_DIALECTS = ("marian", "marian-decoder", "marian-vocab", "eole", "bart")
 # Each is imported only when it is run.
-for order, (name, home, summary) in enumerate(
-    [
-        ("demo", "training:demo", "Train and try a small model on generated text."),
+_COMMANDS = {
+    "Train": [
+        ("demo", "demo:demo", "Train and try a small model on generated text."),
         ("train", "training:train", "Train a model from raw text, or resume a run."),
-        ("continue", "training:continue_", "Train a model further on new data, with a larger vocabulary if wanted."),
-        ("inspect", "training:inspect", "Audit the data of a training command."),
+        ("continue", "training:continue_", "Train a model further on new data."),
+        ("report", "about:report", "Write an HTML page about runs."),
+    ],
+    "Use a model": [
         ("translate", "inference:translate", "Translate lines from stdin to stdout."),
         ("generate", "inference:generate", "Continue prompts with a language model."),
         ("fill", "inference:fill", "Restore what [MASK] stands for in each line."),
         ("score", "inference:score", "Print a log-probability for each line."),
         ("evaluate", "inference:evaluate", "Measure a model on a test set."),
-        ("vocab", "vocab:app", "Learn or grow a vocabulary, or turn text into ids and back."),
         ("average", "models:average", "Write the mean of several checkpoints."),
         ("export", "models:export", "Write a model for transformers, CTranslate2 or Marian."),
+    ],
+    "Prepare data": [
+        ("inspect", "inspect:inspect", "Audit the data of a training command."),
+        ("vocab", "vocab:app", "Learn or grow a vocabulary, or turn text into ids and back."),
         ("split", "shards:split", "Write documents as shards of a sentence per line."),
         ("mask", "shards:mask", "Write shards as whole-word-masked HDF5."),
+    ],
+    "Other tools' commands": [
         ("marian", "dialects:marian", "Train with Marian's flags."),
         ("marian-decoder", "dialects:marian_decoder", "Translate with marian-decoder's flags."),
         ("marian-vocab", "dialects:marian_vocab", "Print a Marian vocabulary of stdin."),
         ("eole", "dialects:eole", "Run build_vocab or train on an Eole file."),
         ("bart", "dialects:bart", "Pre-train with the flags of transformers-bart-pretrain."),
-    ]
-):
-    app.command(f"seqsmith.cli.{home}", name=name, help=summary, sort_key=order)
+    ],
+    "Set up": [
+        ("schema", "about:schema", "Print a JSON Schema of the settings file."),
+        ("completion", "about:completion", "Print a shell completion script."),
+    ],
+}
+_DIALECTS = [name for name, _, _ in _COMMANDS["Other tools' commands"]]
+for place, (title, commands) in enumerate(_COMMANDS.items()):
+    group = Group(title, sort_key=place)
+    for order, (name, home, summary) in enumerate(commands):
+        app.command(f"seqsmith.cli.{home}", name=name, help=summary, group=group, sort_key=order)
 
 
 def run(arguments: Sequence[str]) -> int:
@@ -67,4 +89,9 @@ def run(arguments: Sequence[str]) -> int:
 def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8", newline="\n")
-    sys.exit(run(sys.argv[1:]))
+    # Imports make many objects that last, and sweeping them, then again at exit, is a fifth of the start-up.
+    gc.set_threshold(100_000)
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # NumPy would start threads that nothing here uses
+    status = run(sys.argv[1:])
+    gc.freeze()
+    sys.exit(status)

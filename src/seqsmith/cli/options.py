@@ -19,6 +19,8 @@ Input = Annotated[Path | None, Parameter(help="Read this file, which may be comp
 Test = Annotated[list[Path], Parameter(help="Files of the kind that the model was trained on.")]
 Json = Annotated[bool, Parameter(negative=False, help="Print JSON.")]
 
+TRAINING_FLAGS = [name for name in FIELDS if name != "corpora"]  # a list of corpora needs YAML
+
 _GROUPS = {name: Group(name.capitalize() or "Settings", sort_key=order) for order, name in enumerate(["", *SECTIONS])}
 
 

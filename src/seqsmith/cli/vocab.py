@@ -9,9 +9,6 @@ from cyclopts import App, Parameter, validators
 from seqsmith.cli.options import Input, Vocab, with_settings
 from seqsmith.cli.streaming import input_batches, write_lines
 from seqsmith.console import log
-from seqsmith.corpus.audit import Tally
-from seqsmith.corpus.findings import report_files
-from seqsmith.corpus.sources import check_files
 from seqsmith.errors import UserError
 from seqsmith.files import os_errors, write_atomic
 from seqsmith.formats.finding import open_vocabulary
@@ -20,8 +17,9 @@ from seqsmith.settings.checks import check_vocabulary
 from seqsmith.settings.reading import FIELDS, Flat, build
 from seqsmith.settings.schema import Settings
 from seqsmith.text.documents import read_texts
-from seqsmith.text.paths import expand, names
+from seqsmith.text.paths import check_files, expand, names
 from seqsmith.text.sample import Sample
+from seqsmith.text.tally import Tally, report_files
 from seqsmith.vocab import Vocabulary, given_vocabulary, growing, learn_vocabulary
 from seqsmith.vocab.bert import as_vocab_txt
 from seqsmith.vocab.onmt import OnmtVocabulary

@@ -11,11 +11,10 @@ from pathlib import Path
 import numpy as np
 
 from seqsmith.console import log
-from seqsmith.corpus.audit import Audit
 from seqsmith.corpus.encoder import Encoder
 from seqsmith.corpus.findings import findings
 from seqsmith.corpus.request import with_reading_defaults
-from seqsmith.corpus.sources import check_files, find_sources, read_records
+from seqsmith.corpus.sources import find_sources, read_records
 from seqsmith.data.example import Example
 from seqsmith.data.sampler import Sampler, Stream
 from seqsmith.data.store import Fields, JoinedStores, TokenStore
@@ -24,9 +23,10 @@ from seqsmith.formats.finding import open_vocabulary
 from seqsmith.settings import defaults
 from seqsmith.settings.schema import Settings
 from seqsmith.tasks import Task, make_task
-from seqsmith.text.paths import OWN_FOLDER
+from seqsmith.text.paths import OWN_FOLDER, check_files
 from seqsmith.text.record import Record, Texts
 from seqsmith.text.sample import Sample
+from seqsmith.text.tally import Audit
 from seqsmith.text.words import read_dictionary
 from seqsmith.vocab import Vocabulary, given_vocabulary, growing, learn_vocabulary
 

@@ -5,15 +5,16 @@ from pathlib import Path
 
 import numpy as np
 
-from seqsmith.corpus.audit import Audit, Lengths, Losses, Overlap, Tally, check_usable, combined
-from seqsmith.corpus.sources import Source, read_records
+from seqsmith.corpus.audit import Lengths, Losses, Overlap
+from seqsmith.corpus.sources import read_records
 from seqsmith.data.store import StoreWriter
 from seqsmith.errors import UserError
 from seqsmith.settings.tasks import is_paired
 from seqsmith.tasks.base import Sides, Task
 from seqsmith.text.drift import DriftDetector
-from seqsmith.text.paths import names
+from seqsmith.text.paths import Source, names
 from seqsmith.text.record import Record
+from seqsmith.text.tally import Audit, Tally, check_usable, combined
 
 _CHUNK_CHARACTERS = 1 << 20
 

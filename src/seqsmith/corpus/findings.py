@@ -1,20 +1,9 @@
 """An audit in words."""
 
-from collections.abc import Iterator, Sequence
-from pathlib import Path
+from collections.abc import Iterator
 
-from seqsmith.console import log
-from seqsmith.corpus.audit import LINES_NAMED, Audit, Tally, check_usable
 from seqsmith.text.paths import names
-
-_REASONS = {
-    "empty": "with an empty side",
-    "too_long": "longer than --max-length",
-    "columns": "without exactly two tab-separated columns",
-    "header": "that is a header row",
-    "no_text": "with no text in its content, text or --text-key field",
-    "bad_unicode": "with an escape that is half a character",
-}
+from seqsmith.text.tally import Audit, drops
 
 
 def summary(audit: Audit) -> Iterator[str]:
@@ -45,25 +34,10 @@ def findings(audit: Audit) -> Iterator[str]:
         yield f"the vocabulary changes more than white space in {vocabulary['altered_rate']:.1%} of sampled lines"
 
 
-def report_files(files: Sequence[Path], tallies: Sequence[Tally]) -> None:
-    """For commands that read monolingual text without an audit: refuse it, or say what was dropped."""
-    check_usable([(file,) for file in files], tallies, max_length=0)
-    for file, tally in zip(files, tallies, strict=True):
-        for finding in _drops(tally.report(), paired=False):
-            log.warning(f"{file}: {finding}")
-
-
-def _drops(report: Audit, paired: bool) -> Iterator[str]:
-    for reason, count in report["dropped"].items():
-        if paired or reason != "empty":  # a blank line of monolingual text is no loss
-            lines = ", ".join(map(str, report["first_dropped"][reason])) + ", ..." * (count > LINES_NAMED)
-            yield f"dropped {count:,} {_REASONS[reason]}, at line{'s' * (count > 1)} {lines}"
-
-
 def _in_files(report: Audit, paired: bool) -> Iterator[str]:
     if not report["kept"]:
         yield "nothing in it can be used"
-    yield from _drops(report, paired)
+    yield from drops(report, paired)
     if report["sliced"]:
         yield f"sliced {report['sliced']:,} to --max-length, which leaves out {report['sliced_tokens']:,} tokens"
     if drift := report["drift"]:

@@ -1,6 +1,5 @@
 """Which files make a corpus, and the records in them."""
 
-import stat
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -8,7 +7,6 @@ import numpy as np
 
 from seqsmith.console import log
 from seqsmith.errors import UserError
-from seqsmith.files import os_errors
 from seqsmith.formats.hdf5 import read_masked_rows
 from seqsmith.formats.tfrecord import read_id_pairs
 from seqsmith.settings.schema import Settings
@@ -18,11 +16,9 @@ from seqsmith.tasks.words import NOTHING
 from seqsmith.text.documents import PART_CHARACTERS, json_texts, read_texts
 from seqsmith.text.lines import MAX_LINE, read_lines, refuse_overlong
 from seqsmith.text.pairs import read_pairs, read_quoted
-from seqsmith.text.paths import expand, kind, names
+from seqsmith.text.paths import Source, expand, kind, names
 from seqsmith.text.record import Record
 from seqsmith.vocab import Vocabulary
-
-Source = tuple[Path, ...]  # one file, or the two sides of a parallel text
 
 
 def find_sources(paths: Sequence[Path], settings: Settings) -> list[Source]:
@@ -37,21 +33,6 @@ def find_sources(paths: Sequence[Path], settings: Settings) -> list[Source]:
     if any(kind(file) == "tfrecord" for file in files):
         raise UserError(f"{names(paths)}: TFRecords and the sides of a parallel text go under separate `corpora`")
     return [tuple(paths)]  # as given, because their order says which is the source
-
-
-def check_files(paths: Sequence[Path], text_key: str | None) -> list[int]:
-    """For files that are read more than once. Returns their sizes."""
-    if text_key and "json" not in map(kind, paths):
-        raise UserError("--text-key would have no effect, because no file is named .json or .jsonl")
-    sizes = []
-    for path in paths:
-        with os_errors("read", path):
-            status = path.stat()
-        if not stat.S_ISREG(status.st_mode):
-            what = "a folder" if stat.S_ISDIR(status.st_mode) else "a pipe or a device, which cannot be read twice"
-            raise UserError(f"{path} is {what}. Give a file; it may be compressed.")
-        sizes.append(status.st_size)
-    return sizes
 
 
 def read_records(source: Source, settings: Settings, vocab: Vocabulary | None) -> Iterator[Record]:

@@ -12,9 +12,9 @@ import numpy as np
 
 from seqsmith.data.example import Ints
 from seqsmith.errors import UserError
+from seqsmith.settings.schema import MAX_SEQ_LEN
 
 NO_LABEL = -1
-MAX_SEQ_LEN = 65_536
 _TABLES = ("input_ids", "input_mask", "segment_ids", "masked_lm_positions")
 _BLOCK_CELLS = 1 << 18
 

@@ -76,7 +76,7 @@ def beam_search(
             ending = 0 if search.free_cut else following[forced, eos]
             following.index_fill_(0, forced, -torch.inf)[forced, eos] = ending
 
-        gains, tokens = sample(following, sentence, length) if sample else top_k(following, beam)
+        gains, tokens = sample(following.float(), sentence, length) if sample else top_k(following, beam)
         candidates = (scores.view(-1, 1) + gains).view(count, -1)
         scores, places = candidates.topk(min(beam, candidates.shape[1]))
         tokens = tokens.view(count, -1).gather(1, places)

@@ -3,9 +3,11 @@
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from seqsmith.model.attention import Attend, KeysValues, attention, coarse, padding_bias, shuffle_into
-from seqsmith.model.packed import Packed
+from seqsmith.model.packed import Packed, round_up
+from seqsmith.model.transformer import Transformer
 
 
 class Padding:
@@ -24,61 +26,104 @@ class Padding:
         return [self._shuffle.pad(rows).unflatten(0, self._shape) for rows in keys_values]
 
 
-class PastCache:
+def _by_head(rows: Tensor, sentences: int) -> Tensor:
+    """From [hypotheses, heads, size] to [sentences, heads, beam, size]."""
+    return rows.unflatten(0, (sentences, -1)).transpose(1, 2)
+
+
+class _Cache:
+    def __init__(self) -> None:
+        self._kept: list[Tensor] = []  # keys and values, each [sentences, heads, slots, head size]
+
+    def select(self, sentences: Tensor) -> None:
+        self._kept = [kept.index_select(0, sentences) for kept in self._kept]
+
+    def _attend(self, query: Tensor, bias: Tensor) -> Tensor:
+        by_head = _by_head(query, len(bias))
+        key, value = (kept.flatten(0, 1) for kept in self._kept)
+        output = attention(by_head.flatten(0, 1), key, value, bias.flatten(0, 1))
+        return output.view(by_head.shape).transpose(1, 2).flatten(0, 1)
+
+
+class Ancestry:
+    """Which of its sentence's slots each hypothesis descends from. All layers share it.
+
+    Keys and values stay in the slots where they were written, because moving them as the beam is reordered
+    would cost more than attending to the whole beam's and hiding most.
+    """
+
+    _GROWTH = 32  # slots at a time, so that few shapes occur
+
+    def __init__(self, model: Transformer, sentences: int) -> None:
+        self.sentences, self._heads, self.fresh = sentences, model.shape.heads, slice(0, 0)
+        self._hidden = self.bias = torch.empty(sentences, 0, dtype=model.dtype, device=model.device)
+
+    def _own(self, count: int) -> Tensor:
+        """[count, count]: each hypothesis of a beam sees only itself."""
+        return self._hidden.new_full((count, count), -torch.inf).fill_diagonal_(0)
+
+    def restart(self, padding: Padding) -> None:
+        """From a prompt for each hypothesis."""
+        prompts = padding.bias[:, 0].unflatten(0, (self.sentences, -1))  # [sentences, beam, 1, slots]
+        self._hidden = (prompts + self._own(prompts.shape[1])[:, :, None]).flatten(2).flatten(0, 1)
+        self.fresh = slice(0, self._hidden.shape[1])
+
+    def advance(self) -> None:
+        """Give each hypothesis a new slot."""
+        beam, slots = len(self._hidden) // self.sentences, self._hidden.shape[1]
+        self.fresh = slice(self.fresh.stop, self.fresh.stop + beam)
+        if self.fresh.stop > slots:
+            room = round_up(self.fresh.stop + slots // 8, self._GROWTH) - slots
+            self._hidden = functional.pad(self._hidden, (0, room), value=-torch.inf)
+        by_sentence = self._hidden.unflatten(0, (self.sentences, beam))
+        by_sentence[:, :, self.fresh] = self._own(beam)
+        self.bias = by_sentence[:, None].repeat(1, self._heads, 1, 1)
+
+    def select(self, hypotheses: Tensor, sentences: Tensor | None) -> None:
+        self._hidden = self._hidden.index_select(0, hypotheses)
+        self.sentences = self.sentences if sentences is None else len(sentences)
+
+
+class PastCache(_Cache):
     """Self-attention over each hypothesis's prompt, if it has one, and the tokens that it has produced."""
 
-    _GROWTH = 16  # slots at a time, so that few shapes occur
-
-    def __init__(self) -> None:
-        self._kept: list[Tensor] = []  # keys and values, each [rows, heads, slots, head size]
-        self._prompt_bias: Tensor | None = None
-        self._length = 0
+    def __init__(self, ancestry: Ancestry) -> None:
+        super().__init__()
+        self._ancestry = ancestry
 
     def recording(self, attend: Attend, padding: Padding) -> Attend:
         """Attention for whole prompts, which leaves their keys and values here."""
 
         def record(query: Tensor, keys_values: KeysValues | None, rate: float) -> Tensor:
             assert keys_values is not None
-            self._kept, self._prompt_bias, self._length = padding(keys_values), padding.bias, padding.bias.shape[-1]
+            self._kept = [_by_head(kept, self._ancestry.sentences).flatten(2, 3) for kept in padding(keys_values)]
             return attend(query, keys_values, rate)
 
         return record
 
-    def select(self, rows: Tensor) -> None:
-        self._kept = [kept.index_select(0, rows) for kept in self._kept]
-        if self._prompt_bias is not None:
-            self._prompt_bias = self._prompt_bias.index_select(0, rows)
-
     def __call__(self, query: Tensor, keys_values: KeysValues | None, rate: float) -> Tensor:
         assert keys_values is not None
-        if self._length % self._GROWTH == 0:
-            room = [query.new_zeros(*query.shape[:2], self._GROWTH, query.shape[2]) for _ in keys_values]
-            self._kept = [torch.cat(parts, 2) for parts in zip(self._kept, room, strict=True)] if self._kept else room
+        bias, fresh = self._ancestry.bias, self._ancestry.fresh
+        self._kept = self._kept or [query.new_empty(*bias.shape[:2], 0, query.shape[2])] * 2
+        if room := bias.shape[3] - self._kept[0].shape[2]:
+            self._kept = [functional.pad(kept, (0, 0, 0, room)) for kept in self._kept]
         for kept, new in zip(self._kept, keys_values, strict=True):
-            kept[:, :, self._length] = new
-        self._length += 1
-        key, value = (kept.flatten(0, 1) for kept in self._kept)
-        bias = query.new_zeros(1 if self._prompt_bias is None else len(key), 1, key.shape[1])
-        bias[..., self._length :] = -torch.inf
-        if self._prompt_bias is not None:
-            bias[..., : self._prompt_bias.shape[-1]] = self._prompt_bias.flatten(0, 1)
-        return attention(query.flatten(0, 1)[:, None], key, value, bias).view_as(query)
+            kept[:, :, fresh] = _by_head(new, len(bias))
+        return self._attend(query, bias)
 
 
-class SourceCache:
+class SourceCache(_Cache):
     """Cross-attention. A sentence's keys are projected once, and its whole beam shares them."""
 
     def __init__(self, padding: Padding) -> None:
+        super().__init__()
         self._padding, self._bias = padding, padding.bias
-        self._kept: list[Tensor] = []
 
     def select(self, sentences: Tensor) -> None:
-        self._bias, *self._kept = (kept.index_select(0, sentences) for kept in (self._bias, *self._kept))
+        super().select(sentences)
+        self._bias = self._bias.index_select(0, sentences)
 
     def __call__(self, query: Tensor, keys_values: KeysValues | None, rate: float) -> Tensor:
         if keys_values is not None:
             self._kept = self._padding(keys_values)
-        by_head = query.unflatten(0, (len(self._bias), -1)).transpose(1, 2)  # [sentences, heads, beam, size]
-        key, value = (kept.flatten(0, 1) for kept in self._kept)
-        output = attention(by_head.flatten(0, 1), key, value, self._bias.flatten(0, 1))
-        return output.view_as(by_head).transpose(1, 2).flatten(0, 1)
+        return self._attend(query, self._bias)

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from seqsmith.data.example import Ids
-from seqsmith.inference.cache import Padding, PastCache, SourceCache
+from seqsmith.inference.cache import Ancestry, Padding, PastCache, SourceCache
 from seqsmith.model.packed import Packed
 from seqsmith.model.transformer import Transformer
 from seqsmith.vocab import Vocabulary
@@ -29,7 +29,8 @@ def start_tokens(model: Transformer, vocab: Vocabulary) -> list[int]:
 
 
 def distribution(model: Transformer, hidden: Tensor) -> Tensor:
-    return functional.linear(hidden, *model.output_layer(hidden.dtype)).log_softmax(-1, dtype=torch.float32)
+    """In the logits' own type, which rounds a likely token's log-probability less than it has rounded its logit."""
+    return functional.linear(hidden, *model.output_layer(hidden.dtype)).log_softmax(-1)
 
 
 class SourceDecoder:
@@ -41,18 +42,21 @@ class SourceDecoder:
         self._model, self._position = model, 0
         self._start = [source.tokens.new_full((len(sources),), token) for token in start]
         self._memory: Tensor | None = model.encode(source)
-        self._caches = [(PastCache(), SourceCache(padding)) for _ in model.decoder.blocks]
+        self._ancestry = Ancestry(model, len(sources))
+        self._caches = [(PastCache(self._ancestry), SourceCache(padding)) for _ in model.decoder.blocks]
 
     def advance(self, tokens: Tensor | None) -> Tensor:
         for fed in self._start if tokens is None else [tokens]:
+            self._ancestry.advance()
             hidden = self._model.decode(fed, fed.new_full((1,), self._position), self._caches, self._memory)
             self._memory, self._position = None, self._position + 1
         return distribution(self._model, hidden)
 
     def select(self, hypotheses: Tensor, sentences: Tensor | None) -> None:
-        for past, source in self._caches:
-            past.select(hypotheses)
-            if sentences is not None:
+        self._ancestry.select(hypotheses, sentences)
+        if sentences is not None:
+            for past, source in self._caches:
+                past.select(sentences)
                 source.select(sentences)
 
 
@@ -61,23 +65,28 @@ class PromptDecoder:
 
     def __init__(self, model: Transformer, prompts: Sequence[list[int]], window: int) -> None:
         self._model, self._window, self._contexts = model, window, list(prompts)
-        self._caches = [PastCache() for _ in model.decoder.blocks]
+        self._ancestry = Ancestry(model, len(prompts))
+        self._caches = [PastCache(self._ancestry) for _ in model.decoder.blocks]
 
     def advance(self, tokens: Tensor | None) -> Tensor:
         model, window = self._model, self._window
         if tokens is not None:
             self._contexts = [[*context, token] for context, token in zip(self._contexts, tokens.tolist(), strict=True)]
             if max(map(len, self._contexts)) <= window:
+                self._ancestry.advance()
                 positions = tokens.new_tensor([len(context) - 1 for context in self._contexts])
                 return distribution(model, model.decode(tokens, positions, [(past, None) for past in self._caches]))
         self._contexts = [context[-(window // 2) :] if len(context) > window else context for context in self._contexts]
         prompts = Packed.of(self._contexts, model.device)
         groups, padding = model.groups(prompts, prompts, causal=True), Padding(prompts, model.shape.heads, model.dtype)
+        self._ancestry.restart(padding)
         attends = [(past.recording(groups, padding), None) for past in self._caches]
         lasts = torch.from_numpy(prompts.lengths.cumsum() - 1).to(model.device)
         return distribution(model, model.decode(prompts.tokens, prompts.positions, attends)[lasts])
 
     def select(self, hypotheses: Tensor, sentences: Tensor | None) -> None:
         self._contexts = [self._contexts[row] for row in hypotheses.tolist()]
-        for past in self._caches:
-            past.select(hypotheses)
+        self._ancestry.select(hypotheses, sentences)
+        if sentences is not None:
+            for past in self._caches:
+                past.select(sentences)

@@ -38,7 +38,6 @@ def sampler(settings: DecodingSettings, uniforms: Tensor) -> Sample:
     return sample
 
 
-@torch.inference_mode()
 def generate(
     model: Transformer,
     vocab: Vocabulary,
@@ -62,5 +61,5 @@ def generate(
         return [ranked[0].tokens for ranked in beam_search(decoder, [new] * len(indices), search, sample)]
 
     sizes = [min(len(context) + new, window) * settings.beam for context in contexts]
-    continuations = vocab.decode_after(in_batches(work, range(len(prompts)), sizes, _BATCH_TOKENS))
+    continuations = vocab.decode_after(in_batches(work, range(len(prompts)), sizes, _BATCH_TOKENS, model.device))
     return [(prompt + continuation).strip() for prompt, continuation in zip(prompts, continuations, strict=True)]

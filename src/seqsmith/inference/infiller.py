@@ -80,7 +80,6 @@ class _HeldToTemplates:
         self._rows = [self._rows[row] for row in hypotheses.tolist()]
 
 
-@torch.inference_mode()
 def infill(
     model: Transformer,
     vocab: Vocabulary,
@@ -103,7 +102,9 @@ def infill(
         return [vocab.decode_after(one.spans(ranked[0].tokens)) for one, ranked in zip(batch, found, strict=True)]
 
     flat = [template for some in templates for template in some]
-    filled = iter(in_batches(work, flat, [(len(one.tokens) + 16) * settings.beam for one in flat], _BATCH_TOKENS))
+    filled = iter(
+        in_batches(work, flat, [(len(one.tokens) + 16) * settings.beam for one in flat], _BATCH_TOKENS, model.device)
+    )
     return [[span for _ in some for span in next(filled)] for some in templates]
 
 

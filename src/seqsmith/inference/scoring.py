@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
-import torch
 
 from seqsmith.data.example import Example
 from seqsmith.inference.batching import in_batches
@@ -20,7 +19,6 @@ class Scored(NamedTuple):
     correct: int  # labels that were the model's first choice
 
 
-@torch.inference_mode()
 def score_examples(model: Transformer, examples: Sequence[Example]) -> list[Scored]:
     def work(batch: list[Example]) -> list[Scored]:
         values, correct = model.log_probabilities(Batch.of(batch, model.device))
@@ -30,4 +28,4 @@ def score_examples(model: Transformer, examples: Sequence[Example]) -> list[Scor
         hits = np.bincount(owners[correct.cpu().numpy()], minlength=len(batch))
         return list(map(Scored, sums.tolist(), counts.tolist(), hits.tolist()))
 
-    return in_batches(work, examples, [example.length for example in examples], _BATCH_TOKENS)
+    return in_batches(work, examples, [example.length for example in examples], _BATCH_TOKENS, model.device)

@@ -7,8 +7,6 @@ import sys
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-import torch
-
 from seqsmith.inference.batching import in_batches
 from seqsmith.inference.beam import Hypothesis, Search, banned_tokens, beam_search
 from seqsmith.inference.decoder import SourceDecoder, start_tokens
@@ -35,7 +33,6 @@ Engine = Callable[[list[list[int]], list[int], DecodingSettings], list[list[Hypo
 def own_engine(model: Transformer, vocab: Vocabulary) -> Engine:
     banned, start = banned_tokens(vocab, model.device, True), start_tokens(model, vocab)
 
-    @torch.inference_mode()
     def engine(sources: list[list[int]], limits: list[int], settings: DecodingSettings) -> list[list[Hypothesis]]:
         search = Search(
             vocab.eos, banned, settings.beam, settings.length_penalty, free_cut=bool(settings.strict_length)
@@ -46,7 +43,7 @@ def own_engine(model: Transformer, vocab: Vocabulary) -> Engine:
             return beam_search(decoder, [limits[index] for index in batch], search)
 
         sizes = [max(8, len(source)) * max(2, settings.beam) for source in sources]
-        return in_batches(work, range(len(sources)), sizes, _BATCH_TOKENS)
+        return in_batches(work, range(len(sources)), sizes, _BATCH_TOKENS, model.device)
 
     return engine
 

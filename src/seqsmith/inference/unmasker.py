@@ -22,7 +22,6 @@ class Candidate(NamedTuple):
     probability: float
 
 
-@torch.inference_mode()
 def candidates(
     model: Transformer, vocab: Vocabulary, lines: Sequence[list[str]], mask: int, count: int, window: int
 ) -> list[list[list[Candidate]]]:
@@ -36,12 +35,12 @@ def candidates(
         values, tokens = top_k(table, min(count, vocab.size - len(set(banned.tolist()))))
         ranked = (
             list(map(Candidate, vocab.decode_after([[token] for token in row]), shares))
-            for row, shares in zip(tokens.tolist(), values.exp().tolist(), strict=True)
+            for row, shares in zip(tokens.tolist(), values.float().exp().tolist(), strict=True)
         )
         return [[next(ranked) for _ in example.labels] for example in batch]
 
     flat = [example for some in windows for example in some]
-    found = iter(in_batches(work, flat, [example.length for example in flat], _BATCH_TOKENS))
+    found = iter(in_batches(work, flat, [example.length for example in flat], _BATCH_TOKENS, model.device))
     return [[ranked for _ in some for ranked in next(found)] for some in windows]
 
 

@@ -8,6 +8,8 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
 
+MAX_SEQ_LEN = 65_536
+
 
 def auto(description: str, **limits: Any) -> Any:
     """A setting that the preset, the corpus or the device fills in. It is None until then."""
@@ -47,6 +49,7 @@ Format = Literal["hf", "ctranslate2", "marian"]
 Quantization = Literal["int8", "int8_float16", "int8_bfloat16", "int16", "float16", "bfloat16"]
 TaskName = Literal["translation", "lm", "denoising", "mlm"]
 Metric = Literal["loss", "perplexity", "accuracy", "bits_per_byte", "bleu", "chrf", "script"]
+LOWER_IS_BETTER = ("loss", "perplexity", "bits_per_byte")
 VocabKind = Literal["bpe", "unigram", "words", "onmt"]
 
 
@@ -214,7 +217,7 @@ class Settings(Section):
     quoted: bool = auto("Each file of pairs is a TSV with a header row and CSV quoting.")
     text_key: str | None = optional("The field of a JSON record that holds its text, if not content or text.")
     max_length: int = auto(
-        "The most tokens in a sequence: 512; 256 for denoising; 128 for mlm on text.", gt=3, le=65_536
+        "The most tokens in a sequence: 512; 256 for denoising; 128 for mlm on text.", gt=3, le=MAX_SEQ_LEN
     )
     overlong: Literal["window", "filter", "slice"] = auto(
         "Cut longer text into windows (the default), drop it (the default for pairs), or keep its start."

@@ -12,7 +12,6 @@ from typing import Any
 import numpy as np
 
 from seqsmith.console import log
-from seqsmith.corpus.sources import check_files
 from seqsmith.data.example import positions_within, starts_of
 from seqsmith.errors import UserError
 from seqsmith.files import sha256
@@ -25,7 +24,7 @@ from seqsmith.shards.workers import workers
 from seqsmith.tasks.mlm import RATE
 from seqsmith.tasks.words import NOTHING, marked_tokens, masking, row_lengths
 from seqsmith.text.documents import read_texts
-from seqsmith.text.paths import bare_name, kind
+from seqsmith.text.paths import bare_name, check_files, kind
 from seqsmith.text.words import read_dictionary
 from seqsmith.vocab import Vocabulary
 from seqsmith.vocab.base import MASK_NAMES

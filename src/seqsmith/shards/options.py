@@ -6,8 +6,7 @@ from typing import Literal
 from pydantic import Field
 
 from seqsmith.errors import UserError
-from seqsmith.formats.hdf5 import MAX_SEQ_LEN
-from seqsmith.settings.schema import Encoding, File, FileOrName, Section, optional
+from seqsmith.settings.schema import MAX_SEQ_LEN, Encoding, File, FileOrName, Section, optional
 from seqsmith.text.paths import expand
 
 

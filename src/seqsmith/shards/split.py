@@ -15,16 +15,15 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from seqsmith.console import log
-from seqsmith.corpus.audit import Tally, combined
-from seqsmith.corpus.findings import report_files
-from seqsmith.corpus.sources import check_files
 from seqsmith.settings.reading import validate
 from seqsmith.shards.options import SplitSettings
 from seqsmith.shards.output import counting, shard_folder, writing_shard
 from seqsmith.shards.workers import workers
 from seqsmith.text.documents import DOCUMENT_END, read_texts
+from seqsmith.text.paths import check_files
 from seqsmith.text.record import Record
 from seqsmith.text.sentences import split_sentences
+from seqsmith.text.tally import Tally, combined, report_files
 
 _CUTS_PER_SHARD = 256  # places where a shard may begin, which bounds the imbalance
 

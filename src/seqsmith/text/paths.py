@@ -2,11 +2,14 @@
 
 import glob
 import re
+import stat
 from collections.abc import Sequence
 from pathlib import Path
 
 from seqsmith.errors import UserError
 from seqsmith.files import os_errors
+
+Source = tuple[Path, ...]  # one file, or the two sides of a parallel text
 
 # Marks a folder that seqsmith writes to, such as a run. If one lies among the data, it is not data.
 OWN_FOLDER = ".seqsmith"
@@ -61,3 +64,18 @@ def _under(path: Path) -> list[Path]:
         return [path]
     inner = (entry for entry in sorted(path.iterdir()) if entry.name[0] != "." and not (entry / OWN_FOLDER).exists())
     return [file for entry in inner for file in _under(entry)]
+
+
+def check_files(paths: Sequence[Path], text_key: str | None) -> list[int]:
+    """For files that are read more than once. Returns their sizes."""
+    if text_key and "json" not in map(kind, paths):
+        raise UserError("--text-key would have no effect, because no file is named .json or .jsonl")
+    sizes = []
+    for path in paths:
+        with os_errors("read", path):
+            status = path.stat()
+        if not stat.S_ISREG(status.st_mode):
+            what = "a folder" if stat.S_ISDIR(status.st_mode) else "a pipe or a device, which cannot be read twice"
+            raise UserError(f"{path} is {what}. Give a file; it may be compressed.")
+        sizes.append(status.st_size)
+    return sizes

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable
+from itertools import chain
 from typing import Any, TypeVar
 
 from seqsmith.console import duration, log, progress_bar
@@ -10,6 +11,7 @@ from seqsmith.errors import Interrupted, UserError
 from seqsmith.settings.defaults import ENDLESS
 from seqsmith.trained import TrainedModel
 from seqsmith.training.learner import Learner
+from seqsmith.training.samples import samples
 from seqsmith.training.scribe import Scribe
 from seqsmith.training.signals import StopRequest
 from seqsmith.training.validation import track_best, validate
@@ -104,7 +106,11 @@ class Loop:
         state.validated = state.step
         if dataset.valid:
             track_best(state, by_set["valid"], settings.validation.metrics[0])
-        self._write(lambda scribe: scribe.validated(by_set))
+        self._write(
+            lambda scribe: scribe.validated(
+                by_set, chain(samples(model, dataset.valid), samples(model, dataset.previous[:1]))
+            )
+        )
 
     def _save(self) -> None:
         state, learner = self._state, self._learner

@@ -2,7 +2,6 @@
 
 import json
 import time
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +9,7 @@ from tensorboard.compat.proto.event_pb2 import Event
 from tensorboard.compat.proto.summary_pb2 import Summary
 from tensorboard.summary.writer.record_writer import RecordWriter
 
-from seqsmith.files import os_errors, sync, write_atomic
+from seqsmith.files import append_json_lines, os_errors, read_json_lines, sync, write_atomic
 from seqsmith.training.state import TrainingState
 
 Record = dict[str, Any]
@@ -20,7 +19,11 @@ class Metrics:
     def __init__(self, run: Path, state: TrainingState) -> None:
         self._lines = run / "metrics.jsonl"
         self._events = run / "tensorboard" / "events.out.tfevents.0.seqsmith"
-        self.history = records = self._read({"train": state.step, "valid": state.validated})
+        reached = {"train": state.step, "valid": state.validated}
+        records = read_json_lines(self._lines)
+        self.history = records = [
+            one for one in records if one["step"] <= reached.get(one.get("kind"), -1) and "time" in one
+        ]
         write_atomic(self._lines, "".join(json.dumps(record) + "\n" for record in records))
         with os_errors("write", self._events):
             self._events.parent.mkdir(exist_ok=True)
@@ -29,14 +32,6 @@ class Metrics:
         # A new name, because a TensorBoard that is already running only looks at what is appended.
         self._events = self._events.with_name(f"events.out.tfevents.{time.time_ns()}.seqsmith")
         self._append_events([Event(file_version="brain.Event:2"), *map(self._event, records)])
-
-    def _read(self, last_steps: dict[str, int]) -> list[Record]:
-        records = []
-        for line in self._lines.read_bytes().splitlines() if self._lines.exists() else []:
-            with suppress(ValueError, KeyError):  # a line cut short by a kill, or damaged, must not stop the run
-                if (record := json.loads(line))["step"] <= last_steps[record["kind"]] and "time" in record:
-                    records.append(record)
-        return records
 
     @staticmethod
     def _event(record: Record) -> Any:
@@ -54,8 +49,7 @@ class Metrics:
 
     def record(self, kind: str, step: int, values: Record) -> Record:
         record = {"kind": kind, "step": step, **values, "time": round(time.time(), 3)}
-        with os_errors("write", self._lines), self._lines.open("a") as file:
-            file.write(json.dumps(record) + "\n")
+        append_json_lines(self._lines, [record])
         self._append_events([self._event(record)])
         self.history.append(record)
         return record

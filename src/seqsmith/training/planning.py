@@ -9,7 +9,7 @@ from seqsmith.console import log
 from seqsmith.corpus.dataset import Dataset, Loader, Preparation
 from seqsmith.corpus.replay import keep_previous, old_dataset, with_previous
 from seqsmith.corpus.request import read_request
-from seqsmith.device import choose_device, choose_precision
+from seqsmith.device import choose_device, choose_precision, out_of_memory
 from seqsmith.errors import UserError
 from seqsmith.files import remove_folder
 from seqsmith.settings import defaults
@@ -18,7 +18,9 @@ from seqsmith.settings.reading import build, given
 from seqsmith.settings.schema import Settings
 from seqsmith.settings.tasks import is_paired
 from seqsmith.training.continuing import Origin
+from seqsmith.training.group import Group
 from seqsmith.training.hardware import for_hardware
+from seqsmith.training.learner import Learner
 from seqsmith.training.observer import Observer
 from seqsmith.training.resuming import MAY_CHANGE, refusal, resumed_settings
 from seqsmith.training.run_folder import RunFolder
@@ -129,3 +131,13 @@ def _finished(plan: Plan, request: Settings, run: RunFolder, device: torch.devic
     if run.smaller_passes.exists() and (size := run.smaller_passes.read_text()).isdecimal():
         settings.micro_batch_tokens = min(settings.micro_batch_tokens, int(size))
     return Plan(settings, plan.dataset, plan.state, plan.resumed)
+
+
+def new_learner(plan: Plan, device: torch.device, group: Group) -> Learner:
+    vocab = plan.dataset.vocab
+    try:
+        return Learner(plan.settings, (vocab.size, vocab.source.size), device, plan.state, group)
+    except (RuntimeError, MemoryError) as error:
+        if not out_of_memory(error):
+            raise
+        raise UserError(f"the model and its optimizer do not fit in the memory of {device}") from None

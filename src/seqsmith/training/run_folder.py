@@ -18,7 +18,16 @@ from seqsmith.text.paths import OWN_FOLDER
 from seqsmith.vocab import FILENAMES
 
 _OURS = (
-    *("config.yaml", "data.json", "metrics.jsonl", "train.log", "valid.output", *FILENAMES),
+    *(
+        "config.yaml",
+        "data.json",
+        "metrics.jsonl",
+        "train.log",
+        "valid.output",
+        "samples.jsonl",
+        "report.html",
+        *FILENAMES,
+    ),
     *("checkpoints", "tensorboard", "tokens", "previous"),
 )
 

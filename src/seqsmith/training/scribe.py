@@ -1,12 +1,15 @@
 """Everything that a run writes and says while it trains. Only the first process has one."""
 
+import time
+from collections.abc import Iterable
 from dataclasses import asdict
 from typing import Any
 
 from seqsmith.checkpoint import Checkpoint, Tensors
 from seqsmith.console import log
 from seqsmith.corpus.dataset import Dataset
-from seqsmith.files import write_atomic
+from seqsmith.files import append_json_lines, write_atomic
+from seqsmith.reporting.page import SAMPLES, report
 from seqsmith.settings.defaults import ENDLESS
 from seqsmith.settings.schema import Settings
 from seqsmith.training.metrics import Metrics
@@ -15,6 +18,8 @@ from seqsmith.training.run_folder import RunFolder
 from seqsmith.training.schedule import learning_rate
 from seqsmith.training.state import TrainingState
 from seqsmith.training.validation import run_script
+
+_REPORT_SECONDS = 60
 
 
 class Scribe:
@@ -26,6 +31,7 @@ class Scribe:
         files = dataset.audit["valid"]["corpora"] if dataset.valid else []
         self._valid_lines = [record.line for record in dataset.valid] if len(files) == 1 else []
         self._line_count = sum(file["read"] for file in files)
+        self._reported = time.monotonic()
         observer.began(settings, dataset, state, self.metrics.history)
 
     def trained(self, pace: str) -> None:
@@ -36,6 +42,7 @@ class Scribe:
         self._observer.recorded(self.metrics.record("train", state.step, values), state)
         total = f"/{settings.steps}" * (settings.steps < ENDLESS)
         log.info(f"update {state.step}{total}: loss {loss:.3f}, lr {lr:.2e}, {pace}")
+        self._report(always=False)
 
     def script_score(self, outputs: list[str]) -> dict[str, float]:
         """Writes the translations, if there are any, and gives them to the script, if there is one."""
@@ -48,13 +55,16 @@ class Scribe:
             write_atomic(path, "".join(f"{line}\n" for line in outputs))
         return {"script": run_script(script, path)} if script else {}
 
-    def validated(self, by_set: dict[str, dict[str, Any]]) -> None:
+    def validated(self, by_set: dict[str, dict[str, Any]], shown: Iterable[dict[str, str]]) -> None:
+        append_json_lines(self._run.path / SAMPLES, ({"step": self._state.step} | sample for sample in shown))
         state, names = self._state, dict.fromkeys(["loss", *self._settings.validation.metrics])
         for name, scores in by_set.items():
             self._observer.recorded(self.metrics.record("valid", state.step, {"set": name, **scores}), state)
-            shown = ", ".join(f"{metric} {scores[metric]:.4g}" for metric in names if metric in scores)
+            figures = ", ".join(f"{metric} {scores[metric]:.4g}" for metric in names if metric in scores)
             verdict = f"the best is still at {state.best_step}" if state.stalled else "new best"
-            log.info(f"validation at {state.step}: {shown} ({verdict if name == 'valid' else 'on the previous data'})")
+            log.info(
+                f"validation at {state.step}: {figures} ({verdict if name == 'valid' else 'on the previous data'})"
+            )
 
     def save(self, weights: Tensors, training: Tensors) -> None:
         state = self._state
@@ -65,3 +75,9 @@ class Scribe:
         checkpoint.write(weights, training)
         self._run.tidy(state.best_step, self._settings.keep_checkpoints)
         self._observer.saved(checkpoint)
+        self._report(always=state.step == self._settings.steps or state.validated == state.step)
+
+    def _report(self, always: bool) -> None:
+        if always or time.monotonic() > self._reported + _REPORT_SECONDS:
+            report([self._run.path])
+            self._reported = time.monotonic()

@@ -11,7 +11,7 @@ import torch
 from seqsmith.checkpoint import MODEL, TRAINING, saved_steps
 from seqsmith.console import duration, log
 from seqsmith.corpus.dataset import Preparation
-from seqsmith.device import DTYPES, choose_device, out_of_memory
+from seqsmith.device import DTYPES, choose_device
 from seqsmith.errors import Interrupted, UserError
 from seqsmith.files import write_atomic
 from seqsmith.settings.reading import build, given
@@ -26,7 +26,7 @@ from seqsmith.training.learner import Learner
 from seqsmith.training.loop import Loop
 from seqsmith.training.micro_batches import OutOfMemoryAlone
 from seqsmith.training.observer import Observer
-from seqsmith.training.planning import Plan, plan_resumption, plan_start
+from seqsmith.training.planning import Plan, new_learner, plan_resumption, plan_start
 from seqsmith.training.run_folder import RunFolder
 from seqsmith.training.scribe import Scribe
 
@@ -74,16 +74,6 @@ def follow() -> None:
         log.setLevel(logging.INFO)
 
 
-def _learner(plan: Plan, device: torch.device, group: Group) -> Learner:
-    vocab = plan.dataset.vocab
-    try:
-        return Learner(plan.settings, (vocab.size, vocab.source.size), device, plan.state, group)
-    except (RuntimeError, MemoryError) as error:
-        if not out_of_memory(error):
-            raise
-        raise UserError(f"the model and its optimizer do not fit in the memory of {device}") from None
-
-
 def _take_over(origin: Origin, plan: Plan, learner: Learner, device: torch.device) -> None:
     settings, dataset, old = plan.settings, plan.dataset, None
     learner.restore(*origin.tensors(settings, dataset.vocab))
@@ -98,7 +88,7 @@ def _train(planning: Any, group: Group, origin: Origin | None, run: RunFolder | 
     settings, dataset, state, scribe = plan.settings, plan.dataset, plan.state, None
     group.gathered(lambda: choose_device(settings.device, group.local_rank))
     device = choose_device(settings.device, group.local_rank)
-    learner = _learner(plan, device, group)
+    learner = new_learner(plan, device, group)
     if plan.resumed:
         learner.restore(plan.resumed.tensors(MODEL), plan.resumed.tensors(TRAINING))
     elif settings.origin:

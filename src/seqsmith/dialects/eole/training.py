@@ -185,7 +185,7 @@ class _Run(Dialect):
                 path.unlink()
 
 
-def train(path: Path, overrides: Mapping[str, Any]) -> Path:
+def translated(path: Path, overrides: Mapping[str, Any]) -> tuple[Settings, Dialect]:
     """`overrides` are settings of ours."""
     config, changes = Config(path), flatten(overrides)
     data, steps = Data(config), config.get("training.train_steps", 100_000)
@@ -211,7 +211,7 @@ def train(path: Path, overrides: Mapping[str, Any]) -> Path:
     log_dir = config.get("tensorboard_log_dir", "runs/eole")
     observer, _ = _Run(log_dir if config.get("tensorboard", False) else None), config.get("overwrite", False)
     config.close()
-    return run_request(build(flatten(settings) | changes), observer)
+    return build(flatten(settings) | changes), observer
 
 
 def command(words: Sequence[str]) -> None:
@@ -227,7 +227,7 @@ def command(words: Sequence[str]) -> None:
     if "config" not in given:
         raise UserError("-config is required")
     if action == "train":
-        train(Path(given["config"]), {})
+        run_request(*translated(Path(given["config"]), {}))
     else:
         config = Config(Path(given["config"]))
         Data(config).write_vocabularies(given.get("n_sample", config.get("n_sample", -1)))

@@ -12,7 +12,7 @@ from seqsmith.files import os_errors, write_atomic
 from seqsmith.formats.marian.npz import write_decoder_options, write_npz
 from seqsmith.opening import as_portable
 from seqsmith.settings.reading import yaml_text
-from seqsmith.settings.schema import Settings
+from seqsmith.settings.schema import LOWER_IS_BETTER, Settings
 from seqsmith.training.schedule import learning_rate
 from seqsmith.training.state import TrainingState
 
@@ -54,7 +54,7 @@ class Outputs(Dialect):
         """The last score, the best, and how many validations ago that was."""
         ours, scale = our_metric(metric, self.flags), self._labels_per_sentence if metric == "cross-entropy" else 1
         scores = [record[str(ours)] * scale for record in self.history if record.get("set") == "valid"]
-        best = min(scores) if ours in ("loss", "perplexity") else max(scores)
+        best = min(scores) if ours in LOWER_IS_BETTER else max(scores)
         return scores[-1], best, len(scores) - 1 - scores.index(best)
 
     def recorded(self, record: Record, state: TrainingState) -> None:

@@ -1,0 +1,48 @@
+"""inspect."""
+
+import json as json_module
+import tempfile
+from pathlib import Path
+
+from seqsmith.cli.options import TRAINING_FLAGS, Config, Json, with_settings
+from seqsmith.cli.streaming import write_lines
+from seqsmith.console import printable
+from seqsmith.corpus.dataset import Loader, Preparation
+from seqsmith.corpus.findings import summary
+from seqsmith.corpus.request import read_request
+from seqsmith.data.example import Example
+from seqsmith.settings.reading import Flat
+from seqsmith.vocab import Vocabulary
+
+_MEASURED_TOKENS = 200_000
+
+
+@with_settings(*TRAINING_FLAGS)
+def inspect(config: Config = None, /, *, json: Json = False, settings: Flat) -> None:
+    """Audit the data of a training command, without training.
+
+    It takes the same flags and file as train.
+    """
+    request = read_request(config, settings)
+    preparation = Preparation(request)
+    with tempfile.TemporaryDirectory() as scratch:
+        dataset = preparation.dataset(preparation.vocabulary(), request.cache or Path(scratch))
+        stored, examples, _ = Loader(dataset, _MEASURED_TOKENS, request.seed).load(0, [0] * len(dataset.streams))
+        noise = dataset.task.measure(stored, examples)
+        shown = [_pieces(example, dataset.vocab) for example in examples[:3]]
+    if json:
+        write_lines([json_module.dumps(dataset.audit | {"noise": noise, "examples": shown})])
+        return
+    report = [*summary(dataset.audit), *(f"  {name.replace('_', ' ')}: {value:.3f}" for name, value in noise.items())]
+    report += [f"warning: {warning}" for warning in dataset.audit["warnings"]]
+    for number, example in enumerate(shown, 1):
+        report += ["", f"Example {number}, as the model sees it:"]
+        report += [
+            f"  {side:<7}{' '.join(pieces[:60])}{' ...' * (len(pieces) > 60)}" for side, pieces in example.items()
+        ]
+    write_lines(map(printable, report))
+
+
+def _pieces(example: Example, vocab: Vocabulary) -> dict[str, list[str]]:
+    sides = {"input": example.target if example.source is None else example.source, "labels": example.labels}
+    return {side: [vocab.piece(int(token)) for token in tokens] for side, tokens in sides.items()}

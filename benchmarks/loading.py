@@ -3,20 +3,21 @@
 import gzip
 import random
 import sys
-import tempfile
 import time
 from pathlib import Path
 
-import torch
-from measure import data_folder, run
+from measure import run
 
 from seqsmith.corpus.dataset import Loader, Preparation
 from seqsmith.corpus.request import read_request
-from seqsmith.model.packed import Batch
 
 
 def batch_speed(task: str, text: Path, folder: Path) -> None:
     """From the token store to tensors, in the processor time of one core."""
+    import torch  # late, because a child's peak memory starts from its parent's
+
+    from seqsmith.model.packed import Batch
+
     preparation = Preparation(read_request(None, {"task": task, "train": text}))
     dataset = preparation.dataset(preparation.vocabulary(), folder / "tokens")
     for batch_tokens in (2048, 65_536):
@@ -35,8 +36,9 @@ def peak_memory(task: str, text: Path, folder: Path) -> float:
     return run([*command, "--out", f"{task}-{text.stem}"], folder)[1]
 
 
-def main(folder: Path) -> None:
-    original = data_folder() / "wikitext" / "train.txt.gz"
+def main(options) -> None:
+    folder = options.scratch
+    original = options.data / "wikitext" / "train.txt.gz"
     lines, larger = gzip.decompress(original.read_bytes()).decode().split("\n"), folder / "larger.txt"
     with larger.open("w", encoding="utf-8") as file:
         for copy in range(10):  # with the words shuffled, so that no line is a mere repeat
@@ -47,8 +49,3 @@ def main(folder: Path) -> None:
         peaks = [peak_memory(task, text, folder) for text in (original, larger)]
         print(f"{task}: {peaks[0]:,.0f} MB on WikiText-2, {peaks[1]:,.0f} MB on ten times as much", flush=True)
     batch_speed("denoising", original, folder)
-
-
-if __name__ == "__main__":
-    with tempfile.TemporaryDirectory() as scratch:
-        main(Path(scratch))

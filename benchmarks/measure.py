@@ -5,6 +5,7 @@ import os
 import re
 import subprocess
 import sys
+import time
 from pathlib import Path
 from typing import NamedTuple
 
@@ -12,6 +13,7 @@ from ruamel.yaml import YAML
 
 # They make PyTorch much faster on glibc. Peers are given them; seqsmith must do without.
 ALLOCATOR = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": "8589934592", "MALLOC_TOP_PAD_": "268435456"}
+SEQSMITH = [sys.executable, "-m", "seqsmith"]
 EOLE = ["eole==0.6.4", "aiohttp"]
 CONSTRAINTS = Path(__file__).parents[1] / "constraints.txt"
 
@@ -34,7 +36,12 @@ def run(command, folder: Path, environment=None) -> tuple[str, float]:
     log = folder / "output.log"
     with log.open("wb") as output:
         process = subprocess.Popen(
-            command, cwd=folder, env=os.environ | (environment or {}), stdout=output, stderr=subprocess.STDOUT
+            command,
+            cwd=folder,
+            env=os.environ | (environment or {}),
+            stdin=subprocess.DEVNULL,
+            stdout=output,
+            stderr=subprocess.STDOUT,
         )
         _, status, usage = os.wait4(process.pid, 0)
     if status:
@@ -42,10 +49,16 @@ def run(command, folder: Path, environment=None) -> tuple[str, float]:
     return log.read_text(), usage.ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10)
 
 
+def timed(command, folder: Path, environment=None) -> float:
+    began = time.perf_counter()
+    run(command, folder, environment)
+    return time.perf_counter() - began
+
+
 def seqsmith(settings: dict, folder: Path, steps: int, interval: int) -> Result:
-    quiet = {"validation.held_out": 0, "save_every": steps, "device": "cpu"}
+    quiet = {"validation.held_out": 0, "save_every": steps, "device": settings.get("device", "cpu")}
     YAML().dump(settings | quiet | {"steps": steps, "log_every": interval}, folder / "settings.yaml")
-    _, peak = run([sys.executable, "-m", "seqsmith", "train", "settings.yaml", "--out", "run"], folder)
+    _, peak = run([*SEQSMITH, "train", "settings.yaml", "--out", "run"], folder)
     first, *_, last = map(json.loads, (folder / "run" / "metrics.jsonl").read_text().splitlines())
     return Result(
         (last["tokens"] - first["tokens"]) / (last["seconds"] - first["seconds"]), peak, last["tokens"] / steps

@@ -1,24 +1,22 @@
 """Workload Prep: JSON to masked HDF5 through `split` and `mask`, start-up included, beside jieba.lcut alone."""
 
-import argparse
 import json
 import os
 import shutil
-import sys
 import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from statistics import median
 
-from measure import data_folder, run
+from measure import SEQSMITH, run
 
 
 def prepare(raw: Path, tokenizer: Path, cores: int) -> tuple[float, float]:
     """Seconds, and the peak memory of the largest process."""
     everywhere = os.sched_getaffinity(0)
     os.sched_setaffinity(0, sorted(everywhere)[:cores])
-    command, workers = [sys.executable, "-m", "seqsmith"], ["--worker", str(cores)]
+    command, workers = SEQSMITH, ["--worker", str(cores)]
     with tempfile.TemporaryDirectory() as folder:
         began = time.perf_counter()
         steps = (
@@ -44,11 +42,8 @@ def jieba_seconds(files: list[Path]) -> float:
     return time.perf_counter() - began
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--copies", type=int, nargs="+", default=[1, 10], help="sizes, in copies of the corpus")
-    parser.add_argument("--repeats", type=int, default=3)
-    options, data = parser.parse_args(), data_folder()
+def main(options) -> None:
+    data = options.data
     files = sorted((data / "zh" / "train").iterdir())
     megabytes = sum(file.stat().st_size for file in files) / 1e6
 
@@ -57,7 +52,7 @@ def main() -> None:
         baseline = megabytes / pool.submit(jieba_seconds, files).result()
     print(f"jieba.lcut alone, one core: {baseline:.2f} MB/s")
 
-    for copies in options.copies:
+    for copies in (1, 10):
         with tempfile.TemporaryDirectory() as raw:
             for copy in range(copies):
                 for file in files:
@@ -73,7 +68,3 @@ def main() -> None:
                 f"{copies * megabytes:.0f} MB, {cores} core(s): {seconds:.1f} s, {speed:.1f} MB/s, "
                 f"{speed / baseline:.1f}x jieba, {peak:.0f} MB"
             )
-
-
-if __name__ == "__main__":
-    main()

@@ -1,50 +1,69 @@
-"""Training speed and peak memory, beside the peers. Nothing else should be running.
+"""Training speed and peak memory."""
 
-The trainers take turns, so that a machine whose speed drifts slows them all alike.
-"""
-
-import argparse
+import os
+import sys
 import tempfile
+from functools import partial
 from pathlib import Path
 from statistics import median
+from types import SimpleNamespace
 
-from measure import data_folder
-from workloads import WORKLOADS
-
-HERE = Path(__file__).resolve().parent
-
-
-def main(scratch: Path) -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("workloads", nargs="*", metavar="WORKLOAD", help=f"of {', '.join(WORKLOADS)}; by default all")
-    parser.add_argument("--repeats", type=int, default=3)
-    parser.add_argument("--steps", type=int, help="updates in a run; the first fifth is not timed")
-    parser.add_argument("--only", metavar="TRAINER", help="run one trainer, such as seqsmith")
-    parser.add_argument("--peers", type=Path, default=HERE / "peers", help="where peers are installed")
-    options = parser.parse_args()
-    data = data_folder()
-    if unknown := set(options.workloads) - WORKLOADS.keys():
-        parser.error(f"no workload is named {', '.join(unknown)}")
-
-    for name in options.workloads or WORKLOADS:
-        describe, steps = WORKLOADS[name]
-        steps = options.steps or steps
-        trainers = describe(data, options.peers.resolve(), scratch)
-        results = {trainer: [] for trainer in trainers if options.only in (None, trainer)}
-        for _ in range(options.repeats):
-            for trainer, runs in results.items():
-                with tempfile.TemporaryDirectory() as folder:
-                    runs.append(trainers[trainer](Path(folder), steps, max(1, steps // 5)))
-        medians = {trainer: [median(values) for values in zip(*runs, strict=True)] for trainer, runs in results.items()}
-        print(f"{name}: {steps} updates, median of {options.repeats}")
-        for trainer, (speed, memory, batch) in medians.items():
-            each = ", ".join(f"{run.tokens_per_second:,.0f}" for run in results[trainer])
-            line = f"  {trainer:<19}{speed:>7,.0f} tokens/s ({each}), {memory:,.0f} MB, {batch:,.0f} tokens an update"
-            if trainer != "seqsmith" and (ours := medians.get("seqsmith")):
-                line += f"; seqsmith has {ours[0] / speed:.2f}x the speed in {ours[1] / memory:.2f}x the memory"
-            print(line, flush=True)
+import measure
+from workloads import WORKLOADS, mt_settings
 
 
-if __name__ == "__main__":
-    with tempfile.TemporaryDirectory() as shared_files:
-        main(Path(shared_files))
+def in_turns(trainers: dict, steps: int, options) -> dict:
+    results = {name: [] for name in trainers if options.only in (None, name)}
+    for _ in range(options.repeats):
+        for name, runs in results.items():
+            with tempfile.TemporaryDirectory() as folder:
+                runs.append(trainers[name](Path(folder), steps, max(1, steps // 5)))
+    return results
+
+
+def show(results: dict, share=lambda speed: "") -> None:
+    """Each is compared with the first."""
+    medians = {name: [median(values) for values in zip(*runs, strict=True)] for name, runs in results.items()}
+    first, (our_speed, our_memory, _) = next(iter(medians.items()))
+    for name, (speed, memory, batch) in medians.items():
+        each = ", ".join(f"{run.tokens_per_second:,.0f}" for run in results[name])
+        line = f"  {name:<19}{speed:>7,.0f} tokens/s ({each}){share(speed)}"
+        line += f", {memory:,.0f} MB, {batch:,.0f} tokens an update"
+        ratios = f"; {first} has {our_speed / speed:.2f}x the speed in {our_memory / memory:.2f}x the memory"
+        print(line + ratios * (name != first), flush=True)
+
+
+def beside_peers(name: str, options) -> None:
+    describe, steps = WORKLOADS[name]
+    trainers, steps = describe(options.data, options.peers, options.scratch), options.steps or steps
+    title = f"{name}, {steps} updates, median of {options.repeats}"
+    show_with_rate(title, in_turns(trainers, steps, options), trainers["seqsmith"].args[0], options.scratch)
+
+
+def show_with_rate(title: str, results: dict, settings: dict, folder: Path) -> None:
+    measure.YAML().dump({"device": "cpu"} | settings, folder / "work.yaml")
+    # In a process of its own, because a child's peak memory starts from its parent's.
+    output, _ = measure.run([sys.executable, Path(__file__).resolve().with_name("arithmetic.py"), "work.yaml"], folder)
+    rate, work = map(float, output.split()[-2:])
+    print(f"{title}: {work / 1e6:.0f} MFLOP a token, of {rate / 1e9:.0f} GFLOP/s")
+    show(results, lambda speed: f", {speed * work / rate:.0%} of the matrix rate")
+
+
+def scaling(options) -> None:
+    os.environ["OMP_NUM_THREADS"] = "1"
+    ours, steps = mt_settings(options.data), options.steps or 40
+    print(f"scaling: workload MT, a thread for each process, {steps} updates, median of {options.repeats}")
+    show(
+        in_turns(
+            {f"{n} process(es)": partial(measure.seqsmith, ours | {"processes": n}) for n in (2, 1)}, steps, options
+        )
+    )
+    large = ours | {
+        "processes": 2,
+        "batch_tokens": 256,
+        "model": ours["model"] | {"layers": 6, "width": 1024, "ffn": 4096},
+    }
+    print("scaling: 6+6 layers of width 1,024 on two processes, 3 updates; memory is the larger process's")
+    layouts = {kind: partial(measure.seqsmith, large | {"parallel": kind}) for kind in ("fsdp", "data")}
+    show(in_turns(layouts, 3, SimpleNamespace(repeats=1, only=options.only)))
+    del os.environ["OMP_NUM_THREADS"]

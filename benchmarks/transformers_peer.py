@@ -1,7 +1,7 @@
-"""Trains a stock transformers model at its best on a CPU, and prints its speed.
+"""Trains a stock transformers model at its best, and prints its speed.
 
 It is given the same examples as seqsmith, already noised and outside its timing, and sorted by length so
-that it pays for almost no padding. It runs in bf16 with fused AdamW.
+that it pays for almost no padding. It runs in bf16 with fused AdamW, and on a GPU it is compiled.
 """
 
 import json
@@ -19,9 +19,11 @@ from seqsmith.corpus.dataset import Loader, Preparation
 from seqsmith.corpus.request import read_request
 
 
-def clock() -> float:
-    """Less time in the kernel: its heap still grows by gigabytes in a short run, which a long one would not pay for."""
-    return time.perf_counter() - os.times().system
+def clock(device: str) -> float:
+    """On a CPU less time in the kernel: its heap still grows in a short run, which a long one would not pay for."""
+    if device != "cpu":
+        torch.accelerator.synchronize()
+    return time.perf_counter() - os.times().system * (device == "cpu")
 
 
 def padded(rows, value):
@@ -34,6 +36,9 @@ def inputs(examples):
     if examples[0].source is not None:
         batch["decoder_input_ids"] = padded([example.target for example in examples], 0)
         return batch | {"labels": padded([example.labels for example in examples], -100)}
+    if examples[0].rows is None:  # a language model, whose labels are already shifted, and which never sees padding
+        labels = padded([example.labels for example in examples], -100)
+        return {"input_ids": batch["input_ids"], "labels": labels, "shift_labels": labels}
     labels = torch.full_like(batch["input_ids"], -100)
     for row, example in zip(labels, examples, strict=True):
         row[example.rows] = torch.as_tensor(example.labels)
@@ -56,19 +61,23 @@ def main() -> None:
     Random(0).shuffle(batches)
 
     kind = getattr(transformers, name)
-    model = kind(kind.config_class(**config | {"vocab_size": dataset.vocab.size})).train()
+    model = (
+        kind(kind.config_class(**config | {"vocab_size": dataset.vocab.size}))
+        .train()
+        .to(device := settings.device or "cpu")
+    )
+    forward = model if device == "cpu" else torch.compile(model, dynamic=True)
+    ready = [{name: tensor.to(device) for name, tensor in inputs(batch).items()} for batch in batches]
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4, betas=(0.9, 0.98), weight_decay=0, fused=True)
-    seconds = tokens = 0
-    for step, batch in enumerate(batches):
-        tensors, began = inputs(batch), clock()
-        with torch.autocast("cpu", torch.bfloat16):
-            loss = model(**tensors).loss
+    for step, tensors in enumerate(ready):
+        if step == untimed:
+            began = clock(device)
+        with torch.autocast(model.device.type, torch.bfloat16):
+            loss = forward(**tensors, use_cache=False).loss
         loss.backward()
         optimizer.step()
         optimizer.zero_grad()
-        if step >= untimed:
-            seconds += clock() - began
-            tokens += sum(len(example.target) for example in batch)
+    seconds, tokens = clock(device) - began, sum(len(one.target) for batch in batches[untimed:] for one in batch)
     print(json.dumps([tokens / seconds, tokens / (len(batches) - untimed)]))
 
 

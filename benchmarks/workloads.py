@@ -2,7 +2,6 @@
 
 import gzip
 import json
-import sys
 from functools import partial
 from pathlib import Path
 
@@ -46,10 +45,9 @@ def eole_vocabulary(model: Path, size: int) -> dict:
     }
 
 
-def mt(data: Path, peers: Path, scratch: Path) -> dict:
-    """Multi30k English-German: 3+3 pre-norm layers of width 256, 8,000 tied pieces, 2,048 tokens an update."""
+def mt_settings(data: Path) -> dict:
     source, target, pieces = (data / "multi30k" / name for name in ("train.en", "train.de", "bpe8k.model"))
-    ours = ADAM | {
+    return ADAM | {
         "train": [str(source), str(target)],
         "vocab": {"path": str(pieces)},
         "label_smoothing": 0.1,
@@ -70,21 +68,25 @@ def mt(data: Path, peers: Path, scratch: Path) -> dict:
             "ffn_dropout": 0.1,  # Eole's dropout acts in both places
         },
     }
-    theirs = eole_vocabulary(pieces, 8000) | {
-        "data": {"corpus": {"path_src": str(source), "path_tgt": str(target)}},
+
+
+def beside_eole(ours: dict, size: int, padded_batch: int, peers: Path) -> dict:
+    """Eole counts padding, so it needs `padded_batch` to get about 2,048 real tokens."""
+    (source, target), shape = ours["train"], ours["model"]
+    theirs = eole_vocabulary(Path(ours["vocab"]["path"]), size) | {
+        "data": {"corpus": {"path_src": source, "path_tgt": target}},
         "model": {
             "architecture": "transformer",
-            "layers": 3,
-            "hidden_size": 256,
-            "heads": 4,
-            "transformer_ff": 1024,
+            "layers": shape["layers"],
+            "hidden_size": shape["width"],
+            "heads": shape["heads"],
+            "transformer_ff": shape["ffn"],
             "share_embeddings": True,
             "share_decoder_embeddings": True,
-            "embeddings": {"word_vec_size": 256, "position_encoding_type": "SinusoidalInterleaved"},
+            "embeddings": {"word_vec_size": shape["width"], "position_encoding_type": "SinusoidalInterleaved"},
         },
-        # Eole counts padding, so this size gives it about 2,048 real tokens.
         "training": EOLE_ADAM
-        | {"batch_size": 2340, "bucket_size": 29_000, "dropout": [0.1], "attention_dropout": [0.0]}
+        | {"batch_size": padded_batch, "bucket_size": 29_000, "dropout": [0.1], "attention_dropout": [0.0]}
         | {"label_smoothing": 0.1},
     }
     return {
@@ -93,25 +95,28 @@ def mt(data: Path, peers: Path, scratch: Path) -> dict:
     }
 
 
+def mt(data: Path, peers: Path, scratch: Path) -> dict:
+    """Multi30k English-German: 3+3 pre-norm layers of width 256, 8,000 tied pieces, 2,048 tokens an update."""
+    return beside_eole(mt_settings(data), 8000, 2340, peers)
+
+
+def mt_long(data: Path, peers: Path, scratch: Path) -> dict:
+    """News English-German at the size of marian-base, with 16,000 pieces. It is pre-norm, as Eole has no other."""
+    files, pieces, ours = [scratch / f"news.{side}" for side in ("en", "de")], scratch / "news.model", mt_settings(data)
+    for file in files:
+        file.write_bytes(gzip.decompress((data / "news-ende" / f"train{file.suffix}.gz").read_bytes()))
+    measure.run([*measure.SEQSMITH, "vocab", "train", "--train", *files, "--size", "16000", "--out", pieces], scratch)
+    ours |= {"train": list(map(str, files)), "vocab": {"path": str(pieces)}}
+    ours["model"] |= {"layers": 6, "width": 512, "heads": 8, "ffn": 2048}
+    return beside_eole(ours, 16_000, 2400, peers)
+
+
 def wikitext(data: Path, scratch: Path, size: int) -> tuple[Path, Path]:
     """WikiText-2 without its blank lines, which Eole would train on, and a vocabulary for it."""
     text, pieces = scratch / "wikitext.txt", scratch / f"wikitext-{size}.model"
     lines = gzip.decompress((data / "wikitext" / "train.txt.gz").read_bytes()).decode().split("\n")
     text.write_text("".join(f"{line.strip()}\n" for line in lines if line.strip()), encoding="utf-8")
-    command = [
-        sys.executable,
-        "-m",
-        "seqsmith",
-        "vocab",
-        "train",
-        "--train",
-        text,
-        "--size",
-        str(size),
-        "--out",
-        pieces,
-    ]
-    measure.run(command, scratch)
+    measure.run([*measure.SEQSMITH, "vocab", "train", "--train", text, "--size", str(size), "--out", pieces], scratch)
     return text, pieces
 
 
@@ -172,4 +177,4 @@ def mlm(data: Path, peers: Path, scratch: Path) -> dict:
 
 
 # Each with the updates that a run makes.
-WORKLOADS = {"MT": (mt, 200), "LM": (lm, 60), "BART": (bart, 25), "MLM": (mlm, 25)}
+WORKLOADS = {"MT": (mt, 200), "MT-long": (mt_long, 30), "LM": (lm, 60), "BART": (bart, 25), "MLM": (mlm, 25)}

@@ -219,5 +219,25 @@ def test_average_is_the_mean_and_refuses_unlike_models(train, cli, tmp_path, pai
     for message, other in others.items():
         status, _, err = cli("average", run, other, "--out", tmp_path / "refused")
         assert status == 2 and message in err and other.name in err and not (tmp_path / "refused").exists()
-    assert "has 3 checkpoints" in cli("average", run, "--last", 9, "--out", tmp_path / "refused")[2]
+    assert "has 3 recent checkpoints" in cli("average", run, "--last", 9, "--out", tmp_path / "refused")[2]
     assert "exists" in cli("average", run, "--out", tmp_path / "mean")[2]
+
+
+def test_replay_has_neither_unknown_tokens_nor_what_is_validated_on(train, onward, corpus, tmp_path):
+    words = sorted({word for file in corpus for word in file.read_text().split()} - {"Hund"})
+    old = train(**{"vocab.path": write(tmp_path / "list.txt", ["[SEP]\t1", *words])})
+    replayed = (onward(old) / "previous" / "train.target").read_text().splitlines()
+    assert 100 < len(replayed) < 190 and set(replayed) <= set(corpus[1].read_text().splitlines())
+    named = onward(old, "named", previous={"train": corpus})
+    assert json.loads((named / "checkpoints/last/checkpoint.json").read_text())["state"]["streams"][1][0] == 190
+
+
+def test_a_chain_replays_every_earlier_corpus_and_frozen_averages_stay(train, onward, pairs, tmp_path):
+    second = onward(first := train(weight_smoothing=0.01), freeze="encoder")
+    name = "encoder.norm.weight"
+    assert torch.equal(final_tensors(first)[name], final_tensors(second)[name])
+    shutil.rmtree(second / "tokens")
+    third = onward(second, "third", train=write_pairs(tmp_path, pairs[600:700], "third"))
+    assert {"≥" in line for line in (third / "previous" / "train.source").read_text().splitlines()} == {True, False}
+    with pytest.raises(UserError, match="may clear"):
+        onward(first, "run/tokens/inside")

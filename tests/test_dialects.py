@@ -137,9 +137,13 @@ def test_marian_from_a_file_with_two_vocabularies_and_from_its_own_model(marian,
     npz, run = seqsmith.load("model.npz"), seqsmith.load("model.npz.run", precision="fp32")
     assert npz.vocab.source.size != npz.vocab.size and npz.score(*pair) == run.score(*pair)
     Path("model.npz.run").rename("elsewhere")
-    status, _, err = cli("marian", "-c", "config.yml", "--lr-warmup=12")
+    status, _, err = cli("marian", "-c", "config.yml", "--lr-warmup=12", "--after", "8u")
     assert status == 0 and "weights           kept" in err and rates("model.npz.run")[0] == pytest.approx(5e-5)
     assert seqsmith.load(next(Path().glob("model.orig-*.npz"))).score(*pair) == npz.score(*pair)
+    assert sorted(path.name for path in Path().glob("model.iter*")) == ["model.iter6.npz", "model.iter8.npz"]
+    Path("model.npz").write_bytes(b"put here by the user")
+    assert cli("marian", "-c", "config.yml", "--lr-warmup=12", "--after", "9u")[0] == 0
+    assert b"put here by the user" in [path.read_bytes() for path in Path().glob("model.orig-*.npz")]
 
 
 @pytest.mark.parametrize(
@@ -176,7 +180,7 @@ def test_real_marian_decodes_what_we_train(pairs, cli, shape, monkeypatch):
         if shape
         else "both.spm both.spm --tied-embeddings-all --dim-vocabs 500"
     )
-    words = "--type transformer --dim-emb 64 --transformer-dim-ffn 128 --learn-rate 0.003 --after 150u"
+    words = "--type transformer --dim-emb 64 --transformer-dim-ffn 128 --learn-rate 0.003 --after 150u -n"
     words += f" --vocabs {vocabs} {shape}"
     assert cli("marian", *words.split(), "--mini-batch", 32, "--train-sets", *write_pairs(Path(), pairs[20:]))[0] == 0
     with monkeypatch.context() as patch:  # so that the export finds Marian, and checks itself
@@ -187,7 +191,7 @@ def test_real_marian_decodes_what_we_train(pairs, cli, shape, monkeypatch):
     ours = seqsmith.load("model.npz").translate(lines, beam=4, split_sentences=False)
     for options in ("out/model.npz.decoder.yml", "model.npz.decoder.yml"):
         command = [home / "bin" / "pymarian", "decode", "-c", options, "-b", "4", "--cpu-threads", "1"]
-        done = subprocess.run(command, input="\n".join(lines), capture_output=True, text=True, check=True)
+        done = subprocess.run(command, input="\n".join([*lines, ""]), capture_output=True, text=True, check=True)
         assert done.stdout.splitlines() == ours and len(set(ours)) > 10
 
 
@@ -268,6 +272,10 @@ def test_eoles_train_from_continues(eole, cli, pairs, reset, moments, first):
     assert status == 0 and f"moments           {moments}" in err, err
     assert rates("new") == pytest.approx(list(map(noam, range(first, 7))))
     assert bool(load_vocabulary(Path("new")).find("≥")) == (reset == "all") and Path("new/step_6").exists()
+    status, _, err = cli(
+        "eole", "train", "-config", eole(model_path="new", train_steps=7, training="train_from: new/step_6")
+    )
+    assert status == 0 and rates("new")[-1] == pytest.approx(noam(7)), err
 
 
 @pytest.mark.parametrize(
@@ -343,6 +351,12 @@ def test_the_bart_scripts_workflow_and_skipped_epochs(bart, cli):
         for run in ("later", "output")
     ]
     assert cursors == [[24], [24]]
+    latest = next(Path("later/models").iterdir())
+    assert (
+        cli(*bart(warmup_steps=3, output_path="later", pretrained_checkpoint=latest, skip_epochs=3, epochs=4))[0] == 0
+    )
+    assert len(rates("later")) == 8
+    assert "does not exist" in cli(*bart(output_path="none", pretrained_checkpoint="none/models/a.ckpt"))[2]
     assert (
         "--device CPU" in cli(*bart(device="GPU"))[2] and "torch-tpu" in cli(*bart(device="TPU", output_path="tpu"))[2]
     )

@@ -41,7 +41,10 @@ def make_files(text, pairs):
     for name in re.findall(r"[\w./-]+\.(?:en|de|txt|tsv|jsonl)\b", text):
         Path(name).parent.mkdir(parents=True, exist_ok=True)
         forms = {"tsv": "\t".join, "jsonl": lambda pair: json.dumps({"text": pair[0]}), "de": lambda pair: pair[1]}
-        form, chosen = forms.get(name.rpartition(".")[2], lambda pair: pair[0]), [("Zyxwürfel",)] if "term" in name else pairs[:40]
+        form, chosen = (
+            forms.get(name.rpartition(".")[2], lambda pair: pair[0]),
+            [("Zyxwürfel",)] if "term" in name else pairs[:40],
+        )
         write(Path(name), map(form, other_domain(chosen) if "new" in name else chosen))
 
 

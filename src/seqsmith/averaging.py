@@ -16,9 +16,13 @@ from seqsmith.settings.reading import flag
 def _last(runs: list[Path], count: int) -> list[Path]:
     if len(runs) != 1 or count < 1:
         raise UserError("--last takes a positive number, and one run folder")
-    saved = list(saved_steps(runs[0] / "checkpoints").values())
+    # A run also keeps its best checkpoint, however old, and a continued one the model as it came.
+    saved = [path for step, path in saved_steps(runs[0] / "checkpoints").items() if step]
+    saved = saved and saved[: open_model(saved[0]).settings.keep_checkpoints or None]
     if len(saved) < count:
-        raise UserError(f"{runs[0]} has {len(saved)} checkpoints, not {count}. A run keeps --keep-checkpoints of them.")
+        raise UserError(
+            f"{runs[0]} has {len(saved)} recent checkpoints, not {count}. A run keeps --keep-checkpoints of them."
+        )
     return saved[:count][::-1]
 
 

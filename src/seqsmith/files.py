@@ -142,8 +142,8 @@ def sealed_folder(path: Path) -> Iterator[Path]:
 def verify(folder: Path, skip: Collection[str] = ()) -> dict[str, str]:
     """Check a sealed folder, less the files in `skip`, and return its checksums by file name."""
     try:
-        lines = (folder / CHECKSUMS).read_text(encoding="ascii").splitlines()
-        recorded = {name: digest for digest, name in (line.split("  ") for line in lines)}
+        lines = (folder / CHECKSUMS).read_text(encoding="ascii").split("\n")
+        recorded = {name: digest for digest, name in (line.split("  ") for line in lines if line)}
     except (FileNotFoundError, ValueError):
         recorded = {}
     if not recorded:

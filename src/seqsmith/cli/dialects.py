@@ -1,6 +1,7 @@
 """The other tools' commands. They read their own flags, so they are given the words as typed."""
 
 from contextlib import ExitStack, redirect_stdout
+from itertools import chain, islice
 
 from seqsmith.cli.streaming import input_batches, write_lines
 from seqsmith.files import os_errors
@@ -16,11 +17,13 @@ def marian_decoder(*words: str) -> None:
     from seqsmith.dialects.marian import decoding
 
     chosen, done = decoding.decoder(words), 0
+    batches = input_batches(chosen.input, "utf-8")
+    first = list(islice(batches, 1))  # so that input which cannot be read leaves the output as it was
     with ExitStack() as stack:
         if chosen.output:
             with os_errors("write", chosen.output):
                 stack.enter_context(redirect_stdout(stack.enter_context(chosen.output.open("w", encoding="utf-8"))))
-        for lines in input_batches(chosen.input, "utf-8"):
+        for lines in chain(first, batches):
             write_lines(chosen.answer(lines, done))
             done += len(lines)
 

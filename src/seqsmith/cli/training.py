@@ -10,7 +10,9 @@ from seqsmith.cli.options import TRAINING_FLAGS, Config, Model, with_settings
 from seqsmith.cli.streaming import write_lines
 from seqsmith.settings.reading import Flat
 
-DryRun = Annotated[bool, Parameter(negative=False, help="Print the plan and its estimates, and write nothing.")]
+DryRun = Annotated[
+    bool, Parameter(negative=False, help="Print the plan and its estimates, and leave the run folder alone.")
+]
 
 
 @with_settings(*TRAINING_FLAGS)

@@ -75,8 +75,11 @@ def grow(
     new = growing.grow(old, sample, add, terms)
     _write(new, out)
     if texts := [text for (text,) in sample.within(200_000)]:
-        before, after = (sum(map(len, one.encode(texts))) for one in (old, new))
-        log.info(f"{new.size - old.size:,} are new, and the text takes {1 - after / max(1, before):.1%} fewer tokens.")
+        before, after = ([token for tokens in one.encode(texts) for token in tokens] for one in (old, new))
+        change, lost = len(after) / max(1, len(before)) - 1, before.count(-1 if old.unk is None else old.unk)
+        unknown = f", of which {after.count(new.unk or 0):,} are unknown, not {lost:,}" * bool(lost)
+        more = "more" if change > 0 else "fewer"
+        log.info(f"{new.size - old.size:,} are new. A sample takes {abs(change):.1%} {more} tokens{unknown}.")
 
 
 def _texts(train: list[Path], chosen: Settings) -> Iterator[str]:

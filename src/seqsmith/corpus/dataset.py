@@ -92,7 +92,9 @@ def digest(*parts: object) -> str:
 class Preparation:
     """`settings` is the request, checked, with the choices that have been made on the way."""
 
-    def __init__(self, request: Settings) -> None:
+    def __init__(self, request: Settings, left_out: set[str] | None = None) -> None:
+        """`left_out` has the first texts of examples that must not be trained on."""
+        self._left_out = left_out or set()
         self.settings = settings = with_reading_defaults(request)
         self._corpora = [find_sources(corpus.train, settings) for corpus in settings.all_corpora]
         self._valid = find_sources(settings.valid, settings)
@@ -114,7 +116,7 @@ class Preparation:
     @cached_property
     def _held_out(self) -> set[str]:
         count = self.settings.validation.held_out
-        return self._sample.hold_out(count) if count else set()
+        return self._sample.hold_out(count) if count else self._left_out
 
     def _choose_held_out(self) -> None:
         if not self.settings.valid and self.settings.validation.held_out is None:
@@ -178,7 +180,9 @@ class Preparation:
             }
         )
         words = read_dictionary(self.settings.noise.dictionary)
-        return digest(_STORE_VERSION, contents, options, words, hashlib.sha256(vocab.data).hexdigest())
+        return digest(
+            _STORE_VERSION, contents, options, words, sorted(self._left_out), hashlib.sha256(vocab.data).hexdigest()
+        )
 
     def _streams(self, examples: list[int]) -> list[Stream]:
         """`examples` counts those of each source."""

@@ -11,6 +11,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
+from seqsmith.console import log
 from seqsmith.corpus.dataset import Dataset, Loader, Preparation, stored_valid, valid_digest
 from seqsmith.corpus.encoder import Encoder
 from seqsmith.corpus.sources import find_sources
@@ -41,19 +42,33 @@ def old_dataset(run: Path, settings: Settings, vocab: Vocabulary, state: dict[st
             dataset = Preparation(settings).dataset(vocab, Path(scratch)) if "fingerprint" in state else None
         except UserError:
             dataset = None
-        yield dataset if dataset and dataset.fingerprint.items() <= state["fingerprint"].items() else None
+        if dataset and not dataset.fingerprint.items() <= state["fingerprint"].items():
+            dataset = None
+        try:
+            dataset = dataset and with_previous(dataset, settings, run / "previous", Path(scratch))
+        except UserError:
+            log.warning(
+                "the still older data that the model replayed is not at hand, so only its last corpus is replayed"
+            )
+        yield dataset
 
 
 def _files(folder: Path, name: str, settings: Settings) -> list[Path]:
     return [folder / f"{name}.{ending}" for ending in (("source", "target") if is_paired(settings) else ("jsonl",))]
 
 
-def _sampled(old: Dataset, tokens: float, seed: int) -> Iterator[Texts]:
+def _sampled(old: Dataset, tokens: float, settings: Settings) -> Iterator[Texts]:
     """In the mix that the old run had, and for at most an epoch of it."""
-    store, sampler, cursor = old.store, Loader(old, _TOKENS_AT_ONCE, seed).sampler, [0] * len(old.streams)
+    store, sampler, cursor = old.store, Loader(old, _TOKENS_AT_ONCE, settings.seed).sampler, [0] * len(old.streams)
     while tokens > 0 and (left := len(store) - sum(cursor)) > 0:
         indices, cursor = sampler.draw(cursor)
-        yield from map(old.task.texts, store.take(indices[:left]))
+        for fields in store.take(indices[:left]):
+            sides = old.task.sides(fields)
+            vocabs = (old.vocab.source, old.vocab)[: len(sides)]
+            known = [[token for token in side if token != one.unk] for one, side in zip(vocabs, sides, strict=True)]
+            # What an unknown token stood for is lost. A text does without it, but a pair would no longer match.
+            if len(sides) == 1 or (known == sides and max(map(len, sides)) <= settings.max_length - 2):
+                yield tuple(one.decode_after([side])[0].strip() for one, side in zip(vocabs, known, strict=True))
         tokens -= _TOKENS_AT_ONCE
 
 
@@ -61,7 +76,7 @@ def keep_previous(old: Dataset, folder: Path, settings: Settings) -> None:
     """Write what the user has not named under `previous`. Twice what is needed, for a run that is made longer."""
     parts: dict[str, Iterable[Texts]] = {}
     if settings.replay and not settings.previous.train:
-        parts["train"] = _sampled(old, 2 * settings.replay * settings.steps * settings.batch_tokens, settings.seed)
+        parts["train"] = _sampled(old, 2 * settings.replay * settings.steps * settings.batch_tokens, settings)
     if old.valid and not settings.previous.valid:
         parts["valid"] = (record.texts for record in old.valid)
     with sealed_folder(folder) as partial, ExitStack() as stack:
@@ -79,8 +94,10 @@ def _reading(name: str, folder: Path, settings: Settings) -> Settings | None:
     named, own = getattr(settings.previous, name), _files(folder, name, settings)
     if not named and not (folder.exists() and own[0].name in verify(folder)):
         return None
-    dropped = ("corpora", "valid", "mixing", "validation.", *(() if named else ("encoding", "text_key")))
+    dropped = ("corpora", "valid", "mixing", "validation.", *(() if named else ("encoding", "text_key", "quoted")))
     chosen = {key: value for key, value in given(settings).items() if not key.startswith(dropped)}
+    if is_paired(settings):  # the old validation set stays whole, however short the new pairs are
+        chosen["validation.max_length"] = min(4096, settings.model.max_positions or 4096)
     return build(chosen | {"train": named or own, "validation.held_out": 0})
 
 
@@ -94,7 +111,9 @@ def with_previous(dataset: Dataset, settings: Settings, folder: Path, cache: Pat
         return dataset
     if not (reading := _reading("train", folder, settings)):
         raise UserError(f"{folder} no longer holds the text that this run replays")
-    old, streams = Preparation(reading).dataset(dataset.vocab, cache), list[Stream]()
+    # What is validated on is not replayed. An old set that the user names is taken as it is.
+    unseen = {record.texts[0] for record in (*dataset.valid, *([] if settings.previous.valid else dataset.previous))}
+    old, streams = Preparation(reading, unseen).dataset(dataset.vocab, cache), list[Stream]()
     for part, share in ((dataset, 1 - settings.replay), (old, settings.replay)):
         # Streams are mixed by examples, and the share is of tokens.
         weight = share * part.facts.examples / part.facts.target_tokens / sum(one.weight for one in part.streams)

@@ -10,7 +10,7 @@ import torch
 from seqsmith.checkpoint import Checkpoint
 from seqsmith.console import log
 from seqsmith.corpus.dataset import Dataset
-from seqsmith.dialects.base import Dialect, gpus, link
+from seqsmith.dialects.base import Dialect, as_begun, gpus, link, resumes
 from seqsmith.dialects.flags import Flags, parse_flags, report_idle, with_defaults
 from seqsmith.errors import UserError
 from seqsmith.files import write_atomic
@@ -102,10 +102,15 @@ def _data(flags: Flags) -> Flat:
     }
 
 
+def _assumed_epoch(flags: Flags) -> int:
+    """Its updates, as the schedule counts them."""
+    return max(1, flags["steps-per-epoch"] or math.ceil(flags["num-total-dataset"] / max(1, flags["batch-size"])))
+
+
 def _schedule(flags: Flags) -> Flat:
-    if not 0 <= flags["skip-epochs"] < flags["epochs"] or flags["batch-size"] < 1:
-        raise UserError("--skip-epochs must be less than --epochs, and --batch-size positive")
-    assumed = flags["steps-per-epoch"] or math.ceil(flags["num-total-dataset"] / flags["batch-size"])
+    if not 0 <= flags["skip-epochs"] < flags["epochs"]:
+        raise UserError("--skip-epochs must be less than --epochs")
+    assumed = _assumed_epoch(flags)
     total, warmup = flags["epochs"] * assumed, flags["warmup-steps"]
     schedule = {"name": "linear", "floor": flags["min-learning-rate"], "end": total}
     schedule |= {"warmup": int(total * flags["warmup-rate"]) + 1 if warmup is None else warmup}
@@ -157,10 +162,13 @@ def train(words: Sequence[str]) -> None:
         raise UserError(f"--{missing[0]} is required")
     flags = with_defaults(given, _FLAGS)
     origin, shape = flags["pretrained-checkpoint"], bart_settings(Path(flags["model-config-path"]))
-    resuming = bool(origin) and Path(origin).resolve().is_relative_to(Path(flags["output-path"]).resolve())
-    if resuming:
-        flags["skip-epochs"] = 0
-    elif origin:
+    if resuming := resumes(origin, Path(flags["output-path"])):
+        begun = as_begun(Path(flags["output-path"])) or {}
+        origin, flags["skip-epochs"] = (
+            begun.get("origin"),
+            (begun.get("schedule.offset", -1) + 1) // _assumed_epoch(flags),
+        )
+    if origin:
         shape = {name: value for name, value in shape.items() if not name.startswith(("preset", "model.init"))}
         shape |= {"origin": origin, "replay": 0}
     optimizer = {"name": "adamw", "lr": flags["learning-rate"], "betas": (0.9, 0.999), "eps": 1e-7}

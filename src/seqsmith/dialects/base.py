@@ -7,11 +7,12 @@ from typing import Any
 
 import torch
 
+from seqsmith.checkpoint import CONFIG, saved_steps
 from seqsmith.console import log
 from seqsmith.corpus.dataset import Dataset
 from seqsmith.errors import UserError
 from seqsmith.files import link_atomic, os_errors
-from seqsmith.settings.reading import to_yaml
+from seqsmith.settings.reading import Flat, read_yaml, to_yaml
 from seqsmith.settings.schema import Settings
 from seqsmith.training.observer import Observer
 from seqsmith.training.state import TrainingState
@@ -39,3 +40,18 @@ class Dialect(Observer):
     def began(self, settings: Settings, dataset: Dataset, state: TrainingState, history: list[dict[str, Any]]) -> None:
         self.settings, self.dataset, self.history = settings, dataset, history
         log.info(f"This amounts to `seqsmith train` with these settings:\n{to_yaml(settings).rstrip()}")
+
+
+def as_begun(run: Path) -> Flat | None:
+    """How the run at this place was started, if there is one to resume."""
+    if not saved_steps(run / "checkpoints"):
+        return None
+    stored, names = read_yaml(run / CONFIG), ("origin", "replay", "reset", "keep_schedule", "schedule.offset", "skip")
+    return {name: stored[name] for name in names if name in stored}
+
+
+def resumes(model: str | None, run: Path) -> bool:
+    """Naming one of a run's own checkpoints is how the other tools resume it."""
+    if model and not Path(model).exists() and Path(model).resolve().is_relative_to(run.resolve()):
+        raise UserError(f"{model} does not exist")
+    return bool(model) and as_begun(run) is not None and Path(str(model)).resolve().is_relative_to(run.resolve())

@@ -3,6 +3,7 @@
 import subprocess
 import sys
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import numpy as np
@@ -13,12 +14,15 @@ from seqsmith.data.example import Example
 from seqsmith.errors import UserError
 from seqsmith.formats.ctranslate2.folder import library
 from seqsmith.formats.hf.tokenizer import takes_raw_text
+from seqsmith.formats.marian.options import companion
 from seqsmith.model.packed import Batch
 from seqsmith.trained import TrainedModel
 from seqsmith.vocab import Vocabulary
 from seqsmith.vocab.pieces import PieceVocabulary
+from seqsmith.vocab.sides import sides_of
 
 _TOLERANCE = 0.02  # nats, on one token
+_QUANTISED_TOLERANCE = 0.5
 _CPU = torch.device("cpu")
 
 
@@ -39,10 +43,11 @@ def _examples(model: TrainedModel) -> list[Example]:
 
 def _verdict(ours: list[torch.Tensor], theirs: list[Any], what: str, exact: bool = True) -> str:
     pairs = zip(ours, theirs, strict=True)
-    gap = float(torch.cat([(own - torch.as_tensor(other)).abs().flatten() for own, other in pairs]).max())
-    if not gap < (_TOLERANCE if exact else torch.inf):
-        raise UserError(f"the export's {what} differ from the model's by {gap:.3g}, so it was not kept. This is a bug.")
-    return f"its {what} are within {gap:.1g} of the model's"
+    gaps = torch.cat([(own - torch.as_tensor(other)).abs().flatten() for own, other in pairs])
+    gap, how = (float(gaps.max()), "") if exact else (float(gaps.mean()), " on average")
+    if not gap < (_TOLERANCE if exact else _QUANTISED_TOLERANCE):
+        raise UserError(f"the export's {what} differ from the model's by {gap:.3g}{how}, so it was not kept")
+    return f"its {what} are within {gap:.1g} of the model's{how}"
 
 
 def _log_probabilities(model: TrainedModel, examples: list[Example]) -> list[torch.Tensor]:
@@ -96,24 +101,23 @@ def in_ctranslate2(model: TrainedModel, folder: Path, exact: bool) -> str:
 
 def in_marian(model: TrainedModel, folder: Path) -> str:
     """In a process of its own, because Marian ends the process on an error."""
-    source, lines = model.vocab.source, _lines(model.vocab.source)
-    pieces = [" ".join(map(source.piece, tokens)) for tokens in source.encode(lines)]
-    given = lines if isinstance(source, PieceVocabulary) else pieces
-    program = (
-        "import sys, pymarian; flags = '-c model.npz.decoder.yml -b 1 --normalize 0 --cpu-threads 1 --quiet --n-best "
-        "--max-length-factor 1 --max-length 1000'; print(pymarian.Translator(flags).translate(sys.stdin.read()))"
-    )
-    done = subprocess.run(
-        [sys.executable, "-c", program], input="\n".join(given), cwd=folder, capture_output=True, encoding="utf-8"
-    )
-    found = [line.split(" ||| ")[1].strip() for line in done.stdout.splitlines() if " ||| " in line]
-    if done.returncode or len(found) != len(lines):
-        raise UserError(f"Marian cannot decode the export, so it was not kept: {done.stderr.strip()[-300:]}")
-    ours = model.translate(lines, beam=1, split_sentences=False)
-    agreeing = sum(
-        "".join(own.split()).startswith("".join(model.vocab.desegment(other).split()).replace("▁", "")[:8])
-        for own, other in zip(map(model.vocab.desegment, ours), found, strict=True)
-    )
-    if not agreeing:
-        raise UserError("the export translates differently in Marian, so it was not kept. This is a bug.")
-    return f"{agreeing} of {len(lines)} greedy translations begin alike"
+    sides, options = sides_of(model.vocab), companion(folder / "model.npz")
+    pairs = list(zip(*map(_lines, sides), strict=False))
+    encoded, files = model.task.encode(pairs), []
+    with TemporaryDirectory() as scratch:
+        for side, vocab in enumerate(sides):
+            raw = isinstance(vocab, PieceVocabulary)
+            lines = (
+                pair[side] if raw else " ".join(map(vocab.piece, ids[side]))
+                for pair, ids in zip(pairs, encoded, strict=True)
+            )
+            files.append(Path(scratch, str(side)))
+            files[-1].write_bytes("".join(f"{line}\n" for line in lines).encode())
+        flags = ["-m", "model.npz", "-v", *options["vocabs"], "-t", *files, "--cpu-threads", "1", "--workspace", "256"]
+        done = subprocess.run(
+            [sys.executable, "-m", "pymarian", "score", *flags], cwd=folder, capture_output=True, text=True
+        )
+    if done.returncode or len(done.stdout.split()) != len(pairs):
+        raise UserError(f"Marian cannot use the export, so it was not kept: {done.stderr.strip()[-300:]}")
+    ours = torch.tensor(model.score(*zip(*pairs, strict=True)))
+    return _verdict([ours], [list(map(float, done.stdout.split()))], "log-probabilities")

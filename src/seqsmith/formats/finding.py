@@ -11,6 +11,7 @@ from seqsmith.settings.schema import Format, is_hub_name
 from seqsmith.vocab import Vocabulary, load_vocabulary
 
 _DESCRIPTIONS = ["config.json", "generation_config.json", "tokenizer*.json", "vocab.*", "merges.txt", "*.spm"]
+_DESCRIPTIONS += ["added_tokens.json", "*.index.json"]
 
 
 def _download(name: str, weights: bool) -> Path:

@@ -52,6 +52,11 @@ class Portable:
     def stacks(self) -> list[str]:
         return self.shape.stacks.split("-")
 
+    @property
+    def table_length(self) -> int:
+        """Of positions, where they are computed here and must be listed there."""
+        return max(1024, 2 * self.settings.max_length)
+
     def copy(self) -> "Portable":
         """The rewrites replace tensors, and never change one."""
         return Portable(build(everything(self.settings)), self.vocab, dict(self.weights))
@@ -86,7 +91,7 @@ class Portable:
 
     def tabulate_positions(self) -> None:
         if self.shape.positions in _SINUSOIDS:
-            count = max(1024, 2 * self.settings.max_length)
+            count = self.table_length
             table = sinusoids(torch.arange(count), self.shape.width, self.shape.positions)
             self.weights |= {f"{stack}.position_embedding": table for stack in self.stacks}
             self.shape.positions, self.shape.max_positions = "learned", count

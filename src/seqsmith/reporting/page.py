@@ -14,10 +14,11 @@ from seqsmith.errors import UserError
 from seqsmith.files import read_json_lines, read_small, write_atomic
 from seqsmith.reporting.chart import COLOURS, Series, chart
 from seqsmith.settings.reading import Flat, read_yaml
-from seqsmith.settings.schema import LOWER_IS_BETTER
+from seqsmith.settings.schema import ranking
 
 REPORT, SAMPLES = "report.html", "samples.jsonl"
 _MOST_SAMPLED_STEPS = 8
+_MARK = '<meta name="generator" content="seqsmith">'
 _HEAD = """<!doctype html><html lang="en"><meta charset="utf-8"><meta name="viewport" content="width=device-width">
 <meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'">
 <style>
@@ -67,7 +68,7 @@ def _overview(runs: list[_Run]) -> Iterator[str]:
             "",
         )
         if valid := run.of("valid"):
-            record = (min if metric in LOWER_IS_BETTER else max)(valid, key=lambda record: record[metric])
+            record = max(valid, key=lambda record: ranking(record, metric))
             best = f"{metric} {record[metric]:.4g} at update {record['step']:,}"
         steps = f"{last['step']:,} of {run.settings['steps']:,}"
         yield _row((run.name, run.settings["task"], steps, duration(last["seconds"]), best))
@@ -132,7 +133,11 @@ def _settings(runs: list[_Run]) -> Iterator[str]:
 
 def _page(runs: list[_Run]) -> Iterator[str]:
     title = escape(", ".join(run.name for run in runs))
-    yield from (_HEAD, f"<title>{title}</title><h1>{title}</h1>", *_overview(runs))
+    yield from (
+        _HEAD.replace("<style>", f"{_MARK}<style>"),
+        f"<title>{title}</title><h1>{title}</h1>",
+        *_overview(runs),
+    )
     yield from ('<h2>Curves</h2><div class="charts">', *_curves(runs), "</div>")
     for heading, section in (("Data", _data), ("Sample outputs, by update", _samples)):
         for run in runs:
@@ -154,5 +159,10 @@ def report(runs: Sequence[str | PathLike[str]], out: str | PathLike[str] | None 
         )
     except (ValueError, LookupError, TypeError) as error:
         raise UserError(f"the records of {', '.join(map(str, paths))} are damaged ({error!r})") from None
-    write_atomic(target := Path(out or (paths[0] / REPORT if len(paths) == 1 else REPORT)), page)
+    target = Path(out or (paths[0] / REPORT if len(paths) == 1 else REPORT))
+    if target.is_file() and target.stat().st_size and target != paths[0] / REPORT:
+        with target.open("rb") as file:
+            if _MARK.encode() not in file.read(1000):
+                raise UserError(f"{target} exists and is not a report, so it is not overwritten")
+    write_atomic(target, page)
     return target

@@ -53,6 +53,11 @@ LOWER_IS_BETTER = ("loss", "perplexity", "bits_per_byte")
 VocabKind = Literal["bpe", "unigram", "words", "onmt"]
 
 
+def ranking(scores: dict[str, Any], metric: str) -> list[float]:
+    """Higher is better. The loss breaks ties, such as the BLEU of 0 that a young model has."""
+    return [-scores[metric] if metric in LOWER_IS_BETTER else scores[metric], -scores["loss"]]
+
+
 def optional(description: str, **limits: Any) -> Any:
     """A setting that may stay unset."""
     return Field(default=None, description=description, **limits)
@@ -111,10 +116,10 @@ class ModelSettings(Section):
     stacks: Literal["encoder-decoder", "decoder", "encoder"] = auto("Which stacks there are. Follows the task.")
     layers: int = auto("Layers per stack.", gt=0, le=1000)
     decoder_layers: int | None = optional("Decoder layers, if not as many as the encoder's.", gt=0, le=1000)
-    width: int = auto("Size of embeddings and hidden states.", gt=0)
+    width: int = auto("Size of embeddings and hidden states.", gt=0, le=65_536)
     heads: int = auto("Attention heads.", gt=0)
     kv_heads: int | None = optional("Heads of keys and values, if the queries share fewer.", gt=0)
-    ffn: int = auto("Inner size of the feed-forward layers.", gt=0)
+    ffn: int = auto("Inner size of the feed-forward layers.", gt=0, le=1_048_576)
     activation: Literal["relu", "gelu", "gelu-tanh", "swish"] = auto("Feed-forward activation.")
     gated: bool = auto("Gate the feed-forward layers (GLU).")
     norm: Literal["layer", "rms"] = auto("Kind of normalisation.")
@@ -128,7 +133,7 @@ class ModelSettings(Section):
         "How order is encoded."
     )
     rope_base: float | None = optional("The base of rotary positions, if it is not 10,000.", gt=1)
-    max_positions: int = auto("How many positions are learned.", gt=3)
+    max_positions: int = auto("How many positions are learned.", gt=3, le=1_048_576)
     bias: bool = auto("Biases in the attention and feed-forward layers.")
     output_transform: bool = auto("A dense layer, the activation and a norm before the output layer, as in BERT.")
     output_bias: bool = auto("A bias in the output layer.")

@@ -30,8 +30,8 @@ class Task(ABC):
         return list(zip(*(vocab.encode(column) for vocab, column in columns), strict=True))
 
     @abstractmethod
-    def texts(self, fields: Fields) -> Texts:
-        """A stored example as text again."""
+    def sides(self, fields: Fields) -> list[list[int]]:
+        """The ids of a stored example's text, or of its source and its target."""
 
     @abstractmethod
     def stored(self, sides: Sides) -> list[Fields]:

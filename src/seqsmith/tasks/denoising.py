@@ -14,7 +14,6 @@ from seqsmith.settings.schema import Settings
 from seqsmith.settings.tasks import is_paired
 from seqsmith.tasks.base import Sides, Task, even_cuts, text_seed
 from seqsmith.tasks.tokens import mask_token, named_token, sentence_ends
-from seqsmith.text.record import Texts
 from seqsmith.vocab import Vocabulary
 
 
@@ -78,8 +77,8 @@ class Denoising(Task):
             for one in examples[:-1]
         ] + examples[-1:]
 
-    def texts(self, fields: Fields) -> Texts:
-        return tuple(self.vocab.decode([np.asarray(field).tolist() for field in fields[1:]]))
+    def sides(self, fields: Fields) -> list[list[int]]:
+        return [np.asarray(field).tolist() for field in fields[1:]]
 
     def measure(self, stored: Sequence[Fields], examples: Sequence[Example]) -> dict[str, Any]:
         noised, _ = flattened([example.source for example in examples if example.source is not None])

@@ -9,7 +9,6 @@ from seqsmith.data.example import Example, Ints
 from seqsmith.data.store import Fields
 from seqsmith.settings.schema import Settings
 from seqsmith.tasks.base import Sides, Task, even_cuts
-from seqsmith.text.record import Texts
 from seqsmith.vocab import Vocabulary
 
 
@@ -25,9 +24,8 @@ class LanguageModelling(Task):
         text = [self.vocab.bos, *sides[0], self.vocab.eos]
         return [(text[start : end + 1],) for start, end in pairwise(even_cuts(len(text) - 1, self.settings.max_length))]
 
-    def texts(self, fields: Fields) -> Texts:
-        inner = [token for token in np.asarray(fields[0][1:]).tolist() if token != self.vocab.eos]
-        return tuple(self.vocab.decode([inner]))
+    def sides(self, fields: Fields) -> list[list[int]]:
+        return [[token for token in np.asarray(fields[0][1:]).tolist() if token != self.vocab.eos]]
 
     def tokens(self, last_lengths: Ints) -> Ints:
         return last_lengths - 1

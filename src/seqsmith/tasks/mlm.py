@@ -51,9 +51,9 @@ class MaskedLanguageModelling(Task):
             return [(tokens, [SENTENCE, *marks[1:]]) for tokens, marks in rows]
         return list(rows)
 
-    def texts(self, fields: Fields) -> Texts:
+    def sides(self, fields: Fields) -> list[list[int]]:
         tokens, marks = (np.asarray(field, dtype=np.int64) for field in fields)
-        return tuple(self.vocab.decode_after([np.where(marks >= LABEL, marks - LABEL, tokens).tolist()]))
+        return [np.where(marks >= LABEL, marks - LABEL, tokens).tolist()]
 
     def tokens(self, last_lengths: Ints) -> Ints:
         return last_lengths + 2

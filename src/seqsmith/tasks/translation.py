@@ -10,7 +10,6 @@ from seqsmith.data.example import Example, flattened, framed
 from seqsmith.data.store import Fields
 from seqsmith.settings.schema import Settings
 from seqsmith.tasks.base import Sides, Task
-from seqsmith.text.record import Texts
 from seqsmith.vocab import Vocabulary
 
 _HAN = re.compile("[\u3400-\u9fff]")
@@ -33,9 +32,8 @@ class Translation(Task):
         first = 0 if self.settings.model.source_bos else 1
         return [self._pair(source[first:], target) for source, target in zip(*sides, strict=True)]
 
-    def texts(self, fields: Fields) -> Texts:
-        source, target = (np.asarray(field).tolist() for field in fields)
-        return self.vocab.source.decode([source])[0], self.vocab.decode([target])[0]
+    def sides(self, fields: Fields) -> list[list[int]]:
+        return [np.asarray(field).tolist() for field in fields]
 
     def scored(self, sides: Sides) -> list[Example]:
         return self.examples(self.stored(sides))

@@ -37,4 +37,5 @@ def announce(plan: Plan, origin: Origin | None) -> None:
         if settings.steps != (earlier := plan.resumed.settings.steps):
             log.info(f"--steps was {earlier} and is now {settings.steps}: {schedule.describe(settings, step + 1)}.")
     elif plan.resumed:
-        log.info(f"This run has already made its {step} updates. To go on, give more --steps.")
+        limit = "epochs" if settings.epochs else "steps"
+        log.info(f"This run has already made its {step} updates. To go on, give more --{limit}.")

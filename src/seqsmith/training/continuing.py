@@ -19,7 +19,6 @@ from seqsmith.vocab import Vocabulary, given_vocabulary
 _ALWAYS = ("preset", "model.", "weight_smoothing", "noise.mask_")
 _WITH_TASK = ("max_length", "unit", "overlong", "label_smoothing", "noise.", "decoding.", "validation.beam")
 _WITH_OPTIMIZER = ("optimizer.name", "optimizer.betas", "optimizer.eps", "optimizer.clip")
-_WITH_SCHEDULE = ("optimizer.lr", "schedule.")
 # These answer to the corpus, or name files that are not part of the model.
 _NEVER = (
     *("model.dropout", "decoding.length_ratio", "decoding.piece_length", "noise.dictionary"),
@@ -44,9 +43,10 @@ class Origin:
         task = wanted.setdefault("task", self.settings.task)
         self._check_shape(wanted, task)
         prefixes = _ALWAYS + _WITH_TASK * (task == self.settings.task)
-        prefixes += _WITH_OPTIMIZER * (wanted.get("optimizer.name") in (None, self.settings.optimizer.name))
+        same_optimizer = wanted.get("optimizer.name") in (None, self.settings.optimizer.name)
+        prefixes += _WITH_OPTIMIZER * same_optimizer
         if request.keep_schedule or "schedule" in request.reset:
-            prefixes += ("optimizer.lr",) if "schedule.name" in wanted else _WITH_SCHEDULE
+            prefixes += ("optimizer.lr",) * same_optimizer + ("schedule.",) * ("schedule.name" not in wanted)
         kept = {name: old[name] for name in old if name.startswith(prefixes) and suits(name, task)}
         kept = {name: value for name, value in kept.items() if not name.startswith(_NEVER)}
         if request.keep_schedule:
@@ -119,7 +119,9 @@ class Origin:
         else:
             average = "dropped, after giving the weights" if self.settings.weight_smoothing else "none"
         known = "schedule" in settings.reset and self.settings.optimizer.lr
-        rate = "kept" if settings.keep_schedule else "reset to its start" if known else "new"
+        rate = "reset to its start" if known else "new"
+        if settings.keep_schedule:
+            rate = f"kept, from {schedule.learning_rate(self.settings, self.checkpoint.state['step']):.3g}"
         rows = {
             "weights": "kept" + f"; frozen: {', '.join(settings.freeze)}" * bool(settings.freeze),
             "vocabulary": words,

@@ -47,18 +47,25 @@ def for_hardware(
     settings = build({"parallel": "data"} | given(settings) | {"processes": request.processes or 1})
     if request.compile and not _compiles(settings, device):
         raise UserError("--compile needs an NVIDIA GPU with flash attention, bf16 or fp16, and no attention dropout")
-    tools = importlib.util.find_spec("triton") and shutil.which("cc")
-    wanted = request.compile if request.compile is not None else bool(tools) and settings.parallel != "tensor"
-    settings.compile = wanted and _compiles(settings, device)
+    shape = settings.model
+    for name, count in (("heads", shape.heads), ("kv-heads", shape.kv_heads or 0), ("ffn", shape.ffn)):
+        if settings.parallel == "tensor" and count % settings.processes:
+            raise UserError(
+                f"--parallel tensor cannot split --model.{name} {count} among {settings.processes} processes"
+            )
+    facts = ("memory", "device", "precision", "processes", "parallel", "recompute")
+    moved = not earlier or any(getattr(earlier, fact) != getattr(settings, fact) for fact in facts)
+    usual = bool(importlib.util.find_spec("triton") and shutil.which("cc")) and settings.parallel != "tensor"
+    wanted = request.compile if request.compile is not None else usual and (moved or settings.compile)
+    settings.compile = bool(wanted) and _compiles(settings, device)
 
-    facts = ("memory", "device", "processes", "parallel", "recompute")
-    if request.micro_batch_tokens or (
-        earlier and all(getattr(earlier, one) == getattr(settings, one) for one in facts)
-    ):
-        return settings
     if settings.memory:
-        settings.micro_batch_tokens = tokens_within(settings.memory << 20, settings, dataset, device)
-    elif device.type == "cuda":
-        free = int(_USABLE * torch.cuda.mem_get_info(device)[0]) - state_bytes(settings, dataset)
-        settings.micro_batch_tokens = tokens_within(max(free, 0), settings, dataset, device)
+        budget = settings.memory << 20
+    elif device.type == "cuda" and not request.micro_batch_tokens:
+        budget = max(0, int(_USABLE * torch.cuda.mem_get_info(device)[0]) - state_bytes(settings, dataset))
+    else:
+        return settings
+    fitted = tokens_within(budget, settings, dataset, device)
+    chosen = request.micro_batch_tokens or not moved  # by the user, or by running out of memory
+    settings.micro_batch_tokens = min(fitted, settings.micro_batch_tokens) if chosen else fitted
     return settings

@@ -8,7 +8,6 @@ import torch
 from torch import Tensor, distributed
 from torch.utils.checkpoint import checkpoint
 
-from seqsmith.errors import UserError
 from seqsmith.model.block import Block
 from seqsmith.model.transformer import Transformer
 from seqsmith.settings.schema import Settings
@@ -146,11 +145,8 @@ class _Tensor(Layout):
     def _split_layers(self) -> None:
         from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
-        shape, size, mesh = self.model.shape, self.group.size, self._mesh()
-        for name, count in (("heads", shape.heads), ("kv-heads", shape.kv_heads or 0), ("ffn", shape.ffn)):
-            if count % size:
-                raise UserError(f"--parallel tensor cannot split --model.{name} {count} among {size} processes")
-        self.model.local_heads //= size
+        mesh = self._mesh()
+        self.model.local_heads //= self.group.size
         for block in _blocks(self.model):
             linear = (name for name, module in block.named_modules() if isinstance(module, torch.nn.Linear))
             plan: Any = {name: RowwiseParallel() if name.endswith("output") else ColwiseParallel() for name in linear}

@@ -97,7 +97,9 @@ class Learner:
 
     def restore(self, weights: Tensors, training: Tensors) -> None:
         """Moments that `training` lacks stay at zero, and raw weights start from `weights`."""
-        saved = weights | {f"raw/{name}": weight for name, weight in weights.items()} | training
+        raw = {f"raw/{name}": weight for name, weight in weights.items()}
+        frozen = (f"raw/{name}" for name, weight in self.model.named_parameters() if not weight.requires_grad)
+        saved = weights | raw | training | {name: raw[name] for name in frozen}  # or their average would still move
         for name, tensor in (self.weights | self.training_tensors).items():
             if name in saved or name in self.weights:
                 local(tensor).copy_(part(saved[name], tensor))

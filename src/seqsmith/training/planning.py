@@ -8,13 +8,12 @@ from seqsmith.checkpoint import CONFIG, Checkpoint
 from seqsmith.console import log
 from seqsmith.corpus.dataset import Dataset, Loader, Preparation
 from seqsmith.corpus.replay import keep_previous, old_dataset, with_previous
-from seqsmith.corpus.request import read_request
 from seqsmith.device import choose_device, choose_precision, out_of_memory
 from seqsmith.errors import UserError
 from seqsmith.files import remove_folder
 from seqsmith.settings import defaults
 from seqsmith.settings.checks import check_model
-from seqsmith.settings.reading import build, given
+from seqsmith.settings.reading import build, given, read_yaml
 from seqsmith.settings.schema import Settings
 from seqsmith.settings.tasks import is_paired
 from seqsmith.training.continuing import Origin
@@ -22,7 +21,7 @@ from seqsmith.training.group import Group
 from seqsmith.training.hardware import for_hardware
 from seqsmith.training.learner import Learner
 from seqsmith.training.observer import Observer
-from seqsmith.training.resuming import MAY_CHANGE, refusal, resumed_settings
+from seqsmith.training.resuming import MAY_CHANGE, over_stored, refusal, resumed_settings
 from seqsmith.training.run_folder import RunFolder
 from seqsmith.training.state import TrainingState
 
@@ -39,7 +38,7 @@ class Plan:
 
 def plan_start(request: Settings, origin: Origin | None, run: RunFolder, observer: Observer) -> Plan:
     if not (request.train or request.corpora) and (run.path / CONFIG).exists():  # it ended before its first save
-        request = read_request(run.path / CONFIG, given(request))
+        request = over_stored(read_yaml(run.path / CONFIG), request)
         origin = Origin(request) if request.origin else None
     preparation, device = Preparation(origin.inherited(request) if origin else request), choose_device(request.device)
     log.info("Reading the corpus...")
@@ -96,7 +95,8 @@ def _with_origin(
 def plan_resumption(request: Settings, checkpoint: Checkpoint, run: RunFolder, observer: Observer) -> Plan:
     settings = resumed_settings(request, checkpoint)
     preparation, device = Preparation(settings), choose_device(settings.device)
-    if device.type != checkpoint.settings.device.split(":")[0].lower() and request.precision is None:
+    moved = device.type != checkpoint.settings.device.split(":")[0].lower()
+    if request.precision is None and (moved or (device.type, settings.precision) == ("cuda", "bf16")):
         settings.precision = choose_precision(device)
     stores, cache = set(run.tokens.glob("*")), settings.cache or run.tokens
     dataset = preparation.dataset(checkpoint.vocab, cache)

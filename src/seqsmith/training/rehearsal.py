@@ -4,6 +4,7 @@ import resource
 import sys
 import time
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -23,7 +24,7 @@ from seqsmith.training.hardware import parameter_count, state_bytes
 from seqsmith.training.launching import process_count
 from seqsmith.training.learner import Learner
 from seqsmith.training.observer import Observer
-from seqsmith.training.planning import Plan, new_learner, plan_start
+from seqsmith.training.planning import Plan, new_learner, plan_resumption, plan_start
 from seqsmith.training.run_folder import RunFolder
 
 
@@ -37,7 +38,7 @@ def _seconds(work: Callable[[], object], learner: Learner) -> float:
 def _estimates(plan: Plan) -> list[str]:
     settings, device = plan.settings, choose_device(plan.settings.device)
     alone = settings.model_copy(update={"compile": False, "processes": 1})
-    learner = new_learner(Plan(alone, plan.dataset, plan.state), device, Group())
+    learner = new_learner(Plan(alone, plan.dataset, replace(plan.state)), device, Group())
     tokens = min(settings.batch_tokens // settings.processes, settings.micro_batch_tokens)
     _, examples, _ = Loader(plan.dataset, tokens, settings.seed).load(0, plan.state.cursor)
     update = min(_seconds(partial(learner.update, examples), learner) for _ in range(3))
@@ -54,7 +55,9 @@ def _estimates(plan: Plan) -> list[str]:
     else:
         peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
     peak -= state_bytes(alone, plan.dataset) - state_bytes(settings, plan.dataset)
-    total = f", so {duration(each * settings.steps)} in all, validation aside" * (settings.steps < ENDLESS)
+    total = f", so {duration(each * (settings.steps - plan.state.step))} in all, validation aside" * (
+        settings.steps < ENDLESS
+    )
     return [
         f"parameters: {parameter_count(settings, plan.dataset):,}",
         f"estimated time: {each:.2g} s an update{total}",
@@ -65,8 +68,13 @@ def _estimates(plan: Plan) -> list[str]:
 def rehearse(request: Settings, observer: Observer) -> str:
     """The resolved settings as YAML, under comments that give the estimates."""
     with TemporaryDirectory() as scratch:
-        origin, out = Origin(request) if request.origin else None, request.out or Path("RUN")
-        request = build(given(request) | {"processes": process_count(request), "out": out})
-        plan = plan_start(request, origin, RunFolder(Path(scratch)), observer)
+        request = build({"out": "RUN"} | given(request) | {"processes": process_count(request)})
+        run, elsewhere, origin = RunFolder(request.out), RunFolder(Path(scratch)), None
+        if checkpoint := run.newest():
+            run.tokens = elsewhere.tokens
+            plan = plan_resumption(request, checkpoint, run, observer)
+        else:
+            origin = Origin(request) if request.origin else None
+            plan = plan_start(request, origin, elsewhere, observer)
         announce(plan, origin)
         return "".join(f"# {line}\n" for line in _estimates(plan)) + to_yaml(plan.settings)

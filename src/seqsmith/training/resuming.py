@@ -1,9 +1,11 @@
 """Whether a command is the same run again, and with which settings it goes on."""
 
+from pathlib import Path
+
 from seqsmith.checkpoint import Checkpoint
 from seqsmith.errors import UserError
 from seqsmith.formats.finding import open_vocabulary
-from seqsmith.settings.reading import build, everything, flag, given
+from seqsmith.settings.reading import Flat, build, everything, flag, given
 from seqsmith.settings.schema import Settings
 from seqsmith.settings.tasks import with_task_defaults
 from seqsmith.vocab import given_vocabulary
@@ -29,6 +31,8 @@ def resumed_settings(request: Settings, checkpoint: Checkpoint) -> Settings:
     """What was chosen for the run stays as it was chosen, whatever the defaults have become."""
     stored, wanted = everything(checkpoint.settings), given(request)
     free = MAY_CHANGE | _DATA | {"vocab.path", "vocab.source_path", "terms", "onmt.codes", "noise.dictionary"}
+    if checkpoint.settings.origin and not checkpoint.settings.origin.exists() and Path(stored["origin"]).is_absolute():
+        free |= {"origin"}  # it has been moved
     differences = [
         f"its {flag(name)} is {stored.get(name, 'not set')}, not {value}"
         for name, value in wanted.items()
@@ -53,9 +57,13 @@ def resumed_settings(request: Settings, checkpoint: Checkpoint) -> Settings:
         differences.append(f"its vocabulary is not {path}")
     if differences:
         raise refusal(checkpoint, differences)
+    return over_stored(stored, request)
+
+
+def over_stored(stored: Flat, request: Settings) -> Settings:
     if (script := stored.get("validation.script")) and not request.validation.script:
         raise UserError(
             f"{request.out} validates with the command {script!r}. A folder may come from anywhere, "
             "so its command is run only if you give it again with --validation.script."
         )
-    return build(stored | wanted)
+    return build(stored | given(request))

@@ -55,6 +55,9 @@ class RunFolder:
     @contextmanager
     def claimed(self) -> Iterator[None]:
         """Holds the folder against other runs."""
+        for folder in self.path.resolve().parents:
+            if folder.name in _OURS and (folder.parent / OWN_FOLDER).exists():
+                raise UserError(f"--out {self.path} lies in {folder}, which that run may clear")
         ours = (self.path / OWN_FOLDER).exists() or any(self.checkpoints.glob(f"step-*/{MANIFEST}"))
         if not ours and (taken := [name for name in _OURS if (self.path / name).exists()]):
             raise UserError(f"--out {self.path} is not a run, and its {taken[0]} would be overwritten")

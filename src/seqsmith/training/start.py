@@ -107,6 +107,10 @@ def _train(planning: Any, group: Group, origin: Origin | None, run: RunFolder | 
     except OutOfMemoryAlone as alone:
         write_atomic(RunFolder(settings.out).smaller_passes, str(alone))
         raise ProcessLost from None
+    if state.best_step == 0:
+        log.warning(
+            "no validation on the new data beat the one at the start, so the best checkpoint is still untrained"
+        )
     if loop.stopped_early and state.step < settings.steps:
         log.info(f"Stopped early: {state.stalled} validations brought no new best (--validation.patience).")
     for line in comparison.table(settings, dataset, state, scribe.metrics.history) if scribe and state.before else ():

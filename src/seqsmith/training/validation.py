@@ -11,7 +11,7 @@ from typing import Any
 from seqsmith.errors import UserError
 from seqsmith.evaluation import likelihood, score_records
 from seqsmith.inference.translator import translate
-from seqsmith.settings.schema import LOWER_IS_BETTER
+from seqsmith.settings.schema import ranking
 from seqsmith.text.record import Record
 from seqsmith.trained import TrainedModel
 from seqsmith.training.group import Group
@@ -61,8 +61,7 @@ def run_script(command: str, output: Path) -> float:
 
 
 def track_best(state: TrainingState, scores: dict[str, Any], metric: str) -> None:
-    """The loss breaks ties, such as the BLEU of 0 that a young model has."""
-    score = [-scores[metric] if metric in LOWER_IS_BETTER else scores[metric], -scores["loss"]]
+    score = ranking(scores, metric)
     if state.best_score is None or score > state.best_score:
         state.best_step, state.best_score, state.stalled = state.step, score, 0
     else:

@@ -42,6 +42,8 @@ def _parse(path: Path, data: bytes) -> Vocabulary:
     start = data[:4096].lstrip(b"\xef\xbb\xbf \r\n\t")
     if not start:
         raise ValueError("it is empty")
+    if path.name == PlainVocabulary.filename:  # ours, whose tokens may be anything
+        return PlainVocabulary(data)
     if b"\x15" in data[:64] and data.startswith(b"\n"):  # protobuf's tags of a piece and of its score
         return PieceVocabulary(data)
     if re.match(rb'{\s*"', start):

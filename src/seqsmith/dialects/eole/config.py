@@ -64,7 +64,8 @@ class Config:
     def refusal(self, key: str, problem: str) -> UserError:
         return UserError(f"{self.path}: {key}: {problem}")
 
-    def pass_over(self, reason: str, *keys: str) -> None:
+    def pass_over(self, reason: object, *keys: str) -> None:
+        """With a false reason they are only marked as known."""
         report_idle(self._values, {" ".join(keys): reason}, prefix="")
         self._taken.update(keys)
 

@@ -87,6 +87,7 @@ class Data:
         else:
             (source, target), sizes = self._per_side("{}_vocab", str), self._per_side("{}_vocab_size", 32_768)
             chosen = {"vocab.size": sizes[1], "vocab.source_size": None if self._shared else sizes[0]}
+            self._config.pass_over(self._shared and "the source's vocabulary is shared", "tgt_vocab", "tgt_vocab_size")
             chosen |= self._onmt() if self._tokenizer else {}
         return chosen | {"vocab.path": target, "vocab.source_path": None if self._shared else source}
 
@@ -100,6 +101,8 @@ class Data:
         source, target = (
             self._config.get(f"transforms_configs.filtertoolong.{side}_seq_length", 192) for side in ("src", "tgt")
         )
+        limits = (f"transforms_configs.filtertoolong.{side}_seq_length" for side in ("src", "tgt"))
+        self._config.pass_over(not self._filtered and "filtertoolong is not among the transforms", *limits)
         if self._filtered:
             chosen |= {"overlong": "filter", "max_length": (min(source, target - 2) if self.paired else source) + 1}
         return chosen

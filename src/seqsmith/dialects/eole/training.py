@@ -5,16 +5,16 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from seqsmith.checkpoint import Checkpoint
+from seqsmith.checkpoint import CONFIG, Checkpoint
 from seqsmith.console import log
 from seqsmith.corpus.dataset import Dataset
-from seqsmith.dialects.base import Dialect, gpus, link
+from seqsmith.dialects.base import Dialect, as_begun, gpus, link, resumes
 from seqsmith.dialects.eole.config import Config
 from seqsmith.dialects.eole.data import Data
 from seqsmith.dialects.flags import parse_flags
 from seqsmith.errors import UserError
 from seqsmith.opening import open_model
-from seqsmith.settings.reading import Flat, build, flatten
+from seqsmith.settings.reading import Flat, build, flatten, read_yaml
 from seqsmith.settings.schema import Settings
 from seqsmith.training.launching import is_follower
 from seqsmith.training.start import follow, run_request
@@ -87,6 +87,7 @@ def _shape(config: Config, paired: bool) -> Flat:
 def _initialisation(config: Config) -> Flat:
     kinds = {"uniform": "uniform", "xavier_uniform": "xavier", "normal": "normal"}
     kind, size = config.choice("training.param_init_method", "uniform", kinds), config.get("training.param_init", 0.1)
+    config.pass_over(kind == "xavier" and "xavier_uniform has its own range", "training.param_init")
     return {"model.init": kind, "model.init_std": {"uniform": size / 3**0.5, "normal": size}.get(kind)}
 
 
@@ -114,6 +115,10 @@ def _optimisation(config: Config, width: int, steps: int) -> Flat:
         "none": (rate, {"name": "step", "warmup": 0, "decay": config.get("training.learning_rate_decay", 0.5), **cuts}),
     }
     peak, schedule = config.choice("training.decay_method", "none", methods)
+    idle = (
+        ("warmup_steps",) if schedule["name"] == "step" else ("start_decay_steps", "decay_steps", "learning_rate_decay")
+    )
+    config.pass_over("this decay_method does not use it", *(f"training.{key}" for key in idle))
     optimizer = {
         "name": "adamw",
         "lr": peak,
@@ -135,7 +140,7 @@ def _hardware(config: Config, overridden: bool) -> Flat:
     accumulated = config.numbers("training.accum_count", [1])
     if len(set(accumulated)) > 1:
         raise config.refusal("training.accum_count", "a batch size that changes is not supported here")
-    config.get("training.accum_steps", list)
+    config.pass_over("accum_count does not change", "training.accum_steps")
     unit = config.choice("training.batch_type", "sents", {"sents": "batch_examples", "tokens": "batch_tokens"})
     return {
         "device": gpus(ranks, "set gpu_ranks to []") if ranks and not overridden else "cpu",
@@ -150,11 +155,16 @@ def _starting_point(config: Config, data: Data, out: Path, steps: int) -> Flat:
     """Where the weights and the vocabulary come from."""
     source, reset = config.get("training.train_from", str), config.choice("training.reset_optim", "none", _RESETS)
     update, fresh = config.get("training.update_vocab", False), _initialisation(config) | data.vocabulary_settings()
-    if source and Path(source).resolve().is_relative_to(out.resolve()):
+    if resumes(source, out):
         if reset or update:
             raise config.refusal("training.train_from", "to reset or to change the vocabulary, give a new model_path")
         log.info("train_from is in model_path, so that run resumes from its newest checkpoint.")
-        source = None
+        source, begun = None, as_begun(out) or {}
+        if "origin" in begun:
+            own = {
+                name: value for name, value in fresh.items() if name in read_yaml(out / CONFIG) and name != "model.init"
+            }
+            return own | begun | {"steps": steps - begun.get("schedule.offset", 0)}
     if not source:
         return fresh | {"preset": "eole-lm", "steps": steps}
     chosen = {name: value for name, value in fresh.items() if update and not name.startswith("model.")}
@@ -189,7 +199,7 @@ def translated(path: Path, overrides: Mapping[str, Any]) -> tuple[Settings, Dial
     """`overrides` are settings of ours."""
     config, changes = Config(path), flatten(overrides)
     data, steps = Data(config), config.get("training.train_steps", 100_000)
-    out, shape = Path(changes.get("out") or config.get("training.model_path", "model")), _shape(config, data.paired)
+    out, shape = Path(changes.get("out", config.get("training.model_path", "model"))), _shape(config, data.paired)
     scored = ["bleu"] * ("BLEU" in config.get("valid_metrics", []))
     if odd := set(config.get("valid_metrics", [])) - {"BLEU"}:
         raise config.refusal("valid_metrics", f"{min(odd)} is not supported here")
@@ -210,6 +220,9 @@ def translated(path: Path, overrides: Mapping[str, Any]) -> tuple[Settings, Dial
     }
     log_dir = config.get("tensorboard_log_dir", "runs/eole")
     observer, _ = _Run(log_dir if config.get("tensorboard", False) else None), config.get("overwrite", False)
+    config.pass_over(not config.get("tensorboard", False) and "tensorboard is not true", "tensorboard_log_dir")
+    encoder = (f"model.encoder.{key}" for key in config.under("model.encoder."))
+    config.pass_over(not data.paired and "a language model has no encoder", *encoder)
     config.close()
     return build(flatten(settings) | changes), observer
 

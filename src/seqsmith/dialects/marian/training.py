@@ -1,24 +1,25 @@
 """`marian`'s flags, as our settings."""
 
 import math
+import os
 import shlex
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import torch
 
-from seqsmith.checkpoint import CONFIG, saved_steps
 from seqsmith.console import log
 from seqsmith.corpus.dataset import Dataset
 from seqsmith.device import choose_device
+from seqsmith.dialects.base import as_begun
 from seqsmith.dialects.flags import Flags, report_idle, typed, with_defaults
 from seqsmith.dialects.marian.flags import COMMON, hardware, period, read_flags
-from seqsmith.dialects.marian.outputs import Outputs, our_metric
+from seqsmith.dialects.marian.outputs import Outputs, keep_aside, our_metric
 from seqsmith.errors import UserError
-from seqsmith.files import os_errors, sha256, write_atomic
+from seqsmith.files import os_errors, write_atomic
 from seqsmith.formats.marian import options
 from seqsmith.settings.defaults import ENDLESS, updates_in
-from seqsmith.settings.reading import Flat, build, flatten, given, read_mapping, read_yaml
+from seqsmith.settings.reading import Flat, build, flatten, given, read_mapping
 from seqsmith.settings.schema import Settings
 from seqsmith.text.lines import read_lines
 from seqsmith.text.sample import Sample
@@ -170,15 +171,14 @@ def _validation(flags: Flags) -> Flat:
 def _origin(flags: Flags, run: Path) -> Flat:
     """A model that Marian itself left at --model is kept aside, and training goes on from its weights."""
     model = Path(flags["model"])
-    if flags["no-reload"] and (model.exists() or saved_steps(run / "checkpoints")):
+    begun = as_begun(run)
+    if flags["no-reload"] and (model.exists() or begun is not None):
         raise UserError(f"--no-reload would overwrite {model}. Remove it and {run}, or give another --model.")
-    if saved_steps(run / "checkpoints"):
-        stored = read_yaml(run / CONFIG)
-        return {name: stored[name] for name in ("origin", "replay", "schedule.offset") if name in stored}
+    if begun is not None:
+        return begun
     if not model.exists():
         return {"origin": flags["pretrained-model"], "replay": 0} if flags["pretrained-model"] else {}
-    aside = model.with_suffix(f".orig-{sha256(model)[:8]}.npz")
-    write_atomic(aside, model.read_bytes())
+    aside = keep_aside(model)
     progress = Path(f"{model}.progress.yml")
     made = typed(f"{progress}: batches", read_mapping(progress).get("batches", 0), int) if progress.exists() else 0
     log.info(f"Going on from {model}, which is kept as {aside}. Its optimizer state and data position are not read.")
@@ -204,7 +204,10 @@ class _Run(Outputs):
             )
 
         sized = {ours: updates(*period(theirs, flags[theirs])) or ENDLESS for theirs, ours in _PERIODS.items()}
-        sized["steps"] = min((updates(*limit) for limit in _limits(flags)), default=ENDLESS)
+        made = (settings.schedule.offset or 0) + 1  # by Marian itself
+        sized["steps"] = min((updates(*one) - made * (one[1] == "u") for one in _limits(flags)), default=ENDLESS)
+        if sized["steps"] < 1:
+            raise UserError(f"{flags['model']} has already had {made} updates, and --after asks for no more")
         return sized | ({"batch_tokens": chosen["batch_tokens"]} if flags["mini-batch-fit"] else {})
 
 
@@ -269,6 +272,12 @@ def train(words: Sequence[str]) -> None:
     }
     build(chosen := flatten(settings))
     _report(typed_in, flags)
+    if (
+        chosen["model.tied"] == "all"
+        and len({Path(name).resolve() for name in flags["vocabs"]}) > 1
+        and not all(map(os.path.exists, flags["vocabs"]))
+    ):
+        raise UserError("--tied-embeddings-all needs one vocabulary: name the same file twice in --vocabs")
     _make_vocabularies(flags)
     origin = _origin(flags, run)
     run_request(build(chosen | origin | ({} if "origin" in origin else {"preset": "marian-base"})), _Run(flags))

@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import sys
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -49,6 +50,8 @@ def engine_for(model: Portable, device: torch.device, compute_type: str) -> Engi
     )
     banned = [[vocab.piece(token)] for token in banned_tokens(vocab, torch.device("cpu"), True).tolist()]
 
+    room = sys.maxsize if model.shape.positions == "rotary" else model.shape.max_positions or model.table_length
+
     def start(sources: list[list[int]], limit: int, settings: DecodingSettings) -> list[Any]:
         return translator.translate_batch(
             [[vocab.source.pieces[token] for token in source] for source in sources],
@@ -72,6 +75,10 @@ def engine_for(model: Portable, device: torch.device, compute_type: str) -> Engi
         return found
 
     def engine(sources: list[list[int]], limits: list[int], settings: DecodingSettings) -> list[list[Hypothesis]]:
+        if max(map(len, sources), default=0) > room:
+            raise UserError(f"in CTranslate2 this model takes {room} tokens: give a lower --piece-length")
+        limits = [min(limit, room - 2) for limit in limits]
+
         def work(batch: list[int]) -> list[Any]:
             return start([sources[index] for index in batch], max(limits[index] for index in batch), settings)
 

@@ -24,16 +24,24 @@ _IGNORED = (
 )
 
 
+def _weight_files(folder: Path) -> list[Path]:
+    for name in ("model.safetensors", "pytorch_model.bin"):
+        if (folder / name).exists():
+            return [folder / name]
+        if (index := folder / f"{name}.index.json").exists() and isinstance(
+            shards := read_json(index).get("weight_map"), dict
+        ):
+            return sorted({folder / Path(str(shard)).name for shard in shards.values()})
+    raise UserError("it has neither model.safetensors nor pytorch_model.bin")
+
+
 def _tensors(folder: Path, family: Family) -> Tensors:
-    files = sorted(folder.glob("model*.safetensors")) or sorted(folder.glob("pytorch_model*.bin"))
-    if not files:
-        raise UserError("it has neither model.safetensors nor pytorch_model.bin")
     tensors: Tensors = {}
-    for file in files:
+    for file in _weight_files(folder):
         try:
             # With weights_only, a pickle can hold tensors and nothing that runs.
             tensors |= torch.load(file, "cpu", weights_only=True) if file.suffix == ".bin" else load_file(file)
-        except (SafetensorError, UnpicklingError, RuntimeError, EOFError, TypeError) as error:
+        except (SafetensorError, UnpicklingError, RuntimeError, EOFError, TypeError, OSError) as error:
             raise UserError(f"{file.name} cannot be read as plain tensors: {str(error)[:200]}") from None
     prefix = "" if any(name.startswith(family.prefix) for name in tensors) else family.prefix
     old_names = {"gamma": "weight", "beta": "bias"}
@@ -52,8 +60,9 @@ def _fill_in(tensors: Tensors, model: Portable, family: Family, config: Config) 
             tensors.setdefault(name("source_embedding"), shared)
     if len(model.stacks) == 2 and shape.output_bias:
         tensors.setdefault(name("output_bias"), torch.zeros(1, model.vocab.size))
-    for stack in model.stacks if family.model_type in ("marian", "pegasus") else ():
-        table = sinusoids(torch.arange(min(shape.max_positions, 65_536)), shape.width, "sinusoidal")
+    sized = shared is not None and shared.shape[-1] == shape.width  # before anything is made as large as it declares
+    for stack in model.stacks if sized and family.model_type in ("marian", "pegasus") else ():
+        table = sinusoids(torch.arange(min(shape.max_positions, 16_384)), shape.width, "sinusoidal")
         tensors.setdefault(name(f"{stack}.position_embedding"), table)
     if family.model_type in ("bert", "roberta"):  # with one segment, its embedding is a constant
         positions, segments = (
@@ -65,6 +74,8 @@ def _fill_in(tensors: Tensors, model: Portable, family: Family, config: Config) 
         if positions in tensors and tensors[positions].shape[-1] == tensors[segments].shape[-1]:
             tensors[positions] = tensors[positions].float() + tensors[segments][0]
         del tensors[segments]
+        if not tied and (own := name("output_embedding").replace("weight", "bias")) in tensors:
+            tensors[name("output_bias")] = tensors[own]
 
 
 def _drop_added_padding(tensors: Tensors, family: Family, size: int) -> None:

@@ -50,6 +50,10 @@ def read_vocabulary(folder: Path, config: Config) -> Vocabulary:
             sides = (load_vocabulary(folder / f"{side}.spm") for side in ("source", "target"))
             return TwoVocabularies.of(*(ListedPieces.of(side, tokens) for side in sides))
         tokenizer, rows = _published(folder), config.get("vocab_size", 0)
+        added = read_json(file) if (file := folder / "added_tokens.json").exists() else {}
+        tokenizer.add_tokens(
+            [piece for piece in sorted(added, key=added.__getitem__) if tokenizer.token_to_id(piece) is None]
+        )
         # The table may have rows that no token has. They still take part in the softmax.
         spare = range(tokenizer.get_vocab_size(), min(rows, tokenizer.get_vocab_size() + 10_000))
         tokenizer.add_special_tokens([f"<unused row {row}>" for row in spare])

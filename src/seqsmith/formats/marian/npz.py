@@ -15,10 +15,14 @@ from seqsmith.formats.weight_map import Rename, WeightMap
 from seqsmith.settings.reading import Flat, parse_mapping, yaml_text
 from seqsmith.settings.schema import ModelSettings
 from seqsmith.vocab import Vocabulary
+from seqsmith.vocab.codes import CodesVocabulary
 from seqsmith.vocab.lists import MarianVocabulary
+from seqsmith.vocab.onmt import OnmtVocabulary
 from seqsmith.vocab.pieces import PieceVocabulary
 from seqsmith.vocab.sides import ListedPieces, sides_of
+from seqsmith.vocab.subwords import SubwordVocabulary
 from seqsmith.vocab.tokenizer_json import TokenizerVocabulary
+from seqsmith.vocab.words import WordVocabulary
 
 _OPTIONS = "special:model.yml"
 _MOST_EXPANSION = 20  # weights hardly compress
@@ -59,7 +63,7 @@ def _arrays(path: Path) -> dict[str, np.ndarray]:
 
 def read_model(path: Path, vocab: Vocabulary | None = None) -> Portable:
     arrays = _arrays(path)
-    if _OPTIONS not in arrays:
+    if not isinstance(arrays.get(_OPTIONS), np.ndarray):
         raise UserError(f"the tensor {_OPTIONS} is missing")
     chosen: Flat = options.to_settings(parse_mapping(arrays.pop(_OPTIONS).tobytes().replace(b"\0", b""), _OPTIONS))
     beside = options.companion(path)  # the defaults are those of Marian's own recipe for this architecture
@@ -76,8 +80,10 @@ def read_model(path: Path, vocab: Vocabulary | None = None) -> Portable:
     return model
 
 
-def write_npz(original: Portable, path: Path) -> None:
+def npz_bytes(original: Portable) -> bytes:
     model = original.copy()
+    if model.settings.task != "translation":
+        raise UserError(f"Marian cannot hold this model: it translates, and the task is {model.settings.task}")
     model.add_biases(layers=True, output=True)
     fixed = options.FIXED | ({} if model.shape.norm_place == "pre" else {"norm_place": "post"})
     fixed |= {} if model.shape.activation == "relu" else {"activation": "swish"}
@@ -89,7 +95,7 @@ def write_npz(original: Portable, path: Path) -> None:
     text = yaml_text(options.from_settings(model.shape, [model.vocab.source.size, model.vocab.size]))
     arrays[_OPTIONS] = np.frombuffer(text.encode() + b"\0", np.int8)
     np.savez(content := io.BytesIO(), **arrays)  # Marian cannot read a compressed one
-    write_atomic(path, content.getvalue())
+    return content.getvalue()
 
 
 def write_decoder_options(model: Portable, path: Path, vocabs: list[str], relative: bool) -> None:
@@ -101,11 +107,13 @@ def write_decoder_options(model: Portable, path: Path, vocabs: list[str], relati
 
 
 def write_model(model: Portable, folder: Path) -> None:
-    write_npz(model, folder / "model.npz")
+    (folder / "model.npz").write_bytes(npz_bytes(model))
+    if isinstance(model.vocab, CodesVocabulary | OnmtVocabulary | WordVocabulary):  # which know more than their lists
+        (folder / options.OWN_VOCABULARY).write_bytes(model.vocab.data)
     (source, target), names = sides_of(model.vocab), []
     for name, side in (("source", source), ("target", target)):
-        if isinstance(side, TokenizerVocabulary):
-            raise UserError("Marian cannot read a tokenizer.json: it takes SentencePiece models and lists")
+        if isinstance(side, TokenizerVocabulary | SubwordVocabulary):
+            raise UserError(f"Marian cannot read a {side.filename}: it takes SentencePiece models, and lists with </s>")
         if isinstance(side, ListedPieces):
             (folder / f"{name}.spm").write_bytes(side.segmenter.data)
         pieces = isinstance(side, PieceVocabulary)

@@ -12,6 +12,7 @@ from seqsmith.vocab.sides import ListedPieces, TwoVocabularies
 
 Options = dict[str, Any]
 
+OWN_VOCABULARY = "seqsmith.vocabulary"  # in an export
 FIXED = {
     "stacks": "encoder-decoder",
     "norm": "layer",
@@ -103,6 +104,8 @@ def companion(model: Path) -> Options:
 
 def vocabulary_files(model: Path) -> list[Path]:
     folder = model.parent
+    if (folder / OWN_VOCABULARY).exists() and model.name == "model.npz":
+        return [folder / OWN_VOCABULARY]
     if isinstance(named := companion(model).get("vocabs"), list):
         # A name is relative to where Marian ran or to the file, and the folder may have moved since.
         places = ([folder / str(one), Path(str(one)), folder / Path(str(one)).name] for one in named)

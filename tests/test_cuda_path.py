@@ -5,6 +5,7 @@ from itertools import pairwise
 import pytest
 import torch
 from helpers import MICRO, figures, final_tensors, random_examples, random_model, records
+from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.nn import functional
 from torch.nn.attention import varlen
 from torch.testing import assert_close
@@ -66,6 +67,23 @@ def test_an_update_reads_nothing_back_from_the_device(monkeypatch):
     assert learner.state.step == 1
     with pytest.raises(NotImplementedError, match="meta"):
         learner.settle()
+
+
+@pytest.mark.skipif(not torch.backends.cuda.is_built(), reason="needs a CUDA build of PyTorch, but no GPU")
+def test_the_forward_pass_traces_on_fake_cuda_tensors(monkeypatch):
+    """They refuse to be mixed with the host's, as real ones do."""
+    monkeypatch.setattr(torch.Tensor, "pin_memory", lambda self: self)
+    shape, examples, cuda = (
+        random_model("small", dropout=0.1).shape,
+        random_examples(BATCHES[0]),
+        torch.device("cuda:0"),
+    )
+    for flash, dtype in ((True, torch.bfloat16), (False, torch.float16)):
+        monkeypatch.setattr(transformer, "has_varlen", lambda *_, flash=flash: flash)
+        with FakeTensorMode(allow_non_fake_inputs=True), torch.no_grad():
+            with cuda:
+                model = transformer.Transformer(shape, 50, dtype)
+            assert model(Batch.of(examples, cuda), 0.1).device == cuda
 
 
 def test_skipping_by_tensors_is_skipping(monkeypatch):

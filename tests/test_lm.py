@@ -62,8 +62,9 @@ def test_the_cache_agrees_with_a_whole_pass_and_slides_when_the_window_is_full(s
     for step in range(45):
         expected = torch.stack([next_distribution(model, context) for context in contexts])
         assert_close(decoder.advance(tokens), expected, atol=1e-4, rtol=0)
-        rows = [1, 0, 0, 2] if step == 3 else list(range(len(contexts)))
-        decoder.select(torch.tensor(rows), None)
+        # The beams widen, the last sentence leaves, and from then on hypotheses change places within a beam.
+        rows = {3: [0, 0, 1, 1, 2, 2], 6: [3, 2, 0, 0]}.get(step, [1, 0, 3, 3] if step > 6 else range(len(contexts)))
+        decoder.select(torch.tensor(rows), torch.tensor([1, 0]) if step == 6 else None)
         tokens = torch.randint(50, (len(rows),))
         contexts = [[*contexts[row], token] for row, token in zip(rows, tokens.tolist(), strict=True)]
         contexts = [context[-20:] if len(context) > 40 else context for context in contexts]

@@ -53,6 +53,6 @@ def test_bad_files_are_named(tmp_path):
     for chosen, message in [((entries, codes), "list, line 2"), ((codes, entries), "list does not hold BPE codes")]:
         with pytest.raises(UserError, match=message):
             given_vocabulary(read_settings(None, dict(zip(("vocab.path", "onmt.codes"), chosen, strict=True))))
-    content = {"options": {"mode": "space", "sp_model_path": str(codes)}, "codes": "", "tokens": []}
+    content = {"options": {"mode": "space", "sp_model_path": str(codes)}, "codes": "", "tokens": ["<unk>", "</s>"]}
     with pytest.raises(UserError, match="sp_model_path"):
         load_vocabulary(write(tmp_path / "onmt.json", [json.dumps(content)]))

@@ -78,7 +78,7 @@ def test_a_mistake_in_yaml_is_explained(tmp_path, text, message):
 @pytest.mark.parametrize(
     "given",
     [
-        {"vocab.path": "v", "vocab.size": 500},
+        {"vocab.path": "v", "vocab.kind": "bpe"},
         {"valid": "v", "validation.held_out": 5},
         {"schedule.name": "cosine", "schedule.cooldown": 0.5},
         {"validation.metrics": ["bleu"], "validation.script": "true"},

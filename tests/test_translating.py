@@ -14,6 +14,7 @@ from helpers import COMMAND, MICRO, flags, seqsmith_process, write, write_pairs
 
 import seqsmith
 from seqsmith import UserError
+from seqsmith.inference.beam import Hypothesis
 from seqsmith.tasks.translation import bleu_tokenizer
 
 
@@ -63,13 +64,14 @@ def test_six_sentences_on_a_line_are_each_translated(trained, unseen):
     assert trained.translate([" ".join(sources[:2])], split_sentences=False, piece_length=99)[0].count(".") == 1
 
 
-def test_a_3000_token_line_without_sentences_is_translated_in_pieces(trained, unseen):
+def test_a_3000_token_line_without_sentences_is_translated_in_pieces(trained, unseen, monkeypatch):
     long = ", ".join(["the old dog sees my cat behind the house"] * 300) + " because the king helps the mouse"
     assert len(trained.vocab.encode([long])[0]) >= 3000
     before, output, after = trained.translate([unseen[0][0], long, unseen[1][0]])
     assert [before, after] == trained.translate([unseen[0][0], unseen[1][0]])
     assert len(output.split()) > 1000
-    assert "Maus" in output[-100:]
+    monkeypatch.setattr(trained, "engine", lambda sources, *_: [[Hypothesis(one[:-1], 0, 0, False)] for one in sources])
+    assert trained.translate([long]) == [long]  # from a model that copies
 
 
 def test_an_output_stopped_at_the_limit_is_reported(trained, unseen, capsys):

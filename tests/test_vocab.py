@@ -97,7 +97,7 @@ def test_a_control_name_that_is_also_a_unigram_piece_stays_text(tmp_path):
     assert vocab.decode(vocab.encode(["a</s>"])) == ["a</s>"]
 
 
-@pytest.mark.parametrize("content", [b"", b"one\ntwo\n", b"{", b'{"model": 3}', b'{"words": [1]}'])
+@pytest.mark.parametrize("content", [b"", b"one line\nof text\n", b"{", b'{"model": 3}', b'{"words": [1]}'])
 def test_a_file_that_is_no_vocabulary_is_named(tmp_path, content):
     (tmp_path / "odd").write_bytes(content)
     with pytest.raises(UserError, match="odd is not a usable"):
@@ -121,3 +121,11 @@ def test_train_encode_and_decode_from_the_command_line(cli, corpus, tmp_path):
     assert cli("vocab", "train", "--train", *corpus, "--size", 400, "--out", out)[0] == 0
     assert cli("vocab", "train", "--train", *corpus, "--size", 300, "--out", out)[0] == 2
     assert out.read_bytes() == before
+
+
+def test_a_size_cuts_an_eole_list_and_is_refused_for_any_other_vocabulary(train, tmp_path):
+    words = write(tmp_path / "list", [f"w{number}\t1" for number in range(100)])
+    run = train(**{"vocab.path": words, "vocab.size": 16})
+    assert load_vocabulary(run).size == 16
+    with pytest.raises(UserError, match="would have no effect"):
+        train("again", **{"vocab.path": train("learnt"), "vocab.size": 300})

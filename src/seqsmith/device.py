@@ -46,8 +46,6 @@ def choose_device(names: str | None, rank: int | None = None) -> torch.device:
             f"--device {device} is not available here{f', where there are {count}' * bool(count)}. "
             "To run on the CPU, give --device cpu."
         )
-    if count > 1:
-        torch.accelerator.set_device_index(device.index or 0)
     return device
 
 

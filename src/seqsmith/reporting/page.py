@@ -26,7 +26,8 @@ _HEAD = """<!doctype html><html lang="en"><meta charset="utf-8"><meta name="view
 body { font: 15px/1.45 system-ui, sans-serif; max-width: 1380px; margin: 2em auto; padding: 0 1em }
 h1, td, th { overflow-wrap: anywhere } h2 { margin-top: 1.6em }
 .charts { display: grid; grid-template-columns: repeat(auto-fill, minmax(340px, 1fr)); gap: 0.5em 1.5em }
-figure, figure p { margin: 0; font-size: 13px } figcaption { font-size: 15px; font-weight: 600 }
+figure, figure p { margin: 0; font-size: 13px } figure span { display: inline-block; margin-right: 0.7em }
+figcaption { font-size: 15px; font-weight: 600 }
 svg text { font-size: 12px; fill: currentColor } .grid { stroke: #8884 } polyline { fill: none; stroke-width: 1.8 }
 table { border-collapse: collapse; margin-bottom: 1em } .warning, .differs { background: #e8b00030 }
 td, th { text-align: left; vertical-align: top; padding: 3px 14px 3px 6px; border-bottom: 1px solid #8884 }

@@ -34,7 +34,9 @@ def _absolute(path: Path) -> Path:
 
 
 def is_hub_name(path: Path) -> bool:
-    """Whether it is `owner/name`, and no folder here is called `owner`."""
+    """Whether it is `owner/name`, no folder here is called `owner`, and it does not end as a file of ours would."""
+    if path.suffix.lower() in (".model", ".spm", ".json", ".yml", ".yaml", ".txt", ".codes", ".vocab", ".npz"):
+        return False
     return bool(re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", str(path), re.ASCII)) and not path.parent.exists()
 
 

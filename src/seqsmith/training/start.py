@@ -88,6 +88,8 @@ def _train(planning: Any, group: Group, origin: Origin | None, run: RunFolder | 
     settings, dataset, state, scribe = plan.settings, plan.dataset, plan.state, None
     group.gathered(lambda: choose_device(settings.device, group.local_rank))
     device = choose_device(settings.device, group.local_rank)
+    if device.index and device.type != "cpu":  # collectives and compiled kernels go to the current device
+        torch.accelerator.set_device_index(device.index)
     learner = new_learner(plan, device, group)
     if plan.resumed:
         learner.restore(plan.resumed.tensors(MODEL), plan.resumed.tensors(TRAINING))

@@ -46,7 +46,9 @@ def _parse(path: Path, data: bytes) -> Vocabulary:
         return PlainVocabulary(data)
     if b"\x15" in data[:64] and data.startswith(b"\n"):  # protobuf's tags of a piece and of its score
         return PieceVocabulary(data)
-    if re.match(rb'{\s*"', start):
+    if b"\r" in data.strip() and b"\n" not in data.strip() and not start.startswith(b'{"'):
+        raise ValueError("its lines end in CR alone: save it with LF or CRLF")
+    if re.match(rb'{\s*("|$)', start):
         content = json.loads(data)
         if isinstance(content.get("</s>"), int):
             return MarianVocabulary(data)
@@ -55,7 +57,7 @@ def _parse(path: Path, data: bytes) -> Vocabulary:
         return kinds[0](data)
     if re.search(rb"^\[(UNK|CLS|SEP|MASK)\][ \t\r]*$", data, re.MULTILINE):
         return TokenizerVocabulary(from_vocab_txt(path))
-    marian = re.search(rb"</s>['\"]?: +\d+[ \t\r]*$", data, re.MULTILINE)
+    marian = re.search(rb"</s>['\"]?: +\d+[ \t\r]*(#.*)?$", data, re.MULTILINE)
     return MarianVocabulary(data) if marian else PlainVocabulary(data)
 
 

@@ -27,7 +27,7 @@ _FIRST_LETTER = 0x10000  # from here on no character is white space
 
 
 def read_terms(path: Path | None) -> list[str]:
-    terms = [term for line in (read_lines(path) if path else ()) if (term := line.strip())]
+    terms = [term for line in (read_lines(path) if path else ()) for part in line.split("\r") if (term := part.strip())]
     if long := [term for term in terms if len(term) > _LONGEST_TERM]:
         raise UserError(f"{path}: a term has at most {_LONGEST_TERM} characters, unlike {long[0][:40]!r}")
     if path and not terms:

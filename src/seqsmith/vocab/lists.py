@@ -12,7 +12,7 @@ EOLE_SPECIALS = ("<unk>", "<blank>", "<s>", "</s>")
 _MARIAN_SPECIALS = ("</s>", "<unk>")
 _FILLER = "averyunlikelytoken"
 _ENTRY = re.compile(r"([^ \t]+)([ \t]+\d+)?")
-_MAPPING = re.compile(r"(.+): +(\d+)", re.DOTALL)
+_MAPPING = re.compile(r"(.+): +(\d+)(?: +#.*)?", re.DOTALL)
 
 
 def _lines(data: bytes) -> list[str]:

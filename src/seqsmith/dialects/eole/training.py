@@ -171,7 +171,7 @@ def _starting_point(config: Config, data: Data, out: Path, steps: int) -> Flat:
     if not update:
         log.info("The vocabulary is that of train_from, because update_vocab is not true.")
     checkpoint = open_model(source)
-    keeps = "schedule" not in reset and checkpoint.imported is None
+    keeps = "schedule" not in reset and checkpoint.settings.optimizer.lr is not None
     made = checkpoint.state["step"] + (checkpoint.settings.schedule.offset or 0) if keeps else 0
     if made >= steps:
         raise config.refusal("training.train_steps", f"it counts the {made} updates that train_from has already made")

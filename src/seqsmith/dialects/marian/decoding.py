@@ -33,6 +33,8 @@ def decoder(words: Sequence[str]) -> Decoding:
     for name, files in (("models", flags["models"] or []), ("input", flags["input"] or ["stdin"])):
         if len(files) != 1:
             raise UserError(f"--{name} takes one file here")
+    # Every decoder file has the batch sizes, so they are worth a word only when they are typed.
+    given = {name: value for name, value in given.items() if "batch" not in name or f"--{name}" in " ".join(words)}
     report_idle(given, _IDLE | {"devices": len(flags["devices"] or ()) > 1 and "decoding uses the first alone"})
     chosen, vocabs = hardware(flags), flags["vocabs"] and read_vocabularies(list(map(Path, flags["vocabs"])))
     model = from_checkpoint(open_model(flags["models"][0], vocabs), chosen.get("device"), chosen.get("precision"))

@@ -27,7 +27,7 @@ def clock(device: str) -> float:
 
 
 def padded(rows, value):
-    return pad_sequence([torch.as_tensor(row) for row in rows], batch_first=True, padding_value=value)
+    return pad_sequence([torch.tensor(list(map(int, row))) for row in rows], batch_first=True, padding_value=value)
 
 
 def inputs(examples):

@@ -138,6 +138,7 @@ def test_replay_has_its_share_and_comes_from_the_run(train, onward, corpus, monk
     held_out = (new / "previous" / "valid.target").read_text().splitlines()
     assert held_out and not set(held_out) & set(texts)
     assert records(new, "valid")[1]["loss"] == pytest.approx(records(old, "valid")[-1]["loss"])
+    assert "--add-tokens" in (new / "train.log").read_text()
     assert json.loads((new / "data.json").read_text())["read"] == 200
     assert re.search(r"old data +tokens per word +[\d.]+ +[\d.]+", (new / "train.log").read_text())
 

@@ -70,7 +70,9 @@ class _CrossEntropy(torch.autograd.Function):
         grad_hidden, grad_weight, grad_bias = torch.empty_like(hidden), None, None
         for start in range(0, max(1, len(hidden)), size):
             chunk = slice(start, start + size)
-            grad = functional.linear(hidden[chunk], weight, bias)
+            grad = hidden[chunk] @ weight.T
+            if bias is not None:  # on a CPU, quicker than a product that starts from a copy of it
+                grad += bias
             if in_place:
                 total += _chunk_loss_in_place(grad, labels[chunk], smoothing, exact)
             else:

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from seqsmith.console import log
 from seqsmith.corpus.dataset import Dataset
 from seqsmith.settings.schema import Settings
 from seqsmith.text.record import Record
@@ -13,6 +14,7 @@ from seqsmith.training.state import TrainingState
 from seqsmith.training.validation import validate
 from seqsmith.vocab import Vocabulary
 
+_SUITS_POORLY = 1.3
 _TITLES = {"valid": "new data", "previous": "old data"}
 
 
@@ -35,6 +37,15 @@ def before(old: TrainedModel | None, vocab: Vocabulary, dataset: Dataset, group:
         fitting = [one for one in records if not old.settings.model.max_positions or _fits(old, one)]
         found[name] |= validate(old, [one._replace(tokens=None) for one in fitting], group)[0] if fitting else {}
     return found
+
+
+def suggest_growth(found: dict[str, Any]) -> None:
+    new, old = (found.get(name, {}).get("tokens per word") for name in _TITLES)
+    if new and old and new > _SUITS_POORLY * old:
+        log.info(
+            f"The vocabulary takes {new:.2f} tokens for a word of the new text, and {old:.2f} of the old. "
+            "With --add-tokens 2000 the model would probably learn it faster."
+        )
 
 
 def _fits(model: TrainedModel, record: Record) -> bool:

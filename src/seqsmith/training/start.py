@@ -100,6 +100,8 @@ def _train(planning: Any, group: Group, origin: Origin | None, run: RunFolder | 
         if plan.resumed:
             run.tidy(state.best_step, settings.keep_checkpoints)
         announce(plan, None if plan.resumed else origin)
+        if not plan.resumed and origin and dataset.vocab.data == origin.vocab.data:
+            comparison.suggest_growth(state.before)
         scribe = Scribe(run, settings, dataset, state, observer)
         if plan.resumed:  # the last process may have ended between the checkpoint and the files made from it
             observer.saved(plan.resumed)

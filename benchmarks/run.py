@@ -22,6 +22,7 @@ import seqsmith
 
 ROWS = {name: partial(throughput.beside_peers, name) for name in WORKLOADS} | {
     "scaling": throughput.scaling,
+    "sharding": throughput.sharding,
     "quality": quality.main,
     "decoding": decoding.main,
     "features": features.main,

@@ -3,10 +3,12 @@
 import os
 import sys
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 from statistics import median
 from types import SimpleNamespace
+from unittest import mock
 
 import measure
 from workloads import WORKLOADS, mt_settings
@@ -49,21 +51,29 @@ def show_with_rate(title: str, results: dict, settings: dict, folder: Path) -> N
     show(results, lambda speed: f", {speed * work / rate:.0%} of the matrix rate")
 
 
+def separately(settings: dict, folder: Path, steps: int, interval: int) -> measure.Result:
+    """Two runs at once that share nothing but the machine, which is the most that two processes could reach."""
+    folders = [Path(tempfile.mkdtemp(dir=folder)) for _ in range(2)]
+    with ThreadPoolExecutor(2) as pool:
+        first, second = pool.map(lambda own: measure.seqsmith(settings, own, steps, interval), folders)
+    return first._replace(tokens_per_second=first.tokens_per_second + second.tokens_per_second)
+
+
+@mock.patch.dict(os.environ, {"OMP_NUM_THREADS": "1"})
 def scaling(options) -> None:
-    os.environ["OMP_NUM_THREADS"] = "1"
-    ours, steps = mt_settings(options.data), options.steps or 40
+    ours, steps = mt_settings(options.data), options.steps or 50
     print(f"scaling: workload MT, a thread for each process, {steps} updates, median of {options.repeats}")
-    show(
-        in_turns(
-            {f"{n} process(es)": partial(measure.seqsmith, ours | {"processes": n}) for n in (2, 1)}, steps, options
-        )
-    )
+    trainers = {f"{n} process(es)": partial(measure.seqsmith, ours | {"processes": n}) for n in (2, 1)}
+    show(in_turns(trainers | {"2 separate runs": partial(separately, ours)}, steps, options))
+
+
+def sharding(options) -> None:
+    ours = mt_settings(options.data)
     large = ours | {
         "processes": 2,
         "batch_tokens": 256,
         "model": ours["model"] | {"layers": 6, "width": 1024, "ffn": 4096},
     }
-    print("scaling: 6+6 layers of width 1,024 on two processes, 3 updates; memory is the larger process's")
+    print("sharding: 6+6 layers of width 1,024 on two processes, 3 updates; memory is the larger process's")
     layouts = {kind: partial(measure.seqsmith, large | {"parallel": kind}) for kind in ("fsdp", "data")}
     show(in_turns(layouts, 3, SimpleNamespace(repeats=1, only=options.only)))
-    del os.environ["OMP_NUM_THREADS"]

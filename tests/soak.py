@@ -19,7 +19,7 @@ from tempfile import TemporaryDirectory
 import torch
 from helpers import MICRO, final_tensors, flags, flip_byte, records, same_tensors, write_pairs
 
-from seqsmith import checkpoint, entry  # noqa: F401
+from seqsmith import entry  # noqa: F401
 from seqsmith.cli import main, training  # noqa: F401
 from seqsmith.demo import generate_pairs
 
@@ -84,7 +84,7 @@ def kills(subject, count, draw):
 
 def fill_disk_at(number):
     """From that write on, every write fails."""
-    writes, save = itertools.count(1), checkpoint.save_file
+    writes = itertools.count(1)
 
     def write(path):
         if "/run" in str(path) and next(writes) >= number:
@@ -94,7 +94,6 @@ def fill_disk_at(number):
         if event in ("os.mkdir", "os.symlink") or (event == "open" and arguments[2] & (os.O_WRONLY | os.O_RDWR)):
             write(arguments[1 if event == "os.symlink" else 0])
 
-    checkpoint.save_file = lambda *arguments: (write(arguments[1]), save(*arguments))
     sys.addaudithook(watch)
 
 

@@ -83,7 +83,10 @@ import os
 if os.environ.get("RANK") == "1":
     import torch
     from seqsmith.model.block import FeedForward
+    from seqsmith.training import reducer
     from seqsmith.training.learner import Learner
+
+    reducer._BUCKET_VALUES = 4096
 
     passes, transform, now = Learner._passes, FeedForward.transform, {}
 
@@ -103,9 +106,12 @@ if os.environ.get("RANK") == "1":
 """
 
 
-@pytest.mark.parametrize("parallel", ["data", "fsdp"])
-def test_out_of_memory_on_one_process_at_update_7(train, tmp_path, monkeypatch, parallel):
+@pytest.mark.parametrize(("parallel", "sockets"), [("data", False), ("data", True), ("fsdp", True)])
+def test_out_of_memory_on_one_process_at_update_7(train, tmp_path, monkeypatch, parallel, sockets):
     write(tmp_path / "sitecustomize.py", [FAILING])
+    if sockets:  # as between machines or GPUs, and with several buckets
+        monkeypatch.delattr(os, "memfd_create")
+        monkeypatch.setattr("seqsmith.training.reducer._BUCKET_VALUES", 4096)
     monkeypatch.setenv("PYTHONPATH", str(tmp_path))
     monkeypatch.setattr("seqsmith.training.launching._GRACE", 600)  # which would end this process too
     run = train(processes=2, parallel=parallel, **STEADY | {"steps": 8})

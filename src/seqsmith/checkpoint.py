@@ -10,13 +10,14 @@ SHA256SUMS
 
 import json
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any, Self
 
 import torch
-from safetensors import SafetensorError
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file
 from torch import Tensor
 
 from seqsmith.console import log
@@ -58,17 +59,16 @@ class Checkpoint:
             raise UserError(f"{path} has format version {manifest['format_version']}: upgrade seqsmith to open it")
         return cls(path, build(read_yaml(path / CONFIG)), load_vocabulary(path), manifest["state"])
 
-    def write(self, weights: Tensors, training: Tensors) -> None:
+    def write(self, weights: Tensors, training: Tensors, values: Iterator[Tensor] | None = None) -> None:
+        """`values` gives each tensor in turn, whole and on the host, where they are not so already."""
+        values = values or chain(weights.values(), training.values())
         with sealed_folder(self.path) as folder:
             manifest = {"format_version": FORMAT_VERSION, "state": self.state}
             (folder / MANIFEST).write_text(json.dumps(manifest, indent=1))
             (folder / CONFIG).write_bytes(to_yaml(self.settings).encode())
             (folder / self.vocab.filename).write_bytes(self.vocab.data)
             for name, tensors in ((MODEL, weights), (TRAINING, training)):
-                try:
-                    save_file(tensors, folder / name)
-                except SafetensorError as error:
-                    raise OSError(str(error)) from error
+                _write_tensors(folder / name, tensors, values)
 
     def tensors(self, name: str) -> Tensors:
         """The training state is empty where there is none."""
@@ -85,6 +85,20 @@ class Checkpoint:
         except RuntimeError as error:
             raise UserError(f"{self.path / MODEL} does not fit the settings beside it. {error}") from None
         return model.to(device)
+
+
+def _write_tensors(path: Path, tensors: Tensors, values: Iterator[Tensor]) -> None:
+    """In safetensors' format, but a tensor at a time: its library wants them all at once, which undoes sharding."""
+    header, end = {}, 0
+    for name, tensor in tensors.items():
+        start, end = end, end + 4 * tensor.numel()
+        header[name] = {"dtype": "F32", "shape": list(tensor.shape), "data_offsets": [start, end]}
+    text = json.dumps(header).encode()
+    text += b" " * (-len(text) % 8)
+    with path.open("wb") as file:
+        file.write(len(text).to_bytes(8, "little") + text)
+        for value in islice(values, len(tensors)):
+            file.write(value.numpy().astype("<f4", order="C", copy=False).data)
 
 
 def saved_steps(checkpoints: Path) -> dict[int, Path]:

@@ -3,7 +3,6 @@
 import ctypes
 import importlib
 import platform
-from functools import cache
 
 import torch
 
@@ -36,7 +35,7 @@ def choose_device(names: str | None, rank: int | None = None) -> torch.device:
     except RuntimeError:
         raise UserError(f"--device {names} is not a device; examples are cpu, cuda and cuda:1") from None
     if device.type == "cpu":
-        _keep_freed_memory()
+        keep_freed_memory(True)
         return device
     if rank and len(listed) == 1:
         device = torch.device(device.type, (device.index or 0) + rank)
@@ -65,10 +64,15 @@ def out_of_memory(error: BaseException) -> bool:
     )
 
 
-@cache
-def _keep_freed_memory() -> None:
+def keep_freed_memory(keep: bool) -> None:
     """glibc hands large blocks back to the kernel when they are freed, and each update faults them in again."""
     if platform.libc_ver()[0] == "glibc":
-        trim_threshold, top_pad, mmap_max = -1, -2, -4  # from malloc.h
-        for option, value in ((mmap_max, 0), (trim_threshold, 2**31 - 1), (top_pad, 64 << 20)):
+        trim_threshold, top_pad, mmap_threshold, mmap_max = -1, -2, -3, -4  # from malloc.h
+        options = {
+            mmap_max: 0 if keep else 65_536,
+            mmap_threshold: 1 << 20,
+            trim_threshold: 2**31 - 1,
+            top_pad: 64 << 20,
+        }
+        for option, value in options.items():
             ctypes.CDLL(None).mallopt(option, value)

@@ -20,6 +20,7 @@ class Group:
     rank: int = 0
     size: int = 1
     local_rank: int = 0  # on this machine
+    one_machine: bool = True
 
     def gathered(self, work: Callable[[], Result]) -> list[Result]:
         """Each process's result. A user's error in any of them is raised in all."""
@@ -45,6 +46,9 @@ class Group:
         """A result for each item, in order. Each item goes to one process."""
         parts = self.gathered(lambda: work(items[self.rank :: self.size]))
         return [parts[index % self.size][index // self.size] for index in range(len(items))]
+
+    def wait(self) -> None:
+        self.largest(0)
 
     def largest(self, value: int) -> int:
         if self.size == 1:

@@ -55,7 +55,9 @@ def process_count(request: Settings, stored: Settings | None = None) -> int:
 def _joined(rank: int, size: int, address: str) -> Iterator[Group]:
     distributed.init_process_group("gloo", address, _PATIENCE, size, rank)
     try:
-        yield Group(rank, size, int(os.environ.get("LOCAL_RANK", rank)))
+        yield Group(
+            rank, size, int(os.environ.get("LOCAL_RANK", rank)), int(os.environ.get("LOCAL_WORLD_SIZE", size)) == size
+        )
     except RuntimeError as error:
         if not isinstance(error, distributed.DistError) and "gloo" not in str(error).lower():
             raise

@@ -12,7 +12,7 @@ from seqsmith.model.block import Block
 from seqsmith.model.transformer import Transformer
 from seqsmith.settings.schema import Settings
 from seqsmith.training.group import Group
-from seqsmith.training.reducer import Reducer
+from seqsmith.training.reducer import reducer_for
 
 
 def is_sharded(tensor: Tensor) -> bool:
@@ -110,7 +110,9 @@ class Layout:
 class _Data(Layout):
     def _place(self) -> None:
         super()._place()
-        self._reducer = Reducer([weight for weight in self.model.parameters() if weight.requires_grad], self._wire)
+        self._reducer = reducer_for(
+            [one for one in self.model.parameters() if one.requires_grad], self.group, self._wire
+        )
 
     def begin_update(self) -> None:
         self._reducer.clear()

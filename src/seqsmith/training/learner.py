@@ -18,7 +18,7 @@ from seqsmith.model.transformer import VOCABULARY_TENSORS, Transformer
 from seqsmith.settings.schema import Settings
 from seqsmith.training.group import Group
 from seqsmith.training.layouts import lay_out, local, part, whole
-from seqsmith.training.micro_batches import OutOfMemoryAlone, halved, micro_batches, share_of
+from seqsmith.training.micro_batches import OutOfMemoryAlone, halved, micro_batches, shares_of
 from seqsmith.training.optimizer import Optimizer
 from seqsmith.training.schedule import dropouts, learning_rate
 from seqsmith.training.state import TrainingState
@@ -90,11 +90,6 @@ class Learner:
         """The whole model, for inference."""
         return self.model.frozen(weights={name: whole(one.to(self.model.dtype)) for name, one in self.weights.items()})
 
-    def gathered(self, tensors: Tensors) -> Tensors:
-        """Whole and on the host, for the first process alone."""
-        entire = ((name, whole(tensor)) for name, tensor in tensors.items())
-        return {name: tensor.cpu().contiguous() for name, tensor in entire if self.group.rank == 0}
-
     def restore(self, weights: Tensors, training: Tensors) -> None:
         """Moments that `training` lacks stay at zero, and raw weights start from `weights`."""
         raw = {f"raw/{name}": weight for name, weight in weights.items()}
@@ -112,7 +107,7 @@ class Learner:
         for name, rate in dropouts(settings, state.step + 1).items():
             setattr(self.model.shape, name, rate)  # every layer shares this one object
         scale = state.loss_scale * layout.loss_factor / max(1, sum(len(example.labels) for example in examples))
-        shares = [micro_batches(share_of(examples, one, size), settings.micro_batch_tokens) for one in range(size)]
+        shares = [micro_batches(share, settings.micro_batch_tokens) for share in shares_of(examples, size)]
         # Sharded weights are gathered in every pass, so each process must make as many as the busiest.
         count = max(1, len(shares[rank])) if layout.survives_oom else max(map(len, shares))
         total = torch.zeros((), device=self.model.device)

@@ -1,6 +1,7 @@
 """The training loop: update, record, validate, save."""
 
 import time
+from collections import deque
 from collections.abc import Callable
 from itertools import chain
 from typing import Any, TypeVar
@@ -10,6 +11,7 @@ from seqsmith.corpus.dataset import Dataset, Loader
 from seqsmith.errors import Interrupted, UserError
 from seqsmith.settings.defaults import ENDLESS
 from seqsmith.trained import TrainedModel
+from seqsmith.training.layouts import whole
 from seqsmith.training.learner import Learner
 from seqsmith.training.samples import samples
 from seqsmith.training.scribe import Scribe
@@ -115,6 +117,15 @@ class Loop:
     def _save(self) -> None:
         state, learner = self._state, self._learner
         if self._saved != (state.step, state.validated):
-            tensors = learner.gathered(learner.weights), learner.gathered(learner.training_tensors)
-            self._write(lambda scribe: scribe.save(*tensors))
+            weights, training = learner.weights, learner.training_tensors
+            values = (whole(tensor) for tensor in chain(weights.values(), training.values()))
+
+            def save() -> None:
+                try:
+                    if self._scribe:
+                        self._scribe.save(weights, training, (value.cpu() for value in values))
+                finally:
+                    deque(values, 0)  # every process takes part in gathering each tensor, whatever befalls the file
+
+            self._group.gathered(save)
             self._saved = state.step, state.validated

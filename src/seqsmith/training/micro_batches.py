@@ -1,5 +1,6 @@
 """How an update's examples are divided among processes and passes, and how large a pass may be."""
 
+import heapq
 from collections.abc import Sequence
 
 import numpy as np
@@ -22,12 +23,17 @@ class OutOfMemoryAlone(Exception):
     """One process ran out of memory where the others cannot be told. Its argument is a size of pass to try."""
 
 
-def share_of(examples: Sequence[Example], rank: int, size: int) -> Sequence[Example]:
-    """Dealt out by length, back and forth, so that the shares are about as much work."""
-    if size == 1:
-        return examples
-    ordered = sorted(examples, key=lambda example: -len(example.target))
-    return ordered[rank :: 2 * size] + ordered[2 * size - 1 - rank :: 2 * size]
+def shares_of(examples: Sequence[Example], count: int) -> list[Sequence[Example]]:
+    """The longest first, each to the lightest share. A few tokens too many would cost one process a block of rows."""
+    if count == 1:
+        return [examples]
+    shares, loads = [list[Example]() for _ in range(count)], [(0, 0, rank) for rank in range(count)]
+    for example in sorted(examples, key=lambda example: (len(example.target), example.length), reverse=True):
+        targets, sources, rank = loads[0]
+        shares[rank].append(example)
+        source = 0 if example.source is None else len(example.source)
+        heapq.heapreplace(loads, (targets + len(example.target), sources + source, rank))
+    return list(shares)
 
 
 def micro_batches(examples: Sequence[Example], tokens: int) -> list[list[Example]]:

@@ -1,9 +1,11 @@
 """Everything that a run writes and says while it trains. Only the first process has one."""
 
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import asdict
 from typing import Any
+
+from torch import Tensor
 
 from seqsmith.checkpoint import Checkpoint, Tensors
 from seqsmith.console import log
@@ -66,13 +68,13 @@ class Scribe:
                 f"validation at {state.step}: {figures} ({verdict if name == 'valid' else 'on the previous data'})"
             )
 
-    def save(self, weights: Tensors, training: Tensors) -> None:
+    def save(self, weights: Tensors, training: Tensors, values: Iterator[Tensor]) -> None:
         state = self._state
         self.metrics.sync()
         checkpoint = Checkpoint(
             self._run.checkpoints / f"step-{state.step}", self._settings, self._vocab, asdict(state)
         )
-        checkpoint.write(weights, training)
+        checkpoint.write(weights, training, values)
         self._run.tidy(state.best_step, self._settings.keep_checkpoints)
         self._observer.saved(checkpoint)
         self._report(always=state.step == self._settings.steps or state.validated == state.step)

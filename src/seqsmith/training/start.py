@@ -11,7 +11,7 @@ import torch
 from seqsmith.checkpoint import MODEL, TRAINING, saved_steps
 from seqsmith.console import duration, log
 from seqsmith.corpus.dataset import Preparation
-from seqsmith.device import DTYPES, choose_device
+from seqsmith.device import DTYPES, choose_device, keep_freed_memory
 from seqsmith.errors import Interrupted, UserError
 from seqsmith.files import write_atomic
 from seqsmith.settings.reading import build, given
@@ -90,6 +90,8 @@ def _train(planning: Any, group: Group, origin: Origin | None, run: RunFolder | 
     device = choose_device(settings.device, group.local_rank)
     if device.index and device.type != "cpu":  # collectives and compiled kernels go to the current device
         torch.accelerator.set_device_index(device.index)
+    if device.type == "cpu" and group.size > 1 and settings.parallel == "fsdp":
+        keep_freed_memory(False)  # or the whole weights that it gathers and drops would never leave the process
     learner = new_learner(plan, device, group)
     if plan.resumed:
         learner.restore(plan.resumed.tensors(MODEL), plan.resumed.tensors(TRAINING))

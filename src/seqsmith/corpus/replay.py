@@ -113,7 +113,12 @@ def with_previous(dataset: Dataset, settings: Settings, folder: Path, cache: Pat
         raise UserError(f"{folder} no longer holds the text that this run replays")
     # What is validated on is not replayed. An old set that the user names is taken as it is.
     unseen = {record.texts[0] for record in (*dataset.valid, *([] if settings.previous.valid else dataset.previous))}
-    old, streams = Preparation(reading, unseen).dataset(dataset.vocab, cache), list[Stream]()
+    try:
+        old = Preparation(reading, unseen).dataset(dataset.vocab, cache)
+    except UserError:  # any other cause comes again
+        old = Preparation(reading).dataset(dataset.vocab, cache)
+        log.warning("all of the old corpus is among the validation data, which is therefore trained on")
+    streams: list[Stream] = []
     for part, share in ((dataset, 1 - settings.replay), (old, settings.replay)):
         # Streams are mixed by examples, and the share is of tokens.
         weight = share * part.facts.examples / part.facts.target_tokens / sum(one.weight for one in part.streams)

@@ -31,10 +31,9 @@ def main(options) -> None:
     for _ in range(options.repeats):
         for batch in (64, 256):
             command = quality.eole_predict(measure.install_eole(options.peers), source, 4, batch)
-            seconds = re.search(
-                r"Total prediction time \(s\): ([\d.]+)", measure.run(command, theirs, measure.ALLOCATOR)[0]
-            )
-            speeds.setdefault(f"Eole, batches of {batch}", []).append(count / float(seconds[1]))
+            said, _ = measure.run(command, theirs, measure.ALLOCATOR)
+            seconds = sum(map(float, re.findall(r"(?:Step 0 time|including all) \(s\): ([\d.]+)", said)))
+            speeds.setdefault(f"Eole, batches of {batch}", []).append(count / seconds)
         output, _ = measure.run([sys.executable, Path(__file__).resolve(), source], ours)
         for name, seconds in json.loads(output.splitlines()[-1]).items():
             speeds.setdefault(name, []).append(count / seconds)

@@ -74,4 +74,4 @@ def main(options) -> None:
             )
     if len(results) == 2:
         ours, theirs = map(median, results.values())
-        print(f"quality: medians of {ours:.0f} s and {theirs:.0f} s, so seqsmith is {theirs / ours:.2f}x sooner")
+        print(f"quality: medians of {ours:.0f} s and {theirs:.0f} s, or {theirs / ours:.2f}x, if both reached BLEU 30")

@@ -83,15 +83,22 @@ def install_eole(peers: Path) -> Path:
     return home / "bin" / "eole"
 
 
-def eole(program: Path, config: dict, folder: Path, steps: int, interval: int) -> Result:
-    config = config | {"src_vocab": "vocab.txt", "save_data": "data", "overwrite": True, "report_every": interval}
-    config["training"] = config["training"] | {"train_steps": steps, "save_checkpoint_steps": steps}
+def train_eole(program: Path, config: dict, folder: Path) -> tuple[float, str, float]:
+    """Returns the seconds that its vocabulary and its training took, the output, and the peak memory."""
+    config = config | {"src_vocab": "vocab.txt", "save_data": "data", "overwrite": True}
     YAML().dump(config, folder / "train.yaml")
     # Its build_vocab fails on a corpus with no target side.
     corpora = {name: {"path_tgt": corpus["path_src"]} | corpus for name, corpus in config["data"].items()}
     YAML().dump(config | {"data": corpora}, folder / "vocab.yaml")
+    began = time.perf_counter()
     run([program, "build_vocab", "-config", "vocab.yaml", "-n_sample", "-1"], folder)
     output, peak = run([program, "train", "-config", "train.yaml"], folder, ALLOCATOR)
+    return time.perf_counter() - began, output, peak
+
+
+def eole(program: Path, config: dict, folder: Path, steps: int, interval: int) -> Result:
+    training = config["training"] | {"train_steps": steps, "save_checkpoint_steps": steps}
+    _, output, peak = train_eole(program, config | {"report_every": interval, "training": training}, folder)
     reports = re.findall(r"bsz: *\d+/ *(\d+)/ *\d+; *\d+/ *(\d+) tok/s", output)[1:]
     sizes, seconds = [int(size) for size, _ in reports], [int(size) / int(speed) for size, speed in reports]
     return Result(sum(sizes) / sum(seconds), peak, sum(sizes) / len(sizes))

@@ -24,9 +24,6 @@ def eole_recipe(data: Path, seed: int) -> dict:
     training |= {"label_smoothing": 0.1, "max_grad_norm": 1, "warmup_steps": 150}
     return eole_vocabulary(folder / "bpe8k.model", 8000) | {
         "seed": seed,
-        "src_vocab": "vocab.txt",
-        "save_data": "data",
-        "overwrite": True,
         "model": shape,
         "data": {"corpus": {"path_src": str(folder / "train.en"), "path_tgt": str(folder / "train.de")}},
         "training": training | {"train_steps": 800, "save_checkpoint_steps": 800},
@@ -40,9 +37,7 @@ def eole_predict(program: Path, source: Path, beam: int, batch: int = 64, dtype:
 
 def train_eole(options, folder: Path, seed: int) -> tuple[float, list[str]]:
     program = measure.install_eole(options.peers)
-    measure.YAML().dump(eole_recipe(options.data, seed), folder / "train.yaml")
-    seconds = measure.timed([program, "build_vocab", "-config", "train.yaml", "-n_sample", "-1"], folder)
-    seconds += measure.timed([program, "train", "-config", "train.yaml"], folder, measure.ALLOCATOR)
+    seconds, _, _ = measure.train_eole(program, eole_recipe(options.data, seed), folder)
     measure.run(eole_predict(program, options.data / "multi30k" / "val.en", 1), folder, measure.ALLOCATOR)
     return seconds, (folder / "output.txt").read_text("utf-8").splitlines()
 

@@ -11,6 +11,7 @@ from pathlib import Path
 
 import decoding
 import features
+import lm_quality
 import loading
 import prep
 import quality
@@ -24,6 +25,7 @@ ROWS = {name: partial(throughput.beside_peers, name) for name in WORKLOADS} | {
     "scaling": throughput.scaling,
     "sharding": throughput.sharding,
     "quality": quality.main,
+    "LM-quality": lm_quality.main,
     "decoding": decoding.main,
     "features": features.main,
     "prep": prep.main,

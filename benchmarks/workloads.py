@@ -6,6 +6,7 @@ from functools import partial
 from pathlib import Path
 
 import measure
+from xopen import xopen
 
 ADAM = {
     "optimizer": {"name": "adamw", "lr": 0.002, "betas": [0.9, 0.98], "weight_decay": 0, "clip": 0},
@@ -111,11 +112,18 @@ def mt_long(data: Path, peers: Path, scratch: Path) -> dict:
     return beside_eole(ours, 16_000, 2400, peers)
 
 
+def without_blank_lines(original: Path, copy: Path) -> Path:
+    """Eole would train on them."""
+    with xopen(original, encoding="utf-8") as lines:
+        copy.write_text("".join(f"{line.strip()}\n" for line in lines if line.strip()), encoding="utf-8")
+    return copy
+
+
 def wikitext(data: Path, scratch: Path, size: int) -> tuple[Path, Path]:
-    """WikiText-2 without its blank lines, which Eole would train on, and a vocabulary for it."""
-    text, pieces = scratch / "wikitext.txt", scratch / f"wikitext-{size}.model"
-    lines = gzip.decompress((data / "wikitext" / "train.txt.gz").read_bytes()).decode().split("\n")
-    text.write_text("".join(f"{line.strip()}\n" for line in lines if line.strip()), encoding="utf-8")
+    """WikiText-2, and a vocabulary for it."""
+    text = without_blank_lines(data / "wikitext" / "train.txt.gz", scratch / "wikitext.txt")
+    pieces = scratch / f"wikitext-{size}.model"
+    pieces.unlink(missing_ok=True)
     measure.run([*measure.SEQSMITH, "vocab", "train", "--train", text, "--size", str(size), "--out", pieces], scratch)
     return text, pieces
 

@@ -7,7 +7,7 @@ from torch.nn import functional
 from torch.testing import assert_close
 
 from seqsmith.model import loss
-from seqsmith.model.attention import LengthGroups
+from seqsmith.model.groups import LengthGroups
 from seqsmith.model.layers import RMSNorm, dropout
 from seqsmith.model.packed import Batch, Packed
 
@@ -27,11 +27,12 @@ def with_gradients(output, inputs):
 
 
 @pytest.mark.parametrize("kind", ["encoder", "causal", "cross"])
-def test_length_groups_match_attention_on_each_sequence(kind):
+@pytest.mark.parametrize("shared", [False, True])
+def test_length_groups_match_attention_on_each_sequence(kind, shared):
     queries = Packed.of([[0] * q for q, _ in LENGTHS], CPU)
     keys = Packed.of([[0] * k for _, k in LENGTHS], CPU) if kind == "cross" else queries
     inputs = [torch.randn(len(side.tokens), 3, 8, requires_grad=True) for side in (queries, keys, keys)]
-    fast = LengthGroups(queries, keys, 3, kind == "causal", torch.float32)(inputs[0], inputs[1:], 0.0)
+    fast = LengthGroups(queries, keys, 3, kind == "causal", torch.float32, shared)(inputs[0], inputs[1:], 0.0)
 
     sides = zip(inputs, (queries, keys, keys), strict=True)
     split = [x[: side.lengths.sum()].transpose(0, 1).split(side.lengths.tolist(), 1) for x, side in sides]
@@ -46,7 +47,7 @@ def test_length_groups_match_attention_on_each_sequence(kind):
 def test_attention_dropout_drops_weights_and_keeps_their_mean():
     packed = Packed.of([[0] * 8] * 800, CPU)
     ones = torch.ones(len(packed.tokens), 1, 4)
-    output = LengthGroups(packed, packed, 1, False, torch.float32)(ones, (ones, ones), 0.5)
+    output = LengthGroups(packed, packed, 1, False, torch.float32, True)(ones, (ones, ones), 0.5)
     assert output.mean() == pytest.approx(1, abs=0.02)
     assert output.var() == pytest.approx(1 / 8, rel=0.1)
 

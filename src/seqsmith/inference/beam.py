@@ -9,7 +9,7 @@ from torch import Tensor
 
 from seqsmith.errors import UserError
 from seqsmith.inference.decoder import Decoder
-from seqsmith.model.attention import coarse
+from seqsmith.model.packed import coarse
 from seqsmith.vocab import Vocabulary
 
 _BLOCK = 64

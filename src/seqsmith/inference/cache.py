@@ -5,8 +5,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from seqsmith.model.attention import Attend, KeysValues, attention, coarse, padding_bias, shuffle_into
-from seqsmith.model.packed import Packed, round_up
+from seqsmith.model.attention import Attend, KeysValues, Shuffle, attention
+from seqsmith.model.packed import Packed, coarse, round_up
 from seqsmith.model.transformer import Transformer
 
 
@@ -17,10 +17,9 @@ class Padding:
         count, width = len(packed.lengths), coarse(int(packed.lengths.max()), 16)
         self._shape = count, heads, width
         firsts, widths = np.arange(count) * heads * width, np.full(count, width)
-        self._shuffle = shuffle_into(packed, firsts, widths, heads, count * heads * width)
-        self.bias = (
-            padding_bias(packed.lengths, width, heads).to(packed.tokens.device, dtype).unflatten(0, (count, heads))
-        )
+        self._shuffle = Shuffle(packed, firsts, widths, heads, count * heads * width)
+        bias = torch.from_numpy(np.where(np.arange(width) < packed.lengths[:, None, None, None], 0, -np.inf))
+        self.bias = bias.to(dtype).to(packed.tokens.device).repeat(1, heads, 1, 1)
 
     def __call__(self, keys_values: KeysValues) -> list[Tensor]:
         return [self._shuffle.pad(rows).unflatten(0, self._shape) for rows in keys_values]

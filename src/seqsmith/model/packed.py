@@ -19,6 +19,11 @@ def round_up(size: int, multiple: int) -> int:
     return -(-size // multiple) * multiple
 
 
+def coarse(size: int, smallest: int = 1, steps: int = 2) -> int:
+    """Round up to one of `steps` sizes in each doubling, in multiples of `smallest`, so that few shapes occur."""
+    return round_up(size, max(smallest, (1 << size.bit_length()) // (2 * steps)))
+
+
 def to_device(values: Tensor | NDArray[Any], device: torch.device) -> Tensor:
     """From pinned memory the copy is queued, so the host prepares the next batch while a GPU works on this one."""
     tensor = torch.as_tensor(values)

@@ -7,8 +7,9 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from seqsmith.model import loss
-from seqsmith.model.attention import Attend, LengthGroups
+from seqsmith.model.attention import Attend
 from seqsmith.model.block import ACTIVATIONS, Block, Sublayer, make_norm
+from seqsmith.model.groups import LengthGroups
 from seqsmith.model.layers import Linear, dropout
 from seqsmith.model.packed import Batch, Packed
 from seqsmith.model.positions import rotation, sinusoids
@@ -138,7 +139,7 @@ class Transformer(nn.Module):
     def groups(self, queries: Packed, keys: Packed, causal: bool) -> Attend:
         if self.uses_varlen:
             return Varlen(queries, keys, causal)
-        return LengthGroups(queries, keys, self.local_heads, causal, self.dtype)
+        return LengthGroups(queries, keys, self.local_heads, causal, self.dtype, shared=self.training)
 
     def encode(self, source: Packed) -> Tensor:
         table = self.embedding if self.source_embedding is None else self.source_embedding

@@ -22,6 +22,7 @@ from seqsmith.settings.presets import preset_shape
 from seqsmith.settings.schema import ModelSettings
 
 CPU = torch.device("cpu")
+TASKS = ("translation", "lm", "denoising", "mlm")
 COMMAND = [sys.executable, "-m", "seqsmith"]
 
 # Small enough for an update to take a few milliseconds.

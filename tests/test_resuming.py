@@ -8,9 +8,10 @@ import signal
 import subprocess
 import sys
 import time
+from functools import partial
 
 import pytest
-from helpers import COMMAND, MICRO, final_tensors, flags, flip_byte, records, same_tensors, write, write_pairs
+from helpers import COMMAND, MICRO, TASKS, final_tensors, flags, flip_byte, records, same_tensors, write, write_pairs
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import seqsmith
@@ -85,9 +86,9 @@ def test_the_other_tasks_resume_with_the_same_windows_and_noise(train, arguments
     assert_same_run(train(**LONG, **settings), train("unbroken", **LONG, **settings))
 
 
-@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
-def test_a_signal_saves_and_says_how_to_resume(train, corpus, tmp_path, number):
-    settings = LONG | {"save_every": 1000, "keep_checkpoints": 1}
+@pytest.mark.parametrize(("number", "task"), list(zip([signal.SIGTERM, signal.SIGINT] * 2, TASKS, strict=True)))
+def test_a_signal_saves_and_says_how_to_resume(train, corpus, tmp_path, number, task):
+    settings = LONG | {"task": task, "save_every": 1000, "keep_checkpoints": 1}
     with started(
         ["train", *flags(MICRO | settings | {"train": corpus, "out": tmp_path / "run"})], "update 9/"
     ) as process:
@@ -150,7 +151,9 @@ def test_a_full_disk_spares_earlier_checkpoints(train, corpus, tmp_path):
     assert records(train(steps=9), "valid")[-1]["step"] == 9
 
 
-def test_another_run_in_the_same_folder_is_refused_by_name(train, pairs, tmp_path):
+@pytest.mark.parametrize("task", TASKS)
+def test_another_run_in_the_same_folder_is_refused_by_name(train, pairs, tmp_path, task):
+    train = partial(train, task=task)
     run = train(seed=3)
     before, other = contents(run), write_pairs(tmp_path, pairs[1:201], "other")
     for changes, message in [
@@ -182,7 +185,9 @@ def test_a_folder_of_the_users_own_files_is_not_overwritten(train, tmp_path):
     assert contents(tmp_path / "run") == {tmp_path / "run" / "config.yaml": b"# mine\n"}
 
 
-def test_more_steps_go_on_and_say_what_the_schedule_does(train, capsys):
+@pytest.mark.parametrize("task", TASKS)
+def test_more_steps_go_on_and_say_what_the_schedule_does(train, capsys, task):
+    train = partial(train, task=task)
     schedule = {"schedule": {"name": "inverse-sqrt", "warmup": 3}, "log_every": 1, "model.dropout": 0.1}
     schedule |= {"optimizer.weight_decay": 0.1, "optimizer.lr": 0.01}
     train(**schedule)

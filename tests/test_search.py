@@ -58,7 +58,7 @@ def test_batched_search_finds_what_a_plain_one_does(beam, penalty):
     assert {one.cut for ranked in found for one in ranked} == {True, False}
 
 
-@pytest.mark.parametrize("columns", [3, 700, 8003])
+@pytest.mark.parametrize("columns", [3, 700, 8003, 32_000])
 def test_top_k_matches_pytorch(columns):
     scores = torch.randn(50, columns)
     scores[0, -1] = 99

@@ -4,7 +4,7 @@ import sys
 
 import pytest
 import torch
-from helpers import CPU, final_tensors, random_examples, random_model, records, same_tensors, write, write_pairs
+from helpers import CPU, TASKS, final_tensors, random_examples, random_model, records, same_tensors, write, write_pairs
 from safetensors.torch import load_file
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from torch.testing import assert_close
@@ -212,18 +212,21 @@ def test_two_pairs_train_without_validation(train, tmp_path, capsys):
     assert seqsmith.load(run).translate(["b", "a"], beam=1) == ["y", "x"]
 
 
-def test_running_out_of_memory_splits_and_redoes_the_update(train, monkeypatch, capsys):
-    expected = train("whole", steps=9, log_every=1, **{"model.dropout": 0, "optimizer.name": "adamw"})
+@pytest.mark.parametrize("task", TASKS)
+def test_running_out_of_memory_splits_and_redoes_the_update(train, monkeypatch, capsys, task):
+    settings = {"task": task, "steps": 9, "log_every": 1, "model.dropout": 0, "optimizer.name": "adamw"}
+    settings |= {} if task == "translation" else {"max_length": 24}
+    expected = train("whole", **settings)
 
     def spoil(call, batch):
-        if call >= 7 and len(batch.labels) > 50:
+        if call >= 7 and batch.target.lengths.sum() > 50:
             torch.empty(1 << 60, dtype=torch.uint8)
         return 1
 
     calls = spoil_forward(monkeypatch, spoil)
-    run = train(steps=9, log_every=1, **{"model.dropout": 0, "optimizer.name": "adamw"})
+    run = train(**settings)
     assert "out of memory at update 7" in capsys.readouterr().err
-    assert calls[6] > 50 >= calls[-1]
+    assert len(calls) > 9 + 3
     for name in ("loss", "tokens"):
         ours, theirs = ([record[name] for record in records(folder, "train")] for folder in (run, expected))
         assert ours == pytest.approx(theirs, rel=1e-5)
@@ -235,10 +238,11 @@ def test_running_out_of_memory_on_one_example_is_an_error(train, monkeypatch):
         train()
 
 
-def test_one_infinite_gradient_is_skipped_and_twenty_stop_the_run(train, tmp_path, monkeypatch):
+@pytest.mark.parametrize("task", TASKS)
+def test_one_infinite_gradient_is_skipped_and_twenty_stop_the_run(train, tmp_path, monkeypatch, task):
     spoil_forward(monkeypatch, lambda call, batch: math.inf if call == 3 or call > 6 else 1)
     with pytest.raises(UserError, match="20 updates in a row"):
-        train(steps=50, log_every=1, save_every=1, valid_every=7, keep_checkpoints=4)
+        train(task=task, steps=50, log_every=1, save_every=1, valid_every=7, keep_checkpoints=4)
     run = tmp_path / "run"
     skipped = {record["step"]: record["skipped"] for record in records(run, "train")}
     assert skipped == {1: 0, 2: 0, 4: 1, 5: 1, 6: 1}

@@ -9,7 +9,7 @@ from seqsmith.console import log
 from seqsmith.errors import UserError
 from seqsmith.files import refuse_taken
 from seqsmith.opening import open_model
-from seqsmith.settings.presets import architecture
+from seqsmith.settings.presets import differences
 from seqsmith.settings.reading import flag
 
 
@@ -27,15 +27,11 @@ def _last(runs: list[Path], count: int) -> list[Path]:
 
 
 def _check_alike(first: Checkpoint, other: Checkpoint) -> None:
-    shapes = architecture(first.settings), architecture(other.settings)
-    differences = [
-        f"{flag(name)} is {shapes[1].get(name, 'not set')}, not {shapes[0].get(name, 'unset')}"
-        for name in sorted(shapes[0].keys() | shapes[1].keys())
-        if shapes[0].get(name) != shapes[1].get(name)
-    ]
-    differences += ["vocabulary is different"] * (other.vocab.data != first.vocab.data)
-    if differences:
-        raise UserError(f"{other.path} cannot be averaged with {first.path}: its {'; its '.join(differences)}")
+    found = differences(first.settings, other.settings).items()
+    unlike = [f"{flag(name)} is {new}, not {old}" for name, (old, new) in found]
+    unlike += ["vocabulary is different"] * (other.vocab.data != first.vocab.data)
+    if unlike:
+        raise UserError(f"{other.path} cannot be averaged with {first.path}: its {'; its '.join(unlike)}")
 
 
 def average(models: Sequence[str | PathLike[str]], out: str | PathLike[str], last: int | None = None) -> Path:

@@ -78,8 +78,7 @@ class Checkpoint:
 
     def model(self, device: torch.device) -> Transformer:
         check_model(self.settings)
-        with torch.device("meta"):
-            model = Transformer(self.settings.model, self.vocab.size, source_size=self.vocab.source.size)
+        model = Transformer.outline(self.settings.model, self.vocab.size, self.vocab.source.size)
         try:
             model.load_state_dict(self.tensors(MODEL), assign=True)
         except RuntimeError as error:

@@ -7,7 +7,6 @@ from typing import Any
 from seqsmith.corpus.request import read_request
 from seqsmith.dialects.eole import training as eole
 from seqsmith.dialects.eole.config import is_eole
-from seqsmith.settings.reading import read_mapping
 from seqsmith.settings.schema import Settings
 from seqsmith.training.observer import Observer
 from seqsmith.training.rehearsal import rehearse
@@ -28,7 +27,7 @@ def dry_run(config: str | PathLike[str] | None = None, /, **settings: Any) -> st
 
 
 def _request(config: str | PathLike[str] | None, settings: dict[str, Any]) -> tuple[Settings, Observer]:
-    if config and Path(config).is_file() and is_eole(read_mapping(Path(config))):
+    if config and is_eole(Path(config)):
         return eole.translated(Path(config), settings)
     return read_request(config, settings), Observer()
 

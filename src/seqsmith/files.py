@@ -54,6 +54,11 @@ def append_json_lines(path: Path, records: Iterable[Any]) -> None:
         file.write("".join(json.dumps(record) + "\n" for record in records))
 
 
+def make_folder(path: Path) -> None:
+    with os_errors("write", path):
+        path.mkdir(parents=True, exist_ok=True)
+
+
 def sha256(path: Path) -> str:
     with os_errors("read", path), path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()

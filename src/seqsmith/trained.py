@@ -42,9 +42,7 @@ class TrainedModel:
 
     def __init__(self, transformer: Transformer, vocab: Vocabulary, settings: Settings) -> None:
         self.transformer, self.vocab, self.settings = transformer, vocab, settings
-        # Without the user dictionary, so that a checkpoint needs no file outside it.
-        noise = settings.noise.model_copy(update={"dictionary": None})
-        self.task = make_task(settings.model_copy(update={"noise": noise}), vocab)
+        self.task = make_task(settings.self_contained(), vocab)
 
     @cached_property
     def engine(self) -> Engine:

@@ -9,15 +9,14 @@ import seqsmith
 from seqsmith.cli.streaming import write_lines
 from seqsmith.console import log
 from seqsmith.demo import generate_pairs
-from seqsmith.files import os_errors, write_atomic
+from seqsmith.files import make_folder, write_atomic
 
 
 def demo(*, out: Annotated[Path, Parameter(help="The run folder.")] = Path("runs/demo")) -> None:
     """Train and try a small translation model on generated text, with no network."""
     pairs, folder = generate_pairs(8400), out / "generated"
     parts = {"train": pairs[400:], "valid": pairs[200:400], "test": pairs[:200]}
-    with os_errors("write", folder):
-        folder.mkdir(parents=True, exist_ok=True)
+    make_folder(folder)
     for name, part in parts.items():
         write_atomic(folder / f"{name}.tsv", "".join(f"{english}\t{german}\n" for english, german in part))
     log.info(f"The demo's English-German corpus is generated from a small grammar, not real text. It is in {folder}.")

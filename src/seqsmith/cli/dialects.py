@@ -1,6 +1,7 @@
 """The other tools' commands. They read their own flags, so they are given the words as typed."""
 
 from contextlib import ExitStack, redirect_stdout
+from functools import partial
 from itertools import chain, islice
 
 from seqsmith.cli.streaming import input_batches, write_lines
@@ -17,7 +18,7 @@ def marian_decoder(*words: str) -> None:
     from seqsmith.dialects.marian import decoding
 
     chosen, done = decoding.decoder(words), 0
-    batches = input_batches(chosen.input, "utf-8")
+    batches = input_batches(chosen.input, chosen.encoding)
     first = list(islice(batches, 1))  # so that input which cannot be read leaves the output as it was
     with ExitStack() as stack:
         if chosen.output:
@@ -31,8 +32,7 @@ def marian_decoder(*words: str) -> None:
 def marian_vocab(*words: str) -> None:
     from seqsmith.dialects.marian.vocabulary import vocabulary
 
-    lines = (line for batch in input_batches(None, "utf-8") for line in batch)
-    write_lines([vocabulary(words, lines).decode().removesuffix("\n")])
+    write_lines([vocabulary(words, partial(input_batches, None)).decode().removesuffix("\n")])
 
 
 def eole(*words: str) -> None:

@@ -11,6 +11,7 @@ from cyclopts import Parameter
 import seqsmith
 from seqsmith.cli.options import Input, Json, Model, Test, with_settings
 from seqsmith.cli.streaming import input_batches, write_lines
+from seqsmith.console import log
 from seqsmith.corpus.sources import read_test_records
 from seqsmith.settings.reading import Flat, build
 from seqsmith.settings.schema import EngineName
@@ -38,9 +39,16 @@ def _decoding(settings: Flat) -> dict[str, Any]:
     return build(settings).decoding.model_dump(exclude_unset=True)
 
 
-def _batches(trained: "TrainedModel", use: str, path: Path | None, settings: Flat) -> Iterator[tuple[int, list[str]]]:
+def _batches(
+    trained: "TrainedModel", use: str, path: Path | None, settings: Flat, scored: bool = False
+) -> Iterator[tuple[int, list[str]]]:
     """Each batch of input, with the number of its first line."""
     trained.require(use)
+    chosen = trained.decoding(**_decoding(settings))
+    if "seed" in settings and not chosen.samples:
+        log.warning("--seed has no effect, because nothing is sampled. Give --temperature, --top-k or --top-p.")
+    if "decoding.length_penalty" in settings and chosen.beam == 1 and not scored:
+        log.warning("--length-penalty has no effect, because it ranks a beam's outputs, and --beam is 1.")
     done = 0
     for lines in input_batches(path, build(settings).encoding):
         yield done, lines
@@ -60,7 +68,7 @@ def translate(
 ) -> None:
     """Translate lines from stdin to stdout."""
     decoding, trained = _decoding(settings), _load(model, settings, engine, int8)
-    for first, lines in _batches(trained, "translate", input, settings):
+    for first, lines in _batches(trained, "translate", input, settings, scored=bool(n_best)):
         if n_best is None:
             write_lines(trained.translate(lines, **decoding))
         else:
@@ -92,7 +100,6 @@ def fill(
         if top is None:
             write_lines(trained.fill(lines, **decoding))
         else:
-            trained.decoding(**decoding)  # which refuses them all
             ranked = ([[one._asdict() for one in mask] for mask in line] for line in trained.candidates(lines, top))
             write_lines(json_module.dumps(line, ensure_ascii=False) for line in ranked)
 

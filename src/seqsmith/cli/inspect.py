@@ -11,6 +11,7 @@ from seqsmith.corpus.dataset import Loader, Preparation
 from seqsmith.corpus.findings import summary
 from seqsmith.corpus.request import read_request
 from seqsmith.data.example import Example
+from seqsmith.dialects.eole.config import is_eole
 from seqsmith.settings.reading import Flat
 from seqsmith.vocab import Vocabulary
 
@@ -21,12 +22,12 @@ _MEASURED_TOKENS = 200_000
 def inspect(config: Config = None, /, *, json: Json = False, settings: Flat) -> None:
     """Audit the data of a training command, without training.
 
-    It takes the same flags and file as train.
+    It takes the same flags and file as train. For what continue would read, give the model with --origin.
     """
-    request = read_request(config, settings)
-    preparation = Preparation(request)
+    preparation, vocab = _preparation(config, settings)
+    request = preparation.settings
     with tempfile.TemporaryDirectory() as scratch:
-        dataset = preparation.dataset(preparation.vocabulary(), request.cache or Path(scratch))
+        dataset = preparation.dataset(preparation.vocabulary(vocab), request.cache or Path(scratch))
         stored, examples, _ = Loader(dataset, _MEASURED_TOKENS, request.seed).load(0, [0] * len(dataset.streams))
         noise = dataset.task.measure(stored, examples)
         shown = [_pieces(example, dataset.vocab) for example in examples[:3]]
@@ -43,6 +44,23 @@ def inspect(config: Config = None, /, *, json: Json = False, settings: Flat) -> 
     write_lines(map(printable, report))
 
 
+def _preparation(config: Path | None, settings: Flat) -> tuple[Preparation, Vocabulary | None]:
+    """With the vocabulary of the model that is continued, if one is. That, or an Eole file, loads PyTorch."""
+    if config and is_eole(config):
+        from seqsmith.dialects.eole.training import translated
+
+        request, _ = translated(config, {"device": "cpu"} | settings)
+    else:
+        request = read_request(config, settings)
+    if not request.origin:
+        return Preparation(request), None
+    from seqsmith.training.continuing import Origin
+
+    origin = Origin(request)
+    return Preparation(origin.inherited(request)), origin.vocab
+
+
 def _pieces(example: Example, vocab: Vocabulary) -> dict[str, list[str]]:
-    sides = {"input": example.target if example.source is None else example.source, "labels": example.labels}
-    return {side: [vocab.piece(int(token)) for token in tokens] for side, tokens in sides.items()}
+    given = example.target if example.source is None else example.source
+    sides = {"input": (vocab.source, given), "labels": (vocab, example.labels)}
+    return {side: [own.piece(int(token)) for token in tokens] for side, (own, tokens) in sides.items()}

@@ -31,7 +31,7 @@ from seqsmith.text.words import read_dictionary
 from seqsmith.vocab import Vocabulary, given_vocabulary, growing, learn_vocabulary
 
 # Raise this when the same files would give another store or another audit.
-_STORE_VERSION = 2
+_STORE_VERSION = 3
 
 
 @dataclass(frozen=True)
@@ -123,15 +123,17 @@ class Preparation:
             count = defaults.held_out(self._sample.examples, self._sample.characters)
             self.settings = defaults.fill(self.settings, {"validation.held_out": count})
 
-    def grown(self, vocab: Vocabulary) -> Vocabulary:
-        self._vocab, settings = vocab, self.settings
-        if not (settings.add_tokens or settings.terms):
+    def vocabulary(self, inherited: Vocabulary | None = None) -> Vocabulary:
+        """A continued model's own, unless the settings give another; grown, if they say so."""
+        chosen = self.settings.vocab.model_fields_set
+        self._vocab = vocab = inherited if inherited and not chosen else self._given_or_learnt()
+        if not (self.settings.add_tokens or self.settings.terms):
             return vocab
         self._choose_held_out()
         examples = (texts for texts in self._sample.within(growing.SAMPLE_CHARACTERS) if texts[0] not in self._held_out)
-        return growing.grow(vocab, examples, settings.add_tokens or 0, growing.read_terms(settings.terms))
+        return growing.grow(vocab, examples, self.settings.add_tokens or 0, growing.read_terms(self.settings.terms))
 
-    def vocabulary(self) -> Vocabulary:
+    def _given_or_learnt(self) -> Vocabulary:
         if self.settings.vocab.path:
             return given_vocabulary(self.settings, open_vocabulary)
         self._choose_held_out()

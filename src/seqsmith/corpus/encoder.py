@@ -12,11 +12,16 @@ from seqsmith.errors import UserError
 from seqsmith.settings.tasks import is_paired
 from seqsmith.tasks.base import Sides, Task
 from seqsmith.text.drift import DriftDetector
+from seqsmith.text.pairs import quoting
 from seqsmith.text.paths import Source, names
 from seqsmith.text.record import Record
 from seqsmith.text.tally import Audit, Tally, check_usable, combined
 
 _CHUNK_CHARACTERS = 1 << 20
+
+
+class AllHeldOut(UserError):
+    """A corpus has nothing left to train on."""
 
 
 def _chunks(records: Iterator[Record]) -> Iterator[list[Record]]:
@@ -41,10 +46,13 @@ class Encoder:
     def _encode(self, source: Source, tally: Tally, overlong: str, room: int) -> Iterator[list[tuple[Record, Sides]]]:
         """What is kept, a chunk at a time."""
         drift, fitted = DriftDetector(), True
+        plain_tsv = self._paired and len(source) == 1 and not self._settings.quoted
         for chunk in _chunks(read_records(source, self._settings, self._vocab)):
             if self._paired:
                 drift.add([(one.line, len(one.texts[0]), len(one.texts[1])) for one in chunk if not one.fault])
             plain = [record.texts for record in chunk if not record.tokens]
+            for wrapped, doubled in map(quoting, plain if plain_tsv else ()):
+                tally.wrapped, tally.doubled = tally.wrapped + wrapped, tally.doubled + doubled
             encoded = self._task.encode(plain)
             self._losses.add(plain, encoded)
             upcoming, kept = iter(encoded), list[tuple[Record, Sides]]()
@@ -103,7 +111,7 @@ class Encoder:
                     tally.examples += self._store([one for one in kept if one[0].texts[0] not in held_out], store)
             check_usable(sources, tallies, self._settings.max_length)
             if not any(tally.examples for tally in tallies):
-                raise UserError(f"{names(sources[0])}: all of it was held out. Give --valid, or hold out less.")
+                raise AllHeldOut(f"{names(sources[0])}: all of it was held out. Give --valid, or hold out less.")
             reports += [tally.report() for tally in tallies]
 
         self._task.check_corpus()

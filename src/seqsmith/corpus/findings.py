@@ -40,6 +40,8 @@ def _in_files(report: Audit, paired: bool) -> Iterator[str]:
     yield from drops(report, paired)
     if report["sliced"]:
         yield f"sliced {report['sliced']:,} to --max-length, which leaves out {report['sliced_tokens']:,} tokens"
+    if report["doubled"] or report["wrapped"] > 0.9 * report["read"]:
+        yield "it has a spreadsheet's quotes around cells, which are kept as text. To drop them, give --quoted."
     if drift := report["drift"]:
         side = "target" if drift["shift"] < 0 else "source"
         yield (

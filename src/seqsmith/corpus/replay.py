@@ -13,7 +13,7 @@ from typing import Any
 
 from seqsmith.console import log
 from seqsmith.corpus.dataset import Dataset, Loader, Preparation, stored_valid, valid_digest
-from seqsmith.corpus.encoder import Encoder
+from seqsmith.corpus.encoder import AllHeldOut, Encoder
 from seqsmith.corpus.sources import find_sources
 from seqsmith.data.sampler import Stream
 from seqsmith.errors import UserError
@@ -31,7 +31,7 @@ _TOKENS_AT_ONCE = 1 << 16
 @contextmanager
 def old_dataset(run: Path, settings: Settings, vocab: Vocabulary, state: dict[str, Any]) -> Iterator[Dataset | None]:
     """What a checkpoint was trained on: from its run's token stores, or else from files that are unchanged."""
-    settings = settings.model_copy(update={"noise": settings.noise.model_copy(update={"dictionary": None})})
+    settings = settings.self_contained()
     folders = [(settings.cache or run / "tokens") / Path(name).name for name in state.get("stores", ())]
     if folders and all(map(is_intact, folders)):
         streams = [Stream(*stream) for stream in state["streams"]]
@@ -115,7 +115,7 @@ def with_previous(dataset: Dataset, settings: Settings, folder: Path, cache: Pat
     unseen = {record.texts[0] for record in (*dataset.valid, *([] if settings.previous.valid else dataset.previous))}
     try:
         old = Preparation(reading, unseen).dataset(dataset.vocab, cache)
-    except UserError:  # any other cause comes again
+    except AllHeldOut:
         old = Preparation(reading).dataset(dataset.vocab, cache)
         log.warning("all of the old corpus is among the validation data, which is therefore trained on")
     streams: list[Stream] = []

@@ -114,4 +114,4 @@ def _whole_texts(path: Path, settings: Settings) -> Iterator[Record]:
     if kind(path) == "json":
         return json_texts(path, settings.encoding, settings.text_key)
     lines = refuse_overlong(read_lines(path, settings.encoding), path)
-    return (Record(number, (line,)) for number, line in enumerate(lines, 1))
+    return (Record(number, (line.strip(),)) for number, line in enumerate(lines, 1))

@@ -11,7 +11,7 @@ from seqsmith.checkpoint import Checkpoint
 from seqsmith.console import log
 from seqsmith.corpus.dataset import Dataset
 from seqsmith.dialects.base import Dialect, as_begun, gpus, link, resumes
-from seqsmith.dialects.flags import Flags, parse_flags, report_idle, with_defaults
+from seqsmith.dialects.flags import Flags, encoding, parse_flags, report_idle, with_defaults
 from seqsmith.errors import UserError
 from seqsmith.files import write_atomic
 from seqsmith.formats.hf.config import bart_settings, read_json
@@ -93,6 +93,7 @@ def _data(flags: Flags) -> Flat:
     return {
         "train": train,
         "valid": valid,
+        "encoding": encoding(flags),
         "vocab.path": flags["sp-model-path"],
         "overlong": policy,
         "unit": "line" if flags["auto-encoding"] and not flags["use-tfrecord"] else "pair",

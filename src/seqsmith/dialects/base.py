@@ -11,7 +11,7 @@ from seqsmith.checkpoint import CONFIG, saved_steps
 from seqsmith.console import log
 from seqsmith.corpus.dataset import Dataset
 from seqsmith.errors import UserError
-from seqsmith.files import link_atomic, os_errors
+from seqsmith.files import link_atomic, make_folder
 from seqsmith.settings.reading import Flat, read_yaml, to_yaml
 from seqsmith.settings.schema import Settings
 from seqsmith.training.observer import Observer
@@ -31,8 +31,7 @@ def gpus(numbers: Sequence[Any], on_cpu: str) -> str:
 def link(path: Path, target: Path) -> None:
     """What is there already stays, unless it is a link."""
     if path.is_symlink() or not path.exists():
-        with os_errors("write", path):
-            path.parent.mkdir(parents=True, exist_ok=True)
+        make_folder(path.parent)
         link_atomic(path, os.path.relpath(target.resolve(), path.parent.resolve()))
 
 

@@ -6,8 +6,16 @@ from typing import Any, NoReturn
 
 from seqsmith.console import log
 from seqsmith.errors import UserError
+from seqsmith.settings.reading import build
 
 Flags = dict[str, Any]
+
+# Of ours, which every dialect takes too, because the message about a file that is not UTF-8 names it.
+_ENCODING: Flags = {"encoding": str}
+
+
+def encoding(flags: Flags) -> str:
+    return build({"encoding": flags.get("encoding") or "utf-8"}).encoding
 
 
 class _Parser(argparse.ArgumentParser):
@@ -35,6 +43,7 @@ def parse_flags(
     program: str, words: Sequence[str], known: Flags, short: Mapping[str, str] = {}, bare: Mapping[str, Any] = {}
 ) -> Flags:
     """Those that are given. `bare` has what a flag means without a value, where it may have none."""
+    known = known | _ENCODING
     parser = _Parser(f"seqsmith {program}", "%(prog)s FLAGS...", allow_abbrev=False, argument_default=argparse.SUPPRESS)
     for name, like in known.items():
         implied = True if isinstance(like, bool) else bare.get(name)

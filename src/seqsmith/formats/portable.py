@@ -62,8 +62,7 @@ class Portable:
         return Portable(build(everything(self.settings)), self.vocab, dict(self.weights))
 
     def shapes(self) -> dict[str, torch.Size]:
-        with torch.device("meta"):
-            model = Transformer(self.shape, self.vocab.size, source_size=self.vocab.source.size)
+        model = Transformer.outline(self.shape, self.vocab.size, self.vocab.source.size)
         return {name: weight.shape for name, weight in model.state_dict().items()}
 
     def untie(self) -> None:

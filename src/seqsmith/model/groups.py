@@ -45,10 +45,14 @@ class _Side:
         self._shapes = [(coarse(len(some), steps=4), coarse(int(filled[some].max()), _NARROWEST)) for some in groups]
         ends = [0, *accumulate(count * width for count, width in self._shapes)]
         widths = np.repeat([width for _, width in self._shapes], list(map(len, groups)))
-        firsts = np.concatenate([end + widths[some] * (some - some[0]) for end, some in zip(ends, groups, strict=False)])
+        firsts = np.concatenate(
+            [end + widths[some] * (some - some[0]) for end, some in zip(ends, groups, strict=False)]
+        )
         self.shuffle = Shuffle(packed, firsts[bins] * heads + starts, widths[bins], heads, ends[-1] * heads)
         owners = np.full(ends[-1], _SPARE, dtype=np.int32)
-        owners[(firsts[bins] + starts).repeat(lengths) + positions_within(lengths)] = np.arange(len(bins)).repeat(lengths)
+        owners[(firsts[bins] + starts).repeat(lengths) + positions_within(lengths)] = np.arange(len(bins)).repeat(
+            lengths
+        )
         parts = to_device(owners, packed.tokens.device).split(np.diff(ends).tolist())
         self.owners = [part.view(shape) for part, shape in zip(parts, self._shapes, strict=True)]
 

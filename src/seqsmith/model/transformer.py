@@ -91,6 +91,14 @@ class Transformer(nn.Module):
             self.decoder = Stack(shape, shape.decoder_layers or shape.layers, cross=both)
         self.output_transform = OutputTransform(shape) if shape.output_transform else nn.Identity()
 
+    @classmethod
+    def outline(
+        cls, shape: ModelSettings, vocab_size: int, source_size: int, dtype: torch.dtype = torch.float32
+    ) -> "Transformer":
+        """Its weights have shapes, and take no memory."""
+        with torch.device("meta"):
+            return cls(shape, vocab_size, dtype, source_size)
+
     @property
     def device(self) -> torch.device:
         return self.embedding.device
@@ -104,8 +112,7 @@ class Transformer(nn.Module):
 
     def frozen(self, dtype: torch.dtype | None = None, weights: Mapping[str, Tensor] | None = None) -> "Transformer":
         """A copy for inference, with its own or the given weights already in the type that it computes in."""
-        with torch.device("meta"):
-            copy = Transformer(self.shape, len(self.embedding), dtype or self.dtype, self.source_size)
+        copy = self.outline(self.shape, len(self.embedding), self.source_size, dtype or self.dtype)
         cast = {name: weight.to(copy.dtype) for name, weight in (weights or self.state_dict()).items()}
         copy.load_state_dict(cast, assign=True)
         return copy.eval().requires_grad_(False)

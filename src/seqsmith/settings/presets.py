@@ -97,7 +97,14 @@ def preset_shape(name: str, stacks: str) -> dict[str, Any]:
     return shape | {"stacks": stacks, "layers": shape["layers"] * (1 if stacks == "encoder-decoder" else 2)}
 
 
-def architecture(settings: Settings) -> Flat:
+def differences(one: Settings, other: Settings) -> dict[str, tuple[Any, Any]]:
+    """Of their architectures, by name."""
+    old, new = _architecture(one), _architecture(other)
+    pairs = {name: (old.get(name, "none"), new.get(name, "none")) for name in sorted(old.keys() | new.keys())}
+    return {name: pair for name, pair in pairs.items() if pair[0] != pair[1]}
+
+
+def _architecture(settings: Settings) -> Flat:
     """The settings that say what the weights mean, as opposed to how they were trained."""
     shape = settings.model.model_dump(exclude={"init", "init_std", "dropout", "attention_dropout", "ffn_dropout"})
     return {f"model.{name}": value for name, value in shape.items() if value}

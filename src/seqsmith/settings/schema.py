@@ -280,6 +280,10 @@ class Settings(Section):
     validation: ValidationSettings = Field(default_factory=ValidationSettings)
     decoding: DecodingSettings = Field(default_factory=DecodingSettings)
 
+    def self_contained(self) -> "Settings":
+        """Without the user dictionary, so that using a checkpoint needs no file outside it."""
+        return self.model_copy(update={"noise": self.noise.model_copy(update={"dictionary": None})})
+
     @property
     def all_corpora(self) -> list[CorpusSettings]:
         return self.corpora or [CorpusSettings(train=self.train)]

@@ -35,16 +35,12 @@ _RECORDED = {"encoding", "seq_len", "max_predictions_per_seq", "dupe_factor", "s
 
 
 @lru_cache(maxsize=1)
-def _vocabulary(path: Path, run: str) -> Vocabulary:
-    """Kept between the shards of one run, and inherited by forked workers."""
-    return open_vocabulary(path)
-
-
-def _mask_id(vocab: Vocabulary, path: Path) -> int:
-    for name in MASK_NAMES:
-        if (token := vocab.find(name)) is not None:
-            return token
-    raise UserError(f"--tokenizer_path {path} has no mask token: neither {' nor '.join(MASK_NAMES)}")
+def _vocabulary(path: Path, run: str) -> tuple[Vocabulary, int]:
+    """With its mask token. Kept between the shards of one run, and inherited by forked workers."""
+    vocab = open_vocabulary(path)
+    if vocab.mask is None:
+        raise UserError(f"--tokenizer_path {path} has no mask token: neither {' nor '.join(MASK_NAMES)}")
+    return vocab, vocab.mask
 
 
 def _blocks(path: Path, encoding: str) -> Iterator[list[str]]:
@@ -63,8 +59,8 @@ def _mask_shard(settings: MaskSettings, run: str, job: tuple[Path, Path]) -> Cou
     import h5py
 
     (source, target), counts = job, Counter[str]()
-    vocab, dictionary = _vocabulary(settings.tokenizer_path, run), read_dictionary(settings.dictionary)
-    masker = masking(vocab, _mask_id(vocab, settings.tokenizer_path), RATE, settings.max_predictions_per_seq)
+    (vocab, mask), dictionary = _vocabulary(settings.tokenizer_path, run), read_dictionary(settings.dictionary)
+    masker = masking(vocab, mask, RATE, settings.max_predictions_per_seq)
     frame = vocab.bos, vocab.eos, vocab.find("[PAD]") or vocab.find("<pad>") or 0
     random = np.random.default_rng([settings.seed, *os.fsencode(target.name)])
     with writing_shard(target) as path, path.open("w+b") as stream, h5py.File(stream, "w") as file:
@@ -102,8 +98,7 @@ def mask(**settings: Any) -> list[Path]:
         raise UserError(f"{sharing} input files would be written to {target}: give them different names")
     if not any(any(next(_blocks(file, chosen.encoding))) for file in files):
         raise UserError(f"{chosen.input_path}: the corpus is empty")
-    vocab = _vocabulary(chosen.tokenizer_path, run := uuid.uuid4().hex)
-    _mask_id(vocab, chosen.tokenizer_path)
+    vocab, _ = _vocabulary(chosen.tokenizer_path, run := uuid.uuid4().hex)
     digest = hashlib.sha256(vocab.data).hexdigest()
     words = hashlib.sha256(repr(read_dictionary(chosen.dictionary)).encode()).hexdigest()
     recorded = chosen.model_dump(include=_RECORDED) | {

@@ -10,7 +10,7 @@ from typing import Any
 
 from seqsmith.console import log, progress_bar
 from seqsmith.errors import UserError
-from seqsmith.files import exclusive, os_errors, sync, write_atomic
+from seqsmith.files import exclusive, make_folder, os_errors, sync, write_atomic
 
 # Our own files stay in one hidden folder, because other tools take every file here for a shard.
 _PRIVATE = ".seqsmith-shards"
@@ -33,8 +33,7 @@ def writing_shard(path: Path) -> Iterator[Path]:
 def shard_folder(folder: Path, suffix: str, settings: dict[str, Any], origins: Mapping[str, str]) -> Iterator[set[str]]:
     """Yields the names of the shards still to be made. `origins` has a digest of each shard's input, by name."""
     private = folder / _PRIVATE
-    with os_errors("write", folder):
-        private.mkdir(parents=True, exist_ok=True)
+    make_folder(private)
     with exclusive(private / "lock", f"another command is still writing to {folder}"):
         manifest, present = private / "manifest.json", {path.name for path in folder.glob(f"*{suffix}")}
         try:

@@ -26,9 +26,8 @@ def named_token(role: str, piece: str | None, token: int | None, vocab: Vocabula
 
 def mask_token(noise: NoiseSettings, vocab: Vocabulary) -> int:
     named = named_token("mask", noise.mask_token, noise.mask_id, vocab)
-    for token in (named, *map(vocab.find, MASK_NAMES if named is None else ())):
-        if token is not None:
-            return token
+    if (token := vocab.mask if named is None else named) is not None:
+        return token
     raise UserError(
         f"the vocabulary has no {' or '.join(MASK_NAMES)}: name its mask with --noise.mask-token or --noise.mask-id"
     )

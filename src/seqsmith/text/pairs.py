@@ -75,6 +75,12 @@ def _from_tsv(file: Path, encoding: str) -> Iterator[Record]:
             yield _pair(number, source, target)
 
 
+def quoting(texts: Sequence[str]) -> tuple[bool, bool]:
+    """Signs of a spreadsheet's quoting in a row: all cells are in quotes, and one doubles those inside."""
+    inner = [text[1:-1] for text in texts if text[:1] == '"' and re.fullmatch(_CELL, text)]
+    return len(inner) == len(texts), any('"' in text for text in inner)
+
+
 def read_quoted(file: Path, encoding: str) -> Iterator[Record]:
     """A TSV as a spreadsheet saves it: a header row, and quotes around a cell that has a quote or a tab."""
     for number, line in enumerate(whole_lines(corpus_fragments(file, encoding)), 1):

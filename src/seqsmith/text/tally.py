@@ -35,6 +35,9 @@ class Tally:
     sliced_tokens: int = 0
     examples: int = 0  # in the store: less what is held out, and one for each window
     drift: dict[str, int] | None = None
+    # Of a TSV that is read as plain text: rows with quotes around both cells, and with a cell that doubles its quotes.
+    wrapped: int = 0
+    doubled: int = 0
 
     def drop(self, reason: str, line: int) -> None:
         self.dropped[reason] += 1

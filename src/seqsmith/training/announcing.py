@@ -32,6 +32,8 @@ def announce(plan: Plan, origin: Origin | None) -> None:
         f"{settings.optimizer.name} at {settings.optimizer.lr:g}, in {settings.precision} on {settings.device}"
         f"{shared}. Every setting is in {settings.out / CONFIG}."
     )
+    if late := [change for change in settings.schedule.dropout_steps or () if change >= settings.steps]:
+        log.warning(f"the run ends before dropout changes at update {late[0]} (--schedule.dropout-steps)")
     if plan.resumed and step < settings.steps:
         log.info(f"Resuming from update {step}.")
         if settings.steps != (earlier := plan.resumed.settings.steps):

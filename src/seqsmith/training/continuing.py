@@ -7,7 +7,7 @@ from seqsmith.checkpoint import MODEL, TRAINING, Tensors
 from seqsmith.errors import UserError
 from seqsmith.files import verify
 from seqsmith.opening import open_model
-from seqsmith.settings.presets import architecture
+from seqsmith.settings.presets import differences
 from seqsmith.settings.reading import Flat, build, everything, flag, given
 from seqsmith.settings.schema import Settings
 from seqsmith.settings.tasks import STACKS, suits
@@ -68,10 +68,10 @@ class Origin:
         if STACKS[task] != shape.stacks:
             raise UserError(f"--task {task} needs a model whose stacks are {STACKS[task]}; these are {shape.stacks}")
         changed = build(everything(self.settings) | wanted)
-        old, new = (architecture(one) | {"preset": one.preset} for one in (self.settings, changed))
-        for name in sorted(old.keys() | new.keys()):
-            if old.get(name) != new.get(name):
-                raise UserError(f"{flag(name)} cannot change: the model's weights are for {old.get(name, 'none')}")
+        presets = {"preset": (self.settings.preset or "none", changed.preset or "none")}
+        for name, (old, new) in (differences(self.settings, changed) | presets).items():
+            if old != new:
+                raise UserError(f"{flag(name)} cannot change: the model's weights are for {old}")
         if odd := [
             name for name in wanted if name.startswith("model.init") and wanted[name] != getattr(shape, name[6:])
         ]:

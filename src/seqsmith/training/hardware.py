@@ -18,8 +18,7 @@ _USABLE = 0.85  # of a device's free memory
 
 
 def parameter_count(settings: Settings, dataset: Dataset) -> int:
-    with torch.device("meta"):
-        model = Transformer(settings.model, dataset.vocab.size, source_size=dataset.vocab.source.size)
+    model = Transformer.outline(settings.model, dataset.vocab.size, dataset.vocab.source.size)
     return sum(weight.numel() for weight in model.parameters())
 
 

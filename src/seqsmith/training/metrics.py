@@ -12,7 +12,7 @@ from tensorboard.summary.writer.record_writer import RecordWriter
 from seqsmith.files import append_json_lines, os_errors, read_json_lines, sync, write_atomic
 from seqsmith.training.state import TrainingState
 
-Record = dict[str, Any]
+Figures = dict[str, Any]  # a line of metrics.jsonl
 
 
 class Metrics:
@@ -34,7 +34,7 @@ class Metrics:
         self._append_events([Event(file_version="brain.Event:2"), *map(self._event, records)])
 
     @staticmethod
-    def _event(record: Record) -> Any:
+    def _event(record: Figures) -> Any:
         values = [
             Summary.Value(tag=f"{record.get('set', record['kind'])}/{name}", simple_value=value)
             for name, value in record.items()
@@ -47,7 +47,7 @@ class Metrics:
             for event in events:
                 RecordWriter(file).write(event.SerializeToString())
 
-    def record(self, kind: str, step: int, values: Record) -> Record:
+    def record(self, kind: str, step: int, values: Figures) -> Figures:
         record = {"kind": kind, "step": step, **values, "time": round(time.time(), 3)}
         append_json_lines(self._lines, [record])
         self._append_events([self._event(record)])

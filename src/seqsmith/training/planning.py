@@ -42,8 +42,8 @@ def plan_start(request: Settings, origin: Origin | None, run: RunFolder, observe
         origin = Origin(request) if request.origin else None
     preparation, device = Preparation(origin.inherited(request) if origin else request), choose_device(request.device)
     log.info("Reading the corpus...")
-    vocab = origin.vocab if origin and not request.vocab.model_fields_set else preparation.vocabulary()
-    dataset = preparation.dataset(preparation.grown(vocab), request.cache or run.tokens)
+    vocab = preparation.vocabulary(origin.vocab if origin else None)
+    dataset = preparation.dataset(vocab, request.cache or run.tokens)
     if request.validation.script and not dataset.valid:
         raise UserError("--validation.script would have no effect: give validation data with --valid")
     settings = defaults.fill(preparation.settings, {"device": str(device), "precision": choose_precision(device)})

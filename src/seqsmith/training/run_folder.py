@@ -11,7 +11,7 @@ from seqsmith.checkpoint import CONFIG, MANIFEST, Checkpoint, first_intact, save
 from seqsmith.console import log, printable
 from seqsmith.corpus.dataset import Dataset
 from seqsmith.errors import UserError
-from seqsmith.files import exclusive, link_atomic, os_errors, remove_folder, write_atomic
+from seqsmith.files import exclusive, link_atomic, make_folder, os_errors, remove_folder, write_atomic
 from seqsmith.settings.reading import to_yaml
 from seqsmith.settings.schema import Settings
 from seqsmith.text.paths import OWN_FOLDER
@@ -61,8 +61,7 @@ class RunFolder:
         ours = (self.path / OWN_FOLDER).exists() or any(self.checkpoints.glob(f"step-*/{MANIFEST}"))
         if not ours and (taken := [name for name in _OURS if (self.path / name).exists()]):
             raise UserError(f"--out {self.path} is not a run, and its {taken[0]} would be overwritten")
-        with os_errors("write", self.path):
-            self.path.mkdir(parents=True, exist_ok=True)
+        make_folder(self.path)
         with exclusive(self.path / OWN_FOLDER, f"--out {self.path} belongs to a run that is still going"):
             try:
                 yield

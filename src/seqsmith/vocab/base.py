@@ -15,9 +15,13 @@ from seqsmith.data.example import Ints, flattened, starts_of
 # and the first other libraries, so that a model keeps its vocabulary when its use changes.
 CONTROLS = ("<pad>", "<unk>", "<s>", "</s>", "[MASK]")
 # They are followed by one token for each byte, which is what makes any text encodable.
-RESERVED = len(CONTROLS) + 256
+BYTE_PIECES = tuple(f"<0x{byte:02X}>" for byte in range(256))
+RESERVED = len(CONTROLS) + len(BYTE_PIECES)
+RESERVED_SURFACES = (*[b""] * len(CONTROLS), *(bytes([byte]) for byte in range(256)))
 MASK_NAMES = ("[MASK]", "<mask>")
 SPACE_MARK = "▁"  # SentencePiece's
+
+BYTE_OF = {piece: bytes([byte]) for byte, piece in enumerate(BYTE_PIECES)}
 
 _BPE_MARK = re.compile(r"@@( |$)")
 
@@ -78,6 +82,10 @@ class Vocabulary(ABC):
 
     def find(self, piece: str) -> int | None:
         return self._ids.get(piece)
+
+    @property
+    def mask(self) -> int | None:
+        return next((token for token in map(self.find, MASK_NAMES) if token is not None), None)
 
     def segment(self, texts: Sequence[str]) -> list[list[str]]:
         """Pieces. One that has no id of its own is given as its text, where the format knows that."""

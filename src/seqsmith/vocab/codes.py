@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from functools import lru_cache
 from itertools import pairwise
 
-from seqsmith.vocab.base import CONTROLS, RESERVED, Vocabulary
+from seqsmith.vocab.base import BYTE_PIECES, CONTROLS, RESERVED, RESERVED_SURFACES, Vocabulary
 
 WORD_END, HEADER = "</w>", "#version: 0.2"
 
@@ -36,8 +36,8 @@ class CodesVocabulary(Vocabulary):
         printable = (f"{chr(point)}{end}" for point in range(33, 127) for end in ("", WORD_END))
         symbols = dict.fromkeys([*printable, *(one for pair in self.merges for one in (*pair, "".join(pair)))])
         self.symbol_ids = {symbol: token for token, symbol in enumerate(symbols, RESERVED)}
-        self.pieces = [*CONTROLS, *(f"<0x{byte:02X}>" for byte in range(256)), *map(_marked, symbols)]
-        self.surfaces = [b""] * len(CONTROLS) + [bytes([byte]) for byte in range(256)] + list(map(_surface, symbols))
+        self.pieces = [*CONTROLS, *BYTE_PIECES, *map(_marked, symbols)]
+        self.surfaces = [*RESERVED_SURFACES, *map(_surface, symbols)]
         self.size, self.controls = len(self.pieces), frozenset(range(len(CONTROLS)))
         self.unk, self.bos, self.eos = map(CONTROLS.index, ("<unk>", "<s>", "</s>"))
         self._word = lru_cache(1 << 18)(lambda word: self._tokens(self.symbols(word)))

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from seqsmith.errors import UserError
 from seqsmith.text.sentences import is_unspaced
-from seqsmith.vocab.base import RESERVED, SPACE_MARK, Vocabulary
+from seqsmith.vocab.base import BYTE_OF, RESERVED, SPACE_MARK, Vocabulary
 from seqsmith.vocab.codes import CodesVocabulary, written
 from seqsmith.vocab.lists import ListVocabulary, by_frequency
 from seqsmith.vocab.onmt import OnmtVocabulary
@@ -22,7 +22,6 @@ Run = Sequence[str]  # the symbols of a stretch of text that the tokenizer takes
 
 # A new unigram piece beats its parts by only this much for each join, so that it keeps to the old segmentation.
 _JOIN_BONUS = 0.25
-_BYTE = re.compile("<0x[0-9A-F]{2}>")
 
 
 class Merge(NamedTuple):
@@ -100,7 +99,7 @@ class _SpaceMarked(Grower):
         runs: list[list[str]] = [[]]
         # The word has brought its own space, and the tokenizer may have put another before it.
         for token in self.vocab.spell(word[1:] if word.startswith(2 * SPACE_MARK) else word):
-            if token in self.vocab.controls or _BYTE.fullmatch(self.vocab.pieces[token]):
+            if token in self.vocab.controls or self.vocab.pieces[token] in BYTE_OF:
                 runs.append([])
             else:
                 runs[-1].append(self.vocab.pieces[token])

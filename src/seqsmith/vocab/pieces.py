@@ -9,7 +9,7 @@ from typing import Any, Self
 
 from sentencepiece import SentencePieceProcessor, SentencePieceTrainer
 
-from seqsmith.vocab.base import CONTROLS, RESERVED, SPACE_MARK, Vocabulary
+from seqsmith.vocab.base import BYTE_OF, BYTE_PIECES, CONTROLS, RESERVED, SPACE_MARK, Vocabulary
 
 _LONGEST_SPAN = 512  # characters; the trainer is slow on long unspaced lines, and has a limit
 
@@ -68,7 +68,7 @@ class PieceVocabulary(Vocabulary):
     @cached_property
     def _spelt_mark(self) -> list[int]:
         """The bytes of the space mark, if this model has byte pieces."""
-        tokens = [self._model.piece_to_id(f"<0x{byte:02X}>") for byte in SPACE_MARK.encode()]
+        tokens = [self._model.piece_to_id(BYTE_PIECES[byte]) for byte in SPACE_MARK.encode()]
         return tokens if all(self._model.is_byte(tokens)) else []
 
     def _encode_with_marks(self, text: str) -> list[int]:
@@ -88,9 +88,7 @@ class PieceVocabulary(Vocabulary):
     def surfaces(self) -> list[bytes]:
         tokens = list(range(self.size))
         pieces = zip(self._model.id_to_piece(tokens), self._model.is_byte(tokens), strict=True)
-        return [
-            bytes.fromhex(piece[3:5]) if byte else piece.replace(SPACE_MARK, " ").encode() for piece, byte in pieces
-        ]
+        return [BYTE_OF[piece] if byte else piece.replace(SPACE_MARK, " ").encode() for piece, byte in pieces]
 
     def piece(self, token: int) -> str:
         return self._model.id_to_piece(token)

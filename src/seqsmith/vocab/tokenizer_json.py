@@ -1,7 +1,6 @@
 """Hugging Face tokenizer.json files."""
 
 import json
-import re
 from collections.abc import Sequence
 from functools import cached_property
 from typing import Any, Self
@@ -12,13 +11,12 @@ from tokenizers import Tokenizer, decoders
 
 from seqsmith.data.example import starts_of
 from seqsmith.text.sentences import close_up
-from seqsmith.vocab.base import Located, Vocabulary
+from seqsmith.vocab.base import BYTE_OF, Located, Vocabulary
 from seqsmith.vocab.bert import CharacterTable, is_bert
 
 # The file need not say which special token has which role. These are the names in common use.
 _EOS_NAMES = ("</s>", "<eos>", "[EOS]", "<|endoftext|>", "<|end_of_text|>", "[SEP]")
 _BOS_NAMES = ("<s>", "<bos>", "[BOS]", "<|begin_of_text|>", "[CLS]")
-_BYTE = re.compile("<0x[0-9A-F]{2}>")
 
 
 class TokenizerVocabulary(Vocabulary):
@@ -98,7 +96,7 @@ class TokenizerVocabulary(Vocabulary):
     def surfaces(self) -> list[bytes]:
         if not self.byte_level:
             texts = zip(self.pieces, self.decode_after([[token] for token in range(self.size)]), strict=True)
-            return [bytes.fromhex(piece[3:5]) if _BYTE.fullmatch(piece) else text.encode() for piece, text in texts]
+            return [BYTE_OF.get(piece) or text.encode() for piece, text in texts]
         # Such a token may be part of a character, which decoding would replace.
         shown = [*range(33, 127), *range(161, 173), *range(174, 256)]
         hidden = enumerate(sorted(set(range(256)) - set(shown)), 256)

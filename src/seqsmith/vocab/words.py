@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import Self
 
-from seqsmith.vocab.base import CONTROLS, RESERVED, Vocabulary, without_subword_marks
+from seqsmith.vocab.base import BYTE_PIECES, CONTROLS, RESERVED, RESERVED_SURFACES, Vocabulary, without_subword_marks
 
 
 class WordVocabulary(Vocabulary):
@@ -17,9 +17,8 @@ class WordVocabulary(Vocabulary):
         self.data = data
         self._words: list[str] = json.loads(data)["words"]
         self._word_ids = {word: token for token, word in enumerate(self._words, RESERVED)}
-        self.surfaces = [b""] * len(CONTROLS) + [bytes([byte]) for byte in range(256)]
-        self.surfaces += [b" " + word.encode() for word in self._words]
-        self.size = len(self.surfaces)
+        self.surfaces = [*RESERVED_SURFACES, *(b" " + word.encode() for word in self._words)]
+        self.pieces, self.size = [*CONTROLS, *BYTE_PIECES, *self._words], len(self.surfaces)
         self.unk, self.bos, self.eos = map(CONTROLS.index, ("<unk>", "<s>", "</s>"))
         self.controls = frozenset(range(len(CONTROLS)))
 
@@ -60,9 +59,7 @@ class WordVocabulary(Vocabulary):
         return [text.decode(errors="replace").removeprefix(" ") for text in joined]
 
     def piece(self, token: int) -> str:
-        if token < RESERVED:
-            return CONTROLS[token] if token < len(CONTROLS) else f"<0x{token - len(CONTROLS):02X}>"
-        return self._words[token - RESERVED]
+        return self.pieces[token]
 
     def desegment(self, text: str) -> str:
         return without_subword_marks(text)

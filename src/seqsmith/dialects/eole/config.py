@@ -24,7 +24,8 @@ _IDLE = {
 }
 
 
-def is_eole(content: dict[str, Any]) -> bool:
+def is_eole(path: Path) -> bool:
+    content = read_mapping(path) if path.is_file() else {}
     return isinstance(content.get("data"), dict) or "src_vocab" in content
 
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from seqsmith.console import log
 from seqsmith.dialects.eole.config import Config
 from seqsmith.errors import UserError
-from seqsmith.files import os_errors, write_atomic
+from seqsmith.files import make_folder, write_atomic
 from seqsmith.settings.reading import Flat, build
 from seqsmith.settings.schema import OnmtSettings
 from seqsmith.text.lines import read_lines
@@ -116,7 +116,7 @@ class Data:
             else [PlainVocabulary(b"a")] * 2
         )
 
-    def write_vocabularies(self, sample: int) -> None:
+    def write_vocabularies(self, sample: int, encoding: str) -> None:
         """From the first `sample` lines of each corpus, or if that is negative from all."""
         config, paths = self._config, self._per_side("{}_vocab", str)
         if not all(paths):
@@ -126,12 +126,11 @@ class Data:
             raise UserError(f"{taken[0]} exists, and overwrite is not true")
         for corpus in self.corpora.values():
             for file, segmenter, path in zip(corpus.files, self._segmenters(), paths, strict=False):
-                lines = islice(map(str.strip, read_lines(Path(file), "utf-8")), None if sample < 0 else sample)
+                lines = islice(map(str.strip, read_lines(Path(file), encoding)), None if sample < 0 else sample)
                 while batch := list(islice(lines, _LINES_AT_ONCE)):
                     counts[Path(str(path))].update(piece for pieces in segmenter.segment(batch) for piece in pieces)
         for path, counted in counts.items():
-            with os_errors("write", path):
-                path.parent.mkdir(parents=True, exist_ok=True)
+            make_folder(path.parent)
             listed = (token for token in by_frequency(counted) if token.strip(" \t\r") == token != "")
             write_atomic(path, "".join(f"{token}\t{counted[token]}\n" for token in listed))
             log.info(f"Wrote {len(counted):,} tokens to {path}.")

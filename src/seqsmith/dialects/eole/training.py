@@ -11,7 +11,7 @@ from seqsmith.corpus.dataset import Dataset
 from seqsmith.dialects.base import Dialect, as_begun, gpus, link, resumes
 from seqsmith.dialects.eole.config import Config
 from seqsmith.dialects.eole.data import Data
-from seqsmith.dialects.flags import parse_flags
+from seqsmith.dialects.flags import encoding, parse_flags
 from seqsmith.errors import UserError
 from seqsmith.opening import open_model
 from seqsmith.settings.reading import Flat, build, flatten, read_yaml
@@ -240,8 +240,8 @@ def command(words: Sequence[str]) -> None:
     if "config" not in given:
         raise UserError("-config is required")
     if action == "train":
-        run_request(*translated(Path(given["config"]), {}))
+        run_request(*translated(Path(given["config"]), {"encoding": encoding(given)}))
     else:
         config = Config(Path(given["config"]))
-        Data(config).write_vocabularies(given.get("n_sample", config.get("n_sample", -1)))
+        Data(config).write_vocabularies(given.get("n_sample", config.get("n_sample", -1)), encoding(given))
     return None

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from seqsmith.dialects.flags import Flags, report_idle, with_defaults
+from seqsmith.dialects.flags import Flags, encoding, report_idle, with_defaults
 from seqsmith.dialects.marian.flags import COMMON, hardware, read_flags
 from seqsmith.errors import UserError
 from seqsmith.formats.marian.options import read_vocabularies
@@ -24,6 +24,7 @@ _IDLE = {
 class Decoding(NamedTuple):
     input: Path | None
     output: Path | None
+    encoding: str
     answer: Callable[[list[str], int], Iterator[str]]  # from lines, and the number of the first
 
 
@@ -50,4 +51,9 @@ def decoder(words: Sequence[str]) -> Decoding:
     source, output = (flags["input"] or ["stdin"])[0], flags["output"]
     if source != "stdin" and Path(source).resolve() == Path(output).resolve():
         raise UserError("--output is the same file as --input")
-    return Decoding(None if source == "stdin" else Path(source), None if output == "stdout" else Path(output), answer)
+    return Decoding(
+        None if source == "stdin" else Path(source),
+        None if output == "stdout" else Path(output),
+        encoding(flags),
+        answer,
+    )

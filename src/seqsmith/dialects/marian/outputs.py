@@ -3,21 +3,19 @@
 import hashlib
 import time
 from pathlib import Path
-from typing import Any
 
 from seqsmith.checkpoint import Checkpoint
 from seqsmith.corpus.dataset import Dataset
 from seqsmith.dialects.base import Dialect
 from seqsmith.dialects.flags import Flags
-from seqsmith.files import os_errors, sha256, write_atomic
+from seqsmith.files import make_folder, os_errors, sha256, write_atomic
 from seqsmith.formats.marian.npz import npz_bytes, write_decoder_options
 from seqsmith.opening import as_portable
 from seqsmith.settings.reading import yaml_text
 from seqsmith.settings.schema import LOWER_IS_BETTER, Settings
+from seqsmith.training.metrics import Figures
 from seqsmith.training.schedule import learning_rate
 from seqsmith.training.state import TrainingState
-
-Record = dict[str, Any]
 
 # cross-entropy is per sentence, and so rises and falls with our loss.
 METRICS = {"cross-entropy": "loss", "ce-mean-words": "loss", "perplexity": "perplexity", "bleu": "bleu", "chrf": "chrf"}
@@ -37,15 +35,14 @@ class Outputs(Dialect):
     def __init__(self, flags: Flags) -> None:
         self.flags, self._model = flags, Path(flags["model"])
 
-    def began(self, settings: Settings, dataset: Dataset, state: TrainingState, history: list[Record]) -> None:
+    def began(self, settings: Settings, dataset: Dataset, state: TrainingState, history: list[Figures]) -> None:
         super().began(settings, dataset, state, history)
         self._made = (settings.schedule.offset or 0) + 1  # updates, by Marian itself
         targets = dataset.vocab.encode([record.texts[1] for record in dataset.valid])
         self._labels_per_sentence = sum(len(target) + 1 for target in targets) / max(1, len(targets))
         for path in filter(None, map(self.flags.get, ("log", "valid-log", "valid-translation-output"))):
-            with os_errors("write", path):
-                Path(path).parent.mkdir(parents=True, exist_ok=True)
-        given = {name: value for name, value in self.flags.items() if value is not None}
+            make_folder(Path(path).parent)
+        given = {name: value for name, value in self.flags.items() if value is not None and name != "encoding"}
         write_atomic(Path(f"{self._model}.yml"), yaml_text(given))
 
     def _log(self, line: str, *files: str) -> None:
@@ -67,7 +64,7 @@ class Outputs(Dialect):
         best = min(scores) if ours in LOWER_IS_BETTER else max(scores)
         return scores[-1], best, len(scores) - 1 - scores.index(best)
 
-    def recorded(self, record: Record, state: TrainingState) -> None:
+    def recorded(self, record: Figures, state: TrainingState) -> None:
         epoch, sentences = self._place(state.cursor)
         if record["kind"] == "valid":
             for metric in self.flags["valid-metrics"] if state.step else ():

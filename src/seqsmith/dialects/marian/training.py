@@ -12,11 +12,11 @@ from seqsmith.console import log
 from seqsmith.corpus.dataset import Dataset
 from seqsmith.device import choose_device
 from seqsmith.dialects.base import as_begun
-from seqsmith.dialects.flags import Flags, report_idle, typed, with_defaults
+from seqsmith.dialects.flags import Flags, encoding, report_idle, typed, with_defaults
 from seqsmith.dialects.marian.flags import COMMON, hardware, period, read_flags
 from seqsmith.dialects.marian.outputs import Outputs, keep_aside, our_metric
 from seqsmith.errors import UserError
-from seqsmith.files import os_errors, write_atomic
+from seqsmith.files import make_folder, write_atomic
 from seqsmith.formats.marian import options
 from seqsmith.settings.defaults import ENDLESS, updates_in
 from seqsmith.settings.reading import Flat, build, flatten, given, read_mapping
@@ -104,15 +104,16 @@ def _report(typed_in: Flags, flags: Flags) -> None:
     report_idle(typed_in, reasons)
 
 
-def _lines(files: Sequence[str]) -> Iterator[str]:
-    return (line.strip() for file in files for line in read_lines(Path(file), "utf-8"))
+def _lines(files: Sequence[str], encoding: str) -> Iterator[str]:
+    return (line.strip() for file in files for line in read_lines(Path(file), encoding))
 
 
 def _make_vocabularies(flags: Flags) -> None:
     sizes = [typed("--dim-vocabs", size, int) for size in flags["dim-vocabs"] or [0]]
     for path, size in zip(map(Path, flags["vocabs"]), (sizes[0], sizes[-1]), strict=True):
         texts = _lines(
-            [file for file, own in zip(flags["train-sets"], flags["vocabs"], strict=True) if Path(own) == path]
+            [file for file, own in zip(flags["train-sets"], flags["vocabs"], strict=True) if Path(own) == path],
+            encoding(flags),
         )
         if path.exists():
             if 0 < size < (found := load_vocabulary(path).size):
@@ -126,8 +127,7 @@ def _make_vocabularies(flags: Flags) -> None:
             vocab = learn_vocabulary((text for (text,) in sample), "unigram", size or 32_000)
         else:
             vocab = MarianVocabulary.learn(texts, size or None)
-        with os_errors("write", path):
-            path.parent.mkdir(parents=True, exist_ok=True)
+        make_folder(path.parent)
         write_atomic(path, vocab.data)
 
 
@@ -256,6 +256,7 @@ def train(words: Sequence[str]) -> None:
         "out": run,
         "train": flags["train-sets"],
         "valid": flags["valid-sets"],
+        "encoding": encoding(flags),
         "vocab": {"source_path": flags["vocabs"][0], "path": flags["vocabs"][1]},
         "max_length": flags["max-length"],
         "overlong": "slice" if flags["max-length-crop"] else "filter",

@@ -66,10 +66,15 @@ def to_settings(config: Config, family: Family) -> Flat:
     head_size, longest = shape.pop("head_size", None), shape.pop("longest", None)
     if head_size is not None and head_size * shape["heads"] != shape["width"]:
         raise UserError(f"{givers['head_size']} is {head_size}, and only the width over the heads is supported here")
-    if family.model_type == "roberta":  # whose count includes the rows before the first position
-        if config.get("pad_token_id", 1) != 1 or activation != "gelu":
-            raise UserError("only a RoBERTa whose pad_token_id is 1 and whose hidden_act is gelu is supported here")
-        shape["max_positions"] -= family.weights.first_position
+    pad = config.get("pad_token_id", family.padding_token)
+    for name, only, value in (
+        ("pad_token_id", family.padding_token, pad),
+        ("hidden_act", family.only_activation, activation),
+    ):
+        if only not in (None, value):
+            raise UserError(f"{name} is {value}, and only {only} is supported here")
+    if family.counted_offset:
+        shape["max_positions"] -= family.counted_offset
     shape["activation"] = activation
     shape.setdefault("ffn", 4 * shape["width"])
     for name, usual in (("decoder_layers", shape["layers"]), ("kv_heads", shape["heads"]), ("rope_base", 10_000)):
@@ -92,8 +97,8 @@ def from_settings(settings: Settings, family: Family) -> Config:
         "head_size": shape.width // shape.heads,
         "longest": max(1024, 2 * settings.max_length),
     }
-    if family.model_type == "roberta":
-        own["max_positions"] += family.weights.first_position
+    if family.counted_offset:
+        own["max_positions"] += family.counted_offset
     flat = {theirs: own[ours] for theirs, ours, _ in family.options}
     flat |= {name: only for name, (default, only) in family.unsupported.items() if default != only}
     config: Config = {"model_type": family.model_type, "architectures": [family.class_name]}

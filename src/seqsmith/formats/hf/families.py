@@ -24,8 +24,29 @@ class Family:
     shared: str  # the name under which a tied embedding is saved
     tied: bool = True  # by default
     prefix: str = "model."  # which the weights of a class without a head lack
+    tables_apart: bool = False  # the encoder's table is saved by itself, and is the decoder's only if tied
+    own_sinusoids: bool = False  # it computes a position table that the folder lacks
+    zero_padding: bool = False  # its decoder starts from a padding row of zeros
+    start_token: int | None = None  # of its decoder, by default
+    padding_token: int | None = None  # the only id that it can have
+    segments: bool = False  # it adds a segment's embedding to each token's
+    names_mask: bool = False  # its config gives the mask token
+    only_activation: str | None = None
     # Their options that we have nothing like, each with its default and the only value that we can take.
     unsupported: dict[str, tuple[Any, Any]] = field(default_factory=dict)
+
+    @property
+    def segment_table(self) -> str:
+        return f"{self.prefix}embeddings.token_type_embeddings.weight"
+
+    @property
+    def untied_bias(self) -> str:
+        return self.weights.name("output_embedding").replace("weight", "bias")
+
+    @property
+    def counted_offset(self) -> int:
+        """The rows before the first position, where max_position_embeddings includes them."""
+        return 0 if self.padding_token is None else self.weights.first_position
 
 
 _PLAIN = dict.fromkeys(("embedding_norm", "output_transform", "output_bias", "zero_start"), False)
@@ -106,7 +127,9 @@ _BART_NAMES: list[Rename] = [
 ]
 
 
-def _bart_like(name: str, class_name: str, task: TaskName, first_position: int, **fixed: Any) -> Family:
+def _bart_like(
+    name: str, class_name: str, task: TaskName, first_position: int, fixed: dict[str, Any], **facts: Any
+) -> Family:
     options = [
         Option("d_model", "width", 1024),
         Option("encoder_layers", "layers", 12),
@@ -130,10 +153,11 @@ def _bart_like(name: str, class_name: str, task: TaskName, first_position: int, 
         "model.shared.weight",
         unsupported={"encoder_layerdrop": (0, 0), "decoder_layerdrop": (0, 0)}
         | ({"share_encoder_decoder_embeddings": (True, True)} if name == "marian" else {}),
+        **facts,
     )
 
 
-def _bert_like(name: str, class_name: str, first_position: int, head: list[Rename]) -> Family:
+def _bert_like(name: str, class_name: str, first_position: int, head: list[Rename], **facts: Any) -> Family:
     options = [
         Option("hidden_size", "width", 768),
         Option("num_hidden_layers", "layers", 12),
@@ -168,6 +192,8 @@ def _bert_like(name: str, class_name: str, first_position: int, head: list[Renam
         f"{name}.embeddings.word_embeddings.weight",
         prefix=f"{name}.",
         unsupported={"position_embedding_type": ("absolute", "absolute"), "is_decoder": (False, False)},
+        segments=True,
+        **facts,
     )
 
 
@@ -180,11 +206,23 @@ _FAMILIES = (
         _gemma_options("encoder.") + _gemma_options("decoder.") + [Option("dropout_rate", "dropout", 0.0)],
         WeightMap([*_MODERN_NAMES, *_TWO_STACKS, ("^output_embedding", "lm_head.out_proj.weight")], less_one="norm"),
         "model.decoder.embed_tokens.weight",
+        tables_apart=True,
         unsupported=_gemma_limits("encoder.") | _gemma_limits("decoder."),
     ),
-    _bart_like("marian", "MarianMTModel", "translation", 0, norm_place="post"),
-    _bart_like("pegasus", "PegasusForConditionalGeneration", "translation", 0, norm_place="pre"),
-    _bart_like("bart", "BartForConditionalGeneration", "denoising", 2, norm_place="post", embedding_norm=True),
+    _bart_like(
+        "marian", "MarianMTModel", "translation", 0, {"norm_place": "post"}, own_sinusoids=True, zero_padding=True
+    ),
+    _bart_like(
+        "pegasus", "PegasusForConditionalGeneration", "translation", 0, {"norm_place": "pre"}, own_sinusoids=True
+    ),
+    _bart_like(
+        "bart",
+        "BartForConditionalGeneration",
+        "denoising",
+        2,
+        {"norm_place": "post", "embedding_norm": True},
+        start_token=2,
+    ),
     Family(
         "gemma2",
         "Gemma2ForCausalLM",
@@ -252,6 +290,7 @@ _FAMILIES = (
         _modern_options("", _SILU, 1e-5, 10_000, (768, 3072, 12, 12)),
         _LLAMA_WEIGHTS,
         "model.embed_tokens.weight",
+        names_mask=True,
         tied=False,
         unsupported=_NO_EXTRAS | {"mlp_bias": (False, False)},
     ),
@@ -265,6 +304,8 @@ _FAMILIES = (
             ("^output_bias", "lm_head.bias"),
             ("^output_embedding", "lm_head.decoder.weight"),
         ],
+        padding_token=1,
+        only_activation="gelu",
     ),
     _bert_like(
         "bert",

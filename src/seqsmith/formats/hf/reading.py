@@ -56,26 +56,23 @@ def _fill_in(tensors: Tensors, model: Portable, family: Family, config: Config) 
         tensors.setdefault(name("embedding"), shared)
         if tied:
             tensors[name("output_embedding")] = shared
-        if len(model.stacks) == 2 and (tied or family.model_type != "t5gemma"):
+        if len(model.stacks) == 2 and (tied or not family.tables_apart):
             tensors.setdefault(name("source_embedding"), shared)
     if len(model.stacks) == 2 and shape.output_bias:
         tensors.setdefault(name("output_bias"), torch.zeros(1, model.vocab.size))
     sized = shared is not None and shared.shape[-1] == shape.width  # before anything is made as large as it declares
-    for stack in model.stacks if sized and family.model_type in ("marian", "pegasus") else ():
+    for stack in model.stacks if sized and family.own_sinusoids else ():
         table = sinusoids(torch.arange(min(shape.max_positions, 16_384)), shape.width, "sinusoidal")
         tensors.setdefault(name(f"{stack}.position_embedding"), table)
-    if family.model_type in ("bert", "roberta"):  # with one segment, its embedding is a constant
-        positions, segments = (
-            name("encoder.position_embedding"),
-            f"{family.prefix}embeddings.token_type_embeddings.weight",
-        )
+    if family.segments:  # with one segment, its embedding is a constant
+        positions, segments = name("encoder.position_embedding"), family.segment_table
         if segments not in tensors:
             raise UserError(f"the tensor {segments} is missing")
         if positions in tensors and tensors[positions].shape[-1] == tensors[segments].shape[-1]:
             tensors[positions] = tensors[positions].float() + tensors[segments][0]
         del tensors[segments]
-        if not tied and (own := name("output_embedding").replace("weight", "bias")) in tensors:
-            tensors[name("output_bias")] = tensors[own]
+        if not tied and family.untied_bias in tensors:
+            tensors[name("output_bias")] = tensors[family.untied_bias]
 
 
 def _drop_added_padding(tensors: Tensors, family: Family, size: int) -> None:
@@ -101,16 +98,16 @@ def read_model(folder: Path) -> Portable:
     config = read_json(folder / "config.json")
     family, vocab = family_of(config), read_vocabulary(folder, config)
     chosen, tensors = to_settings(config, family) | _usage(folder, config, family), _tensors(folder, family)
-    start = config.get("decoder_start_token_id", 2 if family.model_type == "bart" else None)
+    start = config.get("decoder_start_token_id", family.start_token)
     if chosen["model.stacks"] == "encoder-decoder" and start == vocab.eos != vocab.bos:
         chosen["model.eos_start"] = True
-    if family.model_type == "marian" and start == vocab.size == config.get("vocab_size", 0) - 1:
+    if family.zero_padding and start == vocab.size == config.get("vocab_size", 0) - 1:
         _drop_added_padding(tensors, family, vocab.size)
         chosen["model.zero_start"] = True
     model = Portable(imported_settings(chosen | {"model.tied": "none"}), vocab, {})
     _fill_in(tensors, model, family, config)
     model.weights = family.weights.ours(tensors, model.shapes(), _IGNORED)
-    if family.model_type == "marian" and not model.weights["embedding"][vocab.bos].any():
+    if family.zero_padding and not model.weights["embedding"][vocab.bos].any():
         model.shape.zero_start = True
     model.tie_equal()
     model.drop_zero_output_bias()

@@ -8,6 +8,7 @@ from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalize
 
 from seqsmith.errors import UserError
 from seqsmith.formats.hf.config import Config, read_json
+from seqsmith.formats.hf.families import FAMILIES
 from seqsmith.settings.schema import Settings
 from seqsmith.vocab import FILENAMES, Vocabulary, load_vocabulary
 from seqsmith.vocab.base import MASK_NAMES, SPACE_MARK
@@ -17,6 +18,7 @@ from seqsmith.vocab.sides import ListedPieces, TwoVocabularies, sides_of
 from seqsmith.vocab.tokenizer_json import TokenizerVocabulary
 
 _NEVER_MATCHED = -1000.0  # a unigram score, for pieces that no text may encode to
+_ENCODERS = [name for name, family in FAMILIES.items() if family.task == "mlm"]
 _INPUTS = ["input_ids", "attention_mask"]
 
 
@@ -62,7 +64,7 @@ def read_vocabulary(folder: Path, config: Config) -> Vocabulary:
             eos[0] if isinstance(eos, list) else eos,
             config.get("bos_token_id") if start in (None, eos) else start,
         )
-        framed = len(tokenizer.encode("").ids) == 2 and config.get("model_type") in ("bert", "roberta", "eurobert")
+        framed = len(tokenizer.encode("").ids) == 2 and config.get("model_type") in _ENCODERS
         if eos is not None and not framed:
             roles = [eos if bos is None else bos, eos]
             tokenizer.add_special_tokens(list(map(tokenizer.id_to_token, roles)))

@@ -14,7 +14,6 @@ from seqsmith.formats.portable import Portable, usage
 from seqsmith.inference.beam import banned_tokens
 from seqsmith.model.transformer import VOCABULARY_TENSORS
 from seqsmith.settings.reading import everything
-from seqsmith.vocab.base import MASK_NAMES
 
 _NEVER = -1e4  # an output bias, which still fits fp16
 
@@ -28,15 +27,15 @@ def _conformed(original: Portable, family: Family) -> tuple[Portable, list[str]]
         model.tabulate_positions()
     if "scale_embeddings" in fixed:
         model.rescale_embeddings(fixed["scale_embeddings"])
-    if family.model_type == "marian":  # whose way is to start from a padding row of zeros
+    if family.zero_padding:
         del fixed["zero_start"]
     else:
         model.start_from_bos()
-    if family.model_type == "roberta":
-        fixed["activation"] = "gelu"
+    if family.only_activation:
+        fixed["activation"] = family.only_activation
     misfits = model.misfits(fixed)
-    if family.model_type == "roberta" and model.vocab.find("<pad>") != 1:
-        misfits.append("the padding token's id is not 1")
+    if family.padding_token not in (None, model.vocab.find("<pad>")):
+        misfits.append(f"the padding token's id is not {family.padding_token}")
     return model, misfits
 
 
@@ -98,16 +97,16 @@ def write_model(original: Portable, folder: Path) -> str:
     tensors = family.weights.theirs({ours: model.weights[ours] for ours in model.shapes()})
     tensors[family.shared] = tensors[name("embedding")].clone()
     if tied:
-        copies = ("embedding", "output_embedding", *["source_embedding"] * (family.model_type != "t5gemma"))
+        copies = ("embedding", "output_embedding", *["source_embedding"] * (not family.tables_apart))
         tensors = {key: one for key, one in tensors.items() if key == family.shared or key not in map(name, copies)}
-    if family.model_type in ("bert", "roberta"):
-        tensors[f"{family.prefix}embeddings.token_type_embeddings.weight"] = torch.zeros(2, shape.width)
+    if family.segments:
+        tensors[family.segment_table] = torch.zeros(2, shape.width)
         if not tied:
-            tensors[name("output_embedding").replace("weight", "bias")] = tensors[name("output_bias")].clone()
+            tensors[family.untied_bias] = tensors[name("output_bias")].clone()
     if len(model.stacks) == 2:
         config |= {"is_encoder_decoder": True, "forced_eos_token_id": None}
-    if family.model_type == "eurobert":
-        config["mask_token_id"] = next(filter(None, map(vocab.find, MASK_NAMES)), pad)
+    if family.names_mask:
+        config["mask_token_id"] = pad if vocab.mask is None else vocab.mask
     save_file(tensors, folder / "model.safetensors", {"format": "pt"})
     (folder / "config.json").write_text(json.dumps(config, indent=1))
     if model.settings.task != "mlm":

@@ -17,10 +17,7 @@ from workloads import mt_settings
 
 
 def main(options) -> None:
-    source, theirs, ours = options.data / "multi30k" / "val.en", options.scratch / "quality-Eole-1", options.scratch
-    if not theirs.exists():
-        theirs.mkdir()
-        quality.train_eole(options, theirs, 1)
+    source, theirs, ours = options.data / "multi30k" / "val.en", quality.trained(options, "Eole"), options.scratch
     settings = {key: value for key, value in mt_settings(options.data).items() if key not in ("optimizer", "schedule")}
     settings["model"] |= {"positions": "rotary", "init": "small", "dropout": 0, "ffn_dropout": 0}
     measure.YAML().dump(settings | quality.OURS, ours / "decoding.yaml")

@@ -15,6 +15,7 @@ from ruamel.yaml import YAML
 ALLOCATOR = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": "8589934592", "MALLOC_TOP_PAD_": "268435456"}
 SEQSMITH = [sys.executable, "-m", "seqsmith"]
 EOLE = ["eole==0.6.4", "aiohttp"]
+MARIAN = ["pymarian==1.12.42"]
 CONSTRAINTS = Path(__file__).parents[1] / "constraints.txt"
 
 
@@ -73,14 +74,33 @@ def transformers(name: str, config: dict, settings: dict, folder: Path, steps: i
     return Result(speed, peak, batch)
 
 
+def _installed(program: Path, *stages: list[str]) -> Path:
+    """In an environment of its own."""
+    if not program.exists():
+        subprocess.run([sys.executable, "-m", "venv", program.parents[1]], check=True)
+        for packages in stages:
+            subprocess.run([program.with_name("pip"), "install", "--quiet", *packages], check=True)
+    return program
+
+
 def install_eole(peers: Path) -> Path:
-    home = peers / "eole"
-    if not (home / "bin" / "eole").exists():
-        subprocess.run([sys.executable, "-m", "venv", home], check=True)
-        torch = re.search(r"^torch==\S+", CONSTRAINTS.read_text(), re.MULTILINE)[0]
-        for packages in ([torch], EOLE):
-            subprocess.run([home / "bin" / "pip", "install", "--quiet", *packages], check=True)
-    return home / "bin" / "eole"
+    torch = re.search(r"^torch==\S+", CONSTRAINTS.read_text(), re.MULTILINE)[0]
+    return _installed(peers / "eole" / "bin" / "eole", [torch], EOLE)
+
+
+def install_marian(peers: Path) -> Path:
+    return _installed(peers / "marian" / "bin" / "pymarian", MARIAN)
+
+
+def marian(program: Path, options: dict, folder: Path, steps: int, interval: int) -> Result:
+    """It is slow and at once steady, so it makes a fifth of the updates."""
+    (folder / "vocab.spm").symlink_to(options["vocabs"])
+    counts = {"after": f"{max(5, steps // 5)}u", "disp-freq": max(1, interval // 5), "disp-label-counts": True}
+    YAML().dump(options | counts | {"vocabs": ["vocab.spm"] * 2}, folder / "marian.yml")
+    output, peak = run([program, "train", "-c", "marian.yml"], folder)
+    reports = re.findall(r" \* ([\d,]+) @ .* Time ([\d.]+)s", output)[1:]
+    labels = sum(int(count.replace(",", "")) for count, _ in reports)
+    return Result(labels / sum(float(one) for _, one in reports), peak, labels / len(reports) / counts["disp-freq"])
 
 
 def train_eole(program: Path, config: dict, folder: Path) -> tuple[float, str, float]:

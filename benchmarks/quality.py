@@ -52,11 +52,20 @@ def train_ours(options, folder: Path, seed: int) -> tuple[float, list[str]]:
     ).stdout.splitlines()
 
 
+TRAINERS = {"seqsmith": train_ours, "Eole": train_eole}
+
+
+def trained(options, name: str) -> Path:
+    """The folder of its first seed, for the rows that need a model."""
+    if not (folder := options.scratch / f"quality-{name}-1").exists():
+        folder.mkdir()
+        TRAINERS[name](options, folder, 1)
+    return folder
+
+
 def main(options) -> None:
     references = (options.data / "multi30k" / "val.de").read_text("utf-8").splitlines()
-    trainers = {
-        name: train for name, train in (("seqsmith", train_ours), ("Eole", train_eole)) if options.only in (None, name)
-    }
+    trainers = {name: train for name, train in TRAINERS.items() if options.only in (None, name)}
     results = {name: [] for name in trainers}
     for seed in range(1, options.repeats + 1):
         for name, train in trainers.items():

@@ -15,6 +15,8 @@ import lm_quality
 import loading
 import prep
 import quality
+import recipe
+import sizes
 import throughput
 from measure import data_folder
 from workloads import WORKLOADS
@@ -22,12 +24,15 @@ from workloads import WORKLOADS
 import seqsmith
 
 ROWS = {name: partial(throughput.beside_peers, name) for name in WORKLOADS} | {
+    "memory": throughput.memory,
     "scaling": throughput.scaling,
     "sharding": throughput.sharding,
     "quality": quality.main,
     "LM-quality": lm_quality.main,
+    "recipe": recipe.main,
     "decoding": decoding.main,
     "features": features.main,
+    "sizes": sizes.main,
     "prep": prep.main,
     "loading": loading.main,
 }
@@ -47,7 +52,7 @@ def main() -> None:
     compileall.compile_dir(seqsmith.__path__[0], quiet=1)  # as an installation does
     with tempfile.TemporaryDirectory() as scratch:
         options.scratch = Path(scratch)
-        for name in options.rows or ROWS:
+        for name in (name for name in ROWS if name in (options.rows or ROWS)):
             ROWS[name](options)
 
 

@@ -1,6 +1,8 @@
 """Training speed and peak memory."""
 
 import os
+import re
+import subprocess
 import sys
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
@@ -77,3 +79,17 @@ def sharding(options) -> None:
     print("sharding: 6+6 layers of width 1,024 on two processes, 3 updates; memory is the larger process's")
     layouts = {kind: partial(measure.seqsmith, large | {"parallel": kind}) for kind in ("fsdp", "data")}
     show(in_turns(layouts, 3, SimpleNamespace(repeats=1, only=options.only)))
+
+
+def memory(options) -> None:
+    """Whether it stays flat. The peak so far is read from /proc."""
+    steps, folder, peaks = options.steps or 2000, options.scratch, []
+    settings = mt_settings(options.data) | {"steps": steps, "log_every": steps // 8, "save_every": steps}
+    measure.YAML().dump(settings | {"validation.held_out": 0}, folder / "memory.yaml")
+    command = [*measure.SEQSMITH, "train", "memory.yaml", "--out", "memory"]
+    with subprocess.Popen(command, cwd=folder, stderr=subprocess.PIPE, text=True) as process:
+        for line in process.stderr:
+            if update := re.match(r"update (\d+)/", line):
+                peak = re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{process.pid}/status").read_text())[1]
+                peaks.append(f"{int(peak) / 2**10:,.0f} at {update[1]}")
+    print(f"memory: workload MT, peak MB by update: {', '.join(peaks)}", flush=True)

@@ -8,6 +8,8 @@ from pathlib import Path
 import measure
 from xopen import xopen
 
+from seqsmith.shards.workers import available_cores
+
 ADAM = {
     "optimizer": {"name": "adamw", "lr": 0.002, "betas": [0.9, 0.98], "weight_decay": 0, "clip": 0},
     "schedule": {"name": "cosine", "warmup": 50},
@@ -98,7 +100,16 @@ def beside_eole(ours: dict, size: int, padded_batch: int, peers: Path) -> dict:
 
 def mt(data: Path, peers: Path, scratch: Path) -> dict:
     """Multi30k English-German: 3+3 pre-norm layers of width 256, 8,000 tied pieces, 2,048 tokens an update."""
-    return beside_eole(mt_settings(data), 8000, 2340, peers)
+    ours = mt_settings(data)
+    shape = {"type": "transformer", "enc-depth": 3, "dec-depth": 3, "dim-emb": 256, "tied-embeddings-all": True}
+    layers = {"heads": 4, "dim-ffn": 1024, "ffn-activation": "relu", "dropout": 0.1, "dropout-ffn": 0.1}
+    layers |= {"preprocess": "n", "postprocess": "da", "postprocess-top": "n"}
+    theirs = shape | {f"transformer-{name}": value for name, value in layers.items()}
+    theirs |= {"train-sets": ours["train"], "vocabs": ours["vocab"]["path"], "max-length": 100, "shuffle-in-ram": True}
+    theirs |= {"mini-batch-words": 2048, "mini-batch": 145, "maxi-batch": 200, "label-smoothing": 0.1, "clip-norm": 0}
+    theirs |= {"cpu-threads": available_cores(), "sync-sgd": True, "workspace": 512}
+    marian = partial(measure.marian, measure.install_marian(peers), theirs)
+    return beside_eole(ours, 8000, 2340, peers) | {"Marian, fp32": marian}
 
 
 def mt_long(data: Path, peers: Path, scratch: Path) -> dict:

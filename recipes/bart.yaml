@@ -2,7 +2,7 @@
 task: denoising
 train: wikitext-103/train.txt
 valid: wikitext-103/validation.txt
-out: runs/bart
+out: runs/bart-wikitext
 preset: bart-base
 vocab: {size: 32000}
 max_length: 512

@@ -3,6 +3,7 @@
 import gzip
 import json
 import lzma
+import math
 import os
 import shutil
 from pathlib import Path
@@ -12,6 +13,7 @@ from helpers import MICRO, TASKS, flags, write, write_pairs
 from xopen import xopen
 
 import seqsmith
+from seqsmith.text.pairs import read_quoted
 
 # Neither a lone CR nor U+2028 ends a line, and a control token's name is text.
 ODD = [("a\rb <s>9</s>", "c\u2028d <unk>"), ("Café 好。", "ş 🙂 x² ½")]
@@ -189,3 +191,32 @@ def test_inspect_reads_what_continue_would(cli, models, tmp_path):
 @pytest.mark.parametrize("idle", ["--seed", "--length-penalty"])
 def test_a_flag_that_greedy_search_does_not_use_is_pointed_out(command, idle):
     assert f"{idle} has no effect" in command("generate", options=(idle, 2))[2]
+
+
+@pytest.mark.parametrize("quoted", [None, True])
+def test_a_header_is_known_after_a_title_and_must_put_the_source_first(prepare, tmp_path, quoted):
+    file = write(tmp_path / "pairs.tsv", ["Export", "", "source\ttarget\t", "a\tb\t", "en\tde"])
+    assert prepare([file], quoted=quoted).audit["dropped"] == {"columns": 1, "empty": 1, "header": 1}
+    with pytest.raises(seqsmith.UserError, match="line 2: the header puts the target first"):
+        prepare([write(file, ["", "target\tsource", "b\ta"])], quoted=quoted)
+
+
+def test_a_quoted_cell_may_span_lines_and_a_stray_quote_swallows_none(tmp_path):
+    file = write(tmp_path / "pairs.tsv", ["x\ty", '"a ""b""', 'c"\t"d', 'e"', "f\tg"])
+    assert [row.texts for row in read_quoted(file, "utf-8") if not row.fault] == [('a "b" c', "d e"), ("f", "g")]
+    for last in ('say "d"\te', "d\te"):
+        with pytest.raises(seqsmith.UserError, match="line 2: a quote opens a cell"):
+            list(read_quoted(write(file, ["x\ty", '"a\tb', last]), "utf-8"))
+
+
+def test_neither_unknown_words_nor_subword_marks_flatter_bits_per_byte(train, tmp_path, capsys):
+    known, text = write(tmp_path / "list", ["</s>", "<unk>", "do@@", "g"]), write(tmp_path / "text", ["do@@ g é"] * 9)
+    run = train(task="lm", train=text, vocab={"path": known})
+    assert json.loads((run / "data.json").read_bytes())["vocabulary"]["unknown_characters"] == {"é": 9}
+    model = seqsmith.load(run)
+    scores, bits = model.evaluate(["do@@ g été <unk>"]), -model.score(["do@@ g été <unk>"])[0] / math.log(2)
+    assert scores["bits_per_byte"] == pytest.approx((bits + 8 * 5) / len("dog été <unk>\n".encode()))
+    assert scores["unknown_rate"] == 0.5 and "50% of the tokens are unknown" in capsys.readouterr().err
+    assert "unknown_rate" not in model.evaluate(["do@@ g"])
+    model.generate(["dog"])
+    assert "100% of the input's tokens are unknown" in capsys.readouterr().err

@@ -26,6 +26,8 @@ def test_learnt_codes_tokenise_as_pyonmttok_does_and_serve_eole_too(cli, train, 
     assert vocab.decode([tokens]) == [TEXT]
     assert vocab.decode(vocab.encode(["der\tHund\nsieht"])) == ["der Hund sieht"]
 
+    whole = read_settings(None, {"vocab.path": f"{out}.vocab", "onmt.codes": out})
+    assert given_vocabulary(whole).encode([TEXT]) == [tokens]
     files = {"task": "lm", "train": text, "vocab.path": f"{out}.vocab", "onmt.codes": f"{out}.codes"}
     from_files = train("files", **files)
     assert same_tensors(final_tensors(from_files), final_tensors(train(task="lm", train=text, vocab={"path": out})))

@@ -10,6 +10,7 @@ from seqsmith.inference.scoring import Scored, score_examples
 from seqsmith.model.transformer import Transformer
 from seqsmith.tasks.base import Sides, Task
 from seqsmith.text.record import Record
+from seqsmith.vocab import Vocabulary
 
 MAX_SCORED_TOKENS = 4096  # of a pair's side, unless the model was trained on more: attention grows with the square
 _EXAMPLES_AT_ONCE = 10_000
@@ -24,16 +25,30 @@ def score_records(model: Transformer, task: Task, records: Sequence[Record]) -> 
 
 
 def likelihood(task: Task, records: Sequence[Record], scored: Sequence[Scored]) -> dict[str, float]:
-    """Loss is in nats per label, unsmoothed. Bytes are the targets' UTF-8, and one for each line end."""
+    """Loss is in nats per label, unsmoothed. Bytes are the targets' UTF-8 less subword marks, and line ends."""
     total, labels, correct = _summed(scored)
     if not labels:
         raise UserError("there is no text to evaluate")
-    loss = -total / labels
+    loss, targets = -total / labels, [record.texts[-1] for record in records]
     scores = {"loss": loss, "perplexity": math.exp(min(loss, 700)), "accuracy": correct / labels}
+    unknown_rate, lost = _unknown(task.vocab, targets)
     if task.labels_every_token:
-        size = sum(len(record.texts[-1].encode()) + 1 for record in records)
-        scores["bits_per_byte"] = -total / math.log(2) / size
-    return scores
+        size = sum(len(task.vocab.desegment(text).encode()) + 1 for text in targets)
+        scores["bits_per_byte"] = (8 * lost - total / math.log(2)) / size
+    return scores | ({"unknown_rate": unknown_rate} if unknown_rate else {})
+
+
+def _unknown(vocab: Vocabulary, texts: list[str]) -> tuple[float, int]:
+    """The share of tokens that are unknown, and the bytes that they stand for, which the model has not predicted."""
+
+    def size(text: str) -> int:
+        return len("".join(vocab.desegment(text).replace("<unk>", "").split()).encode())
+
+    encoded, lost = vocab.encode(texts), 0
+    for text, tokens in zip(texts, encoded, strict=True):
+        if vocab.unk in tokens:
+            lost += max(0, size(text) - size(vocab.decode([[token for token in tokens if token != vocab.unk]])[0]))
+    return vocab.unknown_rate(encoded), lost
 
 
 def _score(

@@ -50,8 +50,8 @@ def read_json_lines(path: Path) -> list[Any]:
 
 
 def append_json_lines(path: Path, records: Iterable[Any]) -> None:
-    with os_errors("write", path), path.open("a") as file:
-        file.write("".join(json.dumps(record) + "\n" for record in records))
+    with os_errors("write", path), path.open("a", encoding="utf-8") as file:
+        file.write("".join(json.dumps(record, ensure_ascii=False) + "\n" for record in records))
 
 
 def make_folder(path: Path) -> None:

@@ -28,6 +28,7 @@ from seqsmith.text.sentences import is_unspaced
 from seqsmith.vocab import Vocabulary
 
 MASK = "[MASK]"
+_MANY_UNKNOWN = 0.05
 _USES = {"translation": "translate", "lm": "generate", "denoising": "fill", "mlm": "fill"}
 
 
@@ -70,11 +71,11 @@ class TrainedModel:
         settings, lines = self.decoding(**decoding), _strings(lines, "lines")
         if not 1 <= n <= settings.beam:
             raise UserError(f"--n-best {n} must be between 1 and the beam size, {settings.beam}")
+        self._check_known(lines)
         results = translate(self.engine, self.settings.model, self.vocab, lines, settings, n)
         if cut := [line for line, ranked in zip(lines, results, strict=True) if ranked[0].cut]:
             log.warning(
-                f"{len(cut)} translation(s) were stopped at the limit that --length-ratio sets, "
-                f"such as that of {cut[0][:60]!r}"
+                f"{len(cut)} translation(s) were stopped at the limit that --length-ratio sets, such as that of {cut[0][:60]!r}"
             )
         return results
 
@@ -82,6 +83,7 @@ class TrainedModel:
         """Each prompt with its continuation. A sample depends on the seed and the line's number, from `first_line`."""
         self.require("generate")
         prompts, seed = _strings(prompts, "prompts"), validate(Settings, {"seed": seed}).seed
+        self._check_known(prompts)
         seeds = [(seed, number) for number in range(first_line, first_line + len(prompts))]
         return generate(
             self.transformer, self.vocab, prompts, self.decoding(**decoding), self.settings.max_length, seeds
@@ -91,6 +93,8 @@ class TrainedModel:
         """Each line with each [MASK] replaced: by a span if the task was denoising, and by one token for mlm."""
         self.require("fill")
         settings, lines = self.decoding(**decoding), _strings(lines, "lines")
+        if any("<mask>" in line and MASK not in line for line in lines):
+            log.warning(f"<mask> is taken as text. What is to be filled is written {MASK}, whatever the model.")
         if self.settings.task == "mlm":
             best = ([ranked[0].text for ranked in masks] for masks in self.candidates(lines, 1))
             return [_joined(line.split(MASK), texts) for line, texts in zip(lines, best, strict=True)]
@@ -131,7 +135,17 @@ class TrainedModel:
         return scores | self.text_scores(self.translate(sources, **decoding), references, ("bleu", "chrf"))
 
     def likelihood(self, records: Sequence[Record]) -> dict[str, float]:
-        return likelihood(self.task, records, score_records(self.transformer, self.task, records))
+        scores = likelihood(self.task, records, score_records(self.transformer, self.task, records))
+        if scores.get("unknown_rate", 0) > _MANY_UNKNOWN:
+            log.warning(f"{scores['unknown_rate']:.0%} of the tokens are unknown, which flatters the loss and accuracy")
+        return scores
+
+    def _check_known(self, lines: list[str]) -> None:
+        if (rate := self.vocab.source.unknown_rate(self.vocab.source.encode(lines))) > _MANY_UNKNOWN:
+            log.warning(
+                f"{rate:.0%} of the input's tokens are unknown to the vocabulary. "
+                "Is it written, and segmented, as the training data was?"
+            )
 
     def text_scores(self, outputs: Sequence[str], references: Sequence[str], wanted: Collection[str]) -> dict[str, Any]:
         outputs, references = ([self.vocab.desegment(text) for text in texts] for texts in (outputs, references))

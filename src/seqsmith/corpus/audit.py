@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Sequence
+from functools import cache
 
 import numpy as np
 
@@ -10,6 +11,8 @@ from seqsmith.tasks.base import Sides
 from seqsmith.text.record import Texts
 from seqsmith.text.tally import Audit
 from seqsmith.vocab import Vocabulary
+from seqsmith.vocab.lists import ListVocabulary
+from seqsmith.vocab.sides import sides_of
 
 
 class Overlap:
@@ -61,7 +64,8 @@ class Losses:
     def __init__(self, vocab: Vocabulary) -> None:
         self._vocab = vocab
         self._tokens = self._unknown = self._tried = self._altered = 0
-        self._suspects: Counter[str] = Counter()
+        self._lacking: Counter[str] = Counter()
+        self._is_unknown = cache(lambda side, character: side.unk in side.encode([character])[0])
 
     def add(self, records: Sequence[Texts], encoded: Sequence[Sides]) -> None:
         sides = self._vocab.source, self._vocab
@@ -74,20 +78,24 @@ class Losses:
             for text, tokens in zip(texts, sequences, strict=True):
                 if unk in tokens:
                     self._unknown += tokens.count(unk)
-                    self._suspects.update(text)
+                    self._lacking.update(self._lacked(vocab, text))
         decoded = vocab.decode(sequences[: self._ROUND_TRIPS // 2] if self._tried < self._ROUND_TRIPS else [])
         self._tried += len(decoded)
         self._altered += sum(
             "".join(back.split()) != "".join(text.split()) for back, text in zip(decoded, texts, strict=False)
         )
 
+    def _lacked(self, vocab: Vocabulary, text: str) -> list[str]:
+        """A list lacks whole tokens, and any other vocabulary characters."""
+        own = sides_of(vocab)[1]
+        if isinstance(own, ListVocabulary):
+            return own.missing(text)
+        return [character for character in text if self._is_unknown(own, character)]
+
     def close(self) -> Audit:
-        characters = [character for character, _ in self._suspects.most_common()]
-        encoded = zip(characters, self._vocab.encode(characters), strict=True)
-        worst = [character for character, tokens in encoded if self._vocab.unk in tokens][:10]
         return {
             "size": self._vocab.size,
             "unknown_rate": self._unknown / max(1, self._tokens),
-            "unknown_characters": {character: self._suspects[character] for character in worst},
+            "unknown_characters": dict(self._lacking.most_common(10)),
             "altered_rate": self._altered / max(1, self._tried),
         }

@@ -102,7 +102,7 @@ def read_test_records(paths: Sequence[Path], settings: Settings, vocab: Vocabula
             if record.fault in _UNSCORABLE:
                 raise UserError(f"{names(source)}, line {record.line}: {_UNSCORABLE[record.fault]}")
             if record.fault == "header" and not whole:
-                log.warning(f"{names(source)}: left out line 1, which looks like a header row")
+                log.warning(f"{names(source)}: left out line {record.line}, which looks like a header row")
             else:
                 found = True
                 yield record

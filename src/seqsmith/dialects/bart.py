@@ -64,6 +64,8 @@ def _report(given: Flags, flags: Flags, resuming: bool) -> None:
         "pretrained-checkpoint skip-epochs": resuming and "the run at --output-path resumes from its newest checkpoint",
     }
     report_idle(given, reasons)
+    if flags["permutation-segment-token-id"] is None and not flags["disable-sentence-permutation"]:
+        log.warning("sentences are not permuted, as in the script, because there is no --permutation-segment-token-id")
 
 
 def _noise(flags: Flags) -> Flat:

@@ -18,6 +18,12 @@ def encoding(flags: Flags) -> str:
     return build({"encoding": flags.get("encoding") or "utf-8"}).encoding
 
 
+_HELP = (
+    "The flags mean what they mean to the other tool, whose defaults stand in brackets. "
+    "A value that is not supported here is refused by name, and the manual's page on that tool lists the differences."
+)
+
+
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         raise UserError(message)
@@ -44,12 +50,14 @@ def parse_flags(
 ) -> Flags:
     """Those that are given. `bare` has what a flag means without a value, where it may have none."""
     known = known | _ENCODING
-    parser = _Parser(f"seqsmith {program}", "%(prog)s FLAGS...", allow_abbrev=False, argument_default=argparse.SUPPRESS)
+    parser = _Parser(
+        f"seqsmith {program}", "%(prog)s FLAGS...", _HELP, allow_abbrev=False, argument_default=argparse.SUPPRESS
+    )
     for name, like in known.items():
         implied = True if isinstance(like, bool) else bare.get(name)
         count = "+" if list in (like, type(like)) else "?" if implied is not None else None
         names = [f"--{name}", *(f"-{letter}" for letter, long in short.items() if long == name)]
-        default = "" if isinstance(like, type) else f"[{like}]"
+        default = "" if isinstance(like, type) else f"[{' '.join(typed(name, like, list))}]"
         parser.add_argument(*names, dest=name, nargs=count, const=implied, metavar="X", help=default)
     found, unknown = parser.parse_known_args(words)
     if unknown:

@@ -2,11 +2,11 @@
 
 import re
 from collections.abc import Iterator, Sequence
-from itertools import chain, zip_longest
+from itertools import chain, islice, zip_longest
 from pathlib import Path
 
 from seqsmith.errors import UserError
-from seqsmith.text.lines import Overlong, corpus_fragments, whole_lines
+from seqsmith.text.lines import MAX_LINE, Overlong, corpus_fragments, whole_lines
 from seqsmith.text.record import Record
 
 _LANGUAGES = (
@@ -20,7 +20,9 @@ _COLUMN_NAME = re.compile(
     re.IGNORECASE,
 )
 _CELL = r"""("(?:[^"]++|"")*+"|(?!")[^\t]*)"""
-_QUOTED_ROW = re.compile(f"{_CELL}\t{_CELL}")
+_QUOTED_ROW = re.compile(f"{_CELL}\t{_CELL}\\s*")
+_OPEN_ROW = re.compile(f'(?:{_CELL}\t)?"(?:[^"]++|"")*+')
+_MOST_BREAKS = 100  # in a quoted cell, where each becomes a space
 _TARGET_NAME = re.compile("target|tgt|trg|output|translation|reference", re.IGNORECASE)
 
 
@@ -31,7 +33,11 @@ def read_pairs(files: Sequence[Path], encoding: str) -> Iterator[Record]:
             "pairs come from a source and a target file, or from two-column .tsv files, not from: "
             f"{', '.join(map(str, files))}. Several corpora go under `corpora` in a YAML file."
         )
-    return _from_tsv(files[0], encoding) if len(files) == 1 else _from_two(files, encoding)
+    return (
+        _with_header(_from_tsv(files[0], encoding), files[0], certain=False)
+        if len(files) == 1
+        else _from_two(files, encoding)
+    )
 
 
 def _pair(line: int, source: str, target: str) -> Record:
@@ -67,12 +73,23 @@ def _from_tsv(file: Path, encoding: str) -> Iterator[Record]:
             yield _pair(number, line, line)
         elif "\t" in target.rstrip() or (source.strip() and not tab):
             yield Record(number, ("", ""), "columns")
-        elif number == 1 and source != target and all(_COLUMN_NAME.fullmatch(s.strip()) for s in (source, target)):
-            if _TARGET_NAME.match(source.strip()):
-                raise UserError(f"{file}, line 1: the header puts the target first, and the source must come first")
-            yield _pair(number, source, target)._replace(fault="header")
         else:
             yield _pair(number, source, target)
+
+
+def _with_header(rows: Iterator[Record], file: Path, certain: bool) -> Iterator[Record]:
+    """Column names may come after a title, but not after a pair. If `certain`, the first pair is such a row."""
+    for row in rows:
+        if not row.fault:
+            if not (certain or (len(set(row.texts)) == 2 and all(map(_COLUMN_NAME.fullmatch, row.texts)))):
+                yield from chain([row], rows)
+                return
+            if _TARGET_NAME.match(row.texts[0]):
+                raise UserError(
+                    f"{file}, line {row.line}: the header puts the target first, and the source must come first"
+                )
+            row, certain = row._replace(fault="header"), False
+        yield row
 
 
 def quoting(texts: Sequence[str]) -> tuple[bool, bool]:
@@ -82,13 +99,19 @@ def quoting(texts: Sequence[str]) -> tuple[bool, bool]:
 
 
 def read_quoted(file: Path, encoding: str) -> Iterator[Record]:
-    """A TSV as a spreadsheet saves it: a header row, and quotes around a cell that has a quote or a tab."""
-    for number, line in enumerate(whole_lines(corpus_fragments(file, encoding)), 1):
-        cells = _QUOTED_ROW.fullmatch(line)
-        if isinstance(line, Overlong) or not line.strip():
-            yield _pair(number, line, line)
-        elif not cells:
-            yield Record(number, ("", ""), "columns")
+    """A TSV as a spreadsheet saves it: a header row, and quotes around a cell with a quote, a tab or a line break."""
+    return _with_header(_from_quoted(file, encoding), file, certain=True)
+
+
+def _from_quoted(file: Path, encoding: str) -> Iterator[Record]:
+    lines = enumerate(whole_lines(corpus_fragments(file, encoding)), 1)
+    for number, line in lines:
+        row, more = line, islice(lines, _MOST_BREAKS)
+        while _OPEN_ROW.fullmatch(row) and len(row) < MAX_LINE and (following := next(more, None)):
+            row = f"{row} {following[1]}"
+        if cells := _QUOTED_ROW.fullmatch(row):
+            yield _pair(number, *(one[1:-1].replace('""', '"') if one[:1] == '"' else one for one in cells.groups()))
+        elif _OPEN_ROW.fullmatch(line):
+            raise UserError(f"{file}, line {number}: a quote opens a cell, and is not closed at the end of one")
         else:
-            sides = (cell[1:-1].replace('""', '"') if cell[:1] == '"' else cell for cell in cells.groups())
-            yield _pair(number, *sides) if number > 1 else Record(number, ("", ""), "header")
+            yield Record(number, ("", ""), "columns") if line.strip() else _pair(number, line, line)

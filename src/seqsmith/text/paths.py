@@ -33,7 +33,7 @@ def bare_name(path: Path) -> str:
 
 
 def names(files: Sequence[Path]) -> str:
-    return " and ".join(map(str, files))
+    return (" and " if len(files) == 2 else ", ").join(map(str, files))
 
 
 def expand(paths: Sequence[Path]) -> list[Path]:

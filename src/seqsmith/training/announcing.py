@@ -10,7 +10,7 @@ from seqsmith.training.hardware import parameter_count
 from seqsmith.training.planning import Plan
 
 
-def announce(plan: Plan, origin: Origin | None) -> None:
+def announce(plan: Plan, origin: Origin | None, written: bool = True) -> None:
     settings, dataset, shape, step = plan.settings, plan.dataset, plan.settings.model, plan.state.step
     for line in summary(dataset.audit):
         log.info(line)
@@ -20,8 +20,9 @@ def announce(plan: Plan, origin: Origin | None) -> None:
         log.info(line)
     layers = f"{shape.layers}" + f"+{shape.decoder_layers or shape.layers}" * (shape.stacks == "encoder-decoder")
     log.info(
-        f"Model: {f'preset {settings.preset}, ' if settings.preset else ''}{layers} layers of width {shape.width}, "
-        f"{parameter_count(settings, dataset) / 1e6:.1f}M parameters, dropout {shape.dropout}."
+        f"Model: {f'preset {settings.preset}, ' if settings.preset else ''}"
+        f"{layers} layer{'s' * (layers != '1')} of width {shape.width}, "
+        f"{parameter_count(settings, dataset):,} parameters, dropout {shape.dropout}."
     )
     batch = f"{settings.batch_examples} examples" if settings.batch_examples else f"{settings.batch_tokens} tokens"
     epochs = settings.steps * settings.batch_tokens * (1 - (settings.replay or 0)) / dataset.facts.target_tokens
@@ -30,7 +31,7 @@ def announce(plan: Plan, origin: Origin | None) -> None:
     log.info(
         f"Plan: {length if settings.steps < ENDLESS else f'updates of {batch}, until it is stopped,'} with "
         f"{settings.optimizer.name} at {settings.optimizer.lr:g}, in {settings.precision} on {settings.device}"
-        f"{shared}. Every setting is in {settings.out / CONFIG}."
+        f"{shared}.{f' Every setting is in {settings.out / CONFIG}.' * written}"
     )
     if late := [change for change in settings.schedule.dropout_steps or () if change >= settings.steps]:
         log.warning(f"the run ends before dropout changes at update {late[0]} (--schedule.dropout-steps)")

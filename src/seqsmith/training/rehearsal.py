@@ -76,5 +76,5 @@ def rehearse(request: Settings, observer: Observer) -> str:
         else:
             origin = Origin(request) if request.origin else None
             plan = plan_start(request, origin, elsewhere, observer)
-        announce(plan, origin)
+        announce(plan, origin, written=False)
         return "".join(f"# {line}\n" for line in _estimates(plan)) + to_yaml(plan.settings)

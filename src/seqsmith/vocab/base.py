@@ -87,6 +87,10 @@ class Vocabulary(ABC):
     def mask(self) -> int | None:
         return next((token for token in map(self.find, MASK_NAMES) if token is not None), None)
 
+    def unknown_rate(self, sequences: Sequence[list[int]]) -> float:
+        unknown = 0 if self.unk is None else sum(tokens.count(self.unk) for tokens in sequences)
+        return unknown / max(1, sum(map(len, sequences)))
+
     def segment(self, texts: Sequence[str]) -> list[list[str]]:
         """Pieces. One that has no id of its own is given as its text, where the format knows that."""
         return [[self.pieces[token] for token in tokens] for tokens in self.encode(texts)]

@@ -61,7 +61,7 @@ def _grow(vocab: Vocabulary, texts: list[str], count: int, terms: Sequence[str])
         vocab = _with_missing(grower_for(vocab, words), count, whole=False)
         vocab = _with_merges(grower_for(vocab, words), goal, whole=False)
     if vocab.size < goal - 2:  # the last merge of a list of codes may need three places
-        log.warning(f"the text bears only {count - goal + vocab.size:,} new pieces, not {count:,}")
+        log.warning(f"the text is enough for only {count - goal + vocab.size:,} new pieces, not {count:,}")
     if split := [term for term in terms if not _is_one_token(vocab, term)]:
         log.warning(
             f"{len(split)} term(s) stay several tokens, because this tokenizer cuts text at spaces or punctuation "

@@ -49,6 +49,19 @@ def _tokenizer(options: dict[str, Any], codes: str | None = None, listed: Sequen
             raise UserError(f"the --onmt settings do not go together: {error}") from None
 
 
+def _read_codes(path: Path) -> str:
+    """From a file of codes, or from the one that `vocab train` writes with everything in it."""
+    learning = f"`seqsmith vocab train --kind onmt --train FILE --out {path}` learns them"
+    if not path.exists():
+        raise UserError(f"the BPE codes {path} do not exist: {learning}")
+    text = "".join(f"{line.strip()}\n" for line in read_lines(path) if line.strip())
+    try:
+        read_merges(codes := json.loads(path.read_bytes())["codes"] if text.startswith("{\n") else text)
+    except (ValueError, KeyError, AttributeError):
+        raise UserError(f"{path} does not hold BPE codes, which are two symbols a line: {learning}") from None
+    return codes
+
+
 class OnmtVocabulary(ListVocabulary):
     filename = "onmt.json"
 
@@ -72,13 +85,7 @@ class OnmtVocabulary(ListVocabulary):
     @classmethod
     def from_files(cls, vocabulary: Path | None, settings: OnmtSettings, size: int | None) -> Self:
         """Without a vocabulary it only segments."""
-        codes = ""
-        if settings.codes:
-            codes = "".join(f"{line.strip()}\n" for line in read_lines(settings.codes) if line.strip())
-            try:
-                read_merges(codes)
-            except ValueError:
-                raise UserError(f"{settings.codes} does not hold BPE codes, which are two symbols a line") from None
+        codes = _read_codes(settings.codes) if settings.codes else ""
         try:
             entries = read_entries(read_small(vocabulary, "a vocabulary", megabytes=256)) if vocabulary else []
         except ValueError as error:

@@ -56,7 +56,8 @@ class Config:
 
     def choice(self, key: str, default: str, meanings: dict[str, Any]) -> Any:
         if (value := self.get(key, default)) not in meanings:
-            raise self.refusal(key, f"{value} is not supported here, only {', '.join(meanings)}")
+            given = value if key in self._values else f"Eole's default, {value},"
+            raise self.refusal(key, f"{given} is not supported here, only {', '.join(meanings)}")
         return meanings[value]
 
     def under(self, prefix: str) -> list[str]:

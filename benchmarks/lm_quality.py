@@ -15,8 +15,11 @@ from workloads import EOLE_ADAM, eole_vocabulary, wikitext, without_blank_lines
 
 PIECES = 8000
 OURS = {"task": "lm", "steps": 1000, "validation": {"held_out": 0}, "device": "cpu"}
+# The best of four recipes that were tried for it, in shorter runs.
 EOLE_SHAPE = {"layers": 4, "hidden_size": 256, "heads": 4, "transformer_ff": 512, "mlp_activation_fn": "gated-silu"}
+EOLE_SHAPE |= {"query_norm": True, "key_norm": True, "head_dim": 64}
 EOLE_TRAINING = {"train_steps": 2200, "batch_size": 2150, "learning_rate": 0.002, "warmup_steps": 200}
+EOLE_TRAINING |= {"param_init_method": "normal", "param_init": 0.02}
 
 
 def eole_recipe(text: Path, valid: Path, pieces: Path, seed: int) -> dict:

@@ -75,7 +75,8 @@ class TrainedModel:
         results = translate(self.engine, self.settings.model, self.vocab, lines, settings, n)
         if cut := [line for line, ranked in zip(lines, results, strict=True) if ranked[0].cut]:
             log.warning(
-                f"{len(cut)} translation(s) were stopped at the limit that --length-ratio sets, such as that of {cut[0][:60]!r}"
+                f"{len(cut)} translation(s) were stopped at the limit that --length-ratio sets, "
+                f"such as that of {cut[0][:60]!r}"
             )
         return results
 

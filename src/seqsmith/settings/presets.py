@@ -85,16 +85,18 @@ _PRESETS: dict[str, dict[str, Any]] = {
         "init": "normal",
     },
 }
+# Of a lone stack. In the short runs that the small presets get, a shallower one learns more in the same time.
+_LONE_LAYERS = {"tiny": 3, "small": 4, "base": 12, "big": 12}
 
 
 def preset_shape(name: str, stacks: str) -> dict[str, Any]:
-    """The modern presets serve every task. A lone stack gets the layers that two would share."""
+    """The modern presets serve every task."""
     shape = _PRESETS[name]
     if "stacks" in shape:
         return dict(shape)
     if stacks == "encoder":  # no stock masked language model has sandwich norms; without them it is EuroBERT
         shape = shape | {"norm_place": "pre"}
-    return shape | {"stacks": stacks, "layers": shape["layers"] * (1 if stacks == "encoder-decoder" else 2)}
+    return shape | {"stacks": stacks, "layers": shape["layers"] if stacks == "encoder-decoder" else _LONE_LAYERS[name]}
 
 
 def differences(one: Settings, other: Settings) -> dict[str, tuple[Any, Any]]:

@@ -11,7 +11,7 @@ import measure
 from sacrebleu import corpus_bleu
 from workloads import EOLE_ADAM, eole_vocabulary
 
-OURS = {"steps": 330, "batch_tokens": 1536, "validation": {"held_out": 0}, "device": "cpu"}
+OURS = {"steps": 300, "batch_tokens": 1536, "validation": {"held_out": 0}, "device": "cpu"}
 
 
 def eole_recipe(data: Path, seed: int) -> dict:

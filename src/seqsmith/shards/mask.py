@@ -20,7 +20,7 @@ from seqsmith.formats.hdf5 import NO_LABEL, MaskedRowWriter
 from seqsmith.settings.reading import validate
 from seqsmith.shards.options import MaskSettings
 from seqsmith.shards.output import counting, shard_folder, writing_shard
-from seqsmith.shards.workers import workers
+from seqsmith.shards.workers import available_cores, workers
 from seqsmith.tasks.mlm import RATE
 from seqsmith.tasks.words import NOTHING, marked_tokens, masking, row_lengths
 from seqsmith.text.documents import read_texts
@@ -106,7 +106,7 @@ def mask(**settings: Any) -> list[Path]:
         "dictionary": f"(hash {words[:16]})",
     }
 
-    with workers(min(chosen.worker, len(files)) if chosen.worker else None, chosen.scheduler) as pool:
+    with workers(min(chosen.worker or available_cores(), len(files)), chosen.scheduler) as pool:
         digests = pool.map(sha256, files, lambda _: None)
         origins = {targets[file].name: origin for file, origin in zip(files, digests, strict=True)}
         with (

@@ -56,4 +56,4 @@ def row_lengths(marks: Ints, lengths: Ints, room: int) -> Ints:
 
 
 def masking(vocab: Vocabulary, mask: int, rate: float, most: int) -> Masking:
-    return Masking(rate, mask, np.setdiff1d(np.arange(vocab.size), [mask, *vocab.controls]), most)
+    return Masking(rate, mask, np.delete(np.arange(vocab.size), [mask, *vocab.controls]), most)

@@ -47,6 +47,11 @@ def code_points(text: str) -> NDArray[np.uint32]:
     return np.frombuffer(text.encode("utf-32-le"), "<u4")
 
 
+def distinct_points(points: NDArray[np.uint32]) -> list[int]:
+    """np.unique would import numpy.ma, which is a twentieth of the start-up."""
+    return np.flatnonzero(np.bincount(points)).tolist()
+
+
 @cache
 def _known_kinds() -> NDArray[np.uint8]:
     """Filled in as characters are met, which is quicker than classing a million at start-up."""
@@ -66,7 +71,7 @@ def _kind(character: str) -> int:
 def word_starts(text: str, dictionary: Dictionary = ()) -> NDArray[np.bool_]:
     """For each character, whether a word begins there."""
     points, table = code_points(text), _known_kinds()
-    for point in np.unique(points[table[points] == 0]).tolist():
+    for point in distinct_points(points[table[points] == 0]):
         table[point] = _kind(chr(point))
     kinds, starts, words = table[points], np.zeros(len(text), dtype=bool), _segmenter(dictionary).cut(text)
     sizes = np.fromiter(map(len, words), np.int64, len(words))

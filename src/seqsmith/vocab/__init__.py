@@ -56,7 +56,7 @@ def _parse(path: Path, data: bytes) -> Vocabulary:
     if kinds := [kind for prefix, kind in _STARTS.items() if start.startswith(prefix)]:
         return kinds[0](data)
     if re.search(rb"^\[(UNK|CLS|SEP|MASK)\][ \t\r]*$", data, re.MULTILINE):
-        return TokenizerVocabulary(from_vocab_txt(path))
+        return TokenizerVocabulary(from_vocab_txt(path).to_str().encode())
     marian = re.search(rb"</s>['\"]?: +\d+[ \t\r]*(#.*)?$", data, re.MULTILINE)
     return MarianVocabulary(data) if marian else PlainVocabulary(data)
 

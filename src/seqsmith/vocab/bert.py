@@ -16,14 +16,14 @@ from seqsmith.data.example import Ints, positions_within, starts_of
 from seqsmith.errors import UserError
 from seqsmith.files import read_small
 from seqsmith.text.lines import read_lines
-from seqsmith.text.words import code_points
+from seqsmith.text.words import code_points, distinct_points
 
 SPECIALS = ("[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]")
 _UNSEEN, _SPACE, _IN_RUN = -1, -2, -3
 
 
-def from_vocab_txt(path: Path) -> bytes:
-    """As a tokenizer.json. Case is kept if a tokenizer_config.json beside it says so, or if it has capitals."""
+def from_vocab_txt(path: Path) -> Any:
+    """Case is kept if a tokenizer_config.json beside it says so, or if it has capitals."""
     ids = {line: token for token, line in enumerate(line.strip(" \t") for line in read_lines(path)) if line}
     if missing := [name for name in SPECIALS[1:] if name not in ids]:
         raise UserError(f"{path} is not a BERT vocab.txt: it has no line {missing[0]}")
@@ -39,7 +39,7 @@ def from_vocab_txt(path: Path) -> bytes:
     )
     tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.BertPreTokenizer(), decoders.WordPiece()
     tokenizer.post_processor = processors.BertProcessing(("[SEP]", ids["[SEP]"]), ("[CLS]", ids["[CLS]"]))
-    return tokenizer.to_str().encode()
+    return tokenizer
 
 
 def as_vocab_txt(tokenizer: Any, pieces: list[str]) -> bytes:
@@ -76,7 +76,7 @@ class CharacterTable:
     def locate(self, text: str) -> tuple[Ints, Ints]:
         """The ids of a text, and the character at which each begins."""
         points = code_points(text)
-        self._probe(np.unique(points[self._table[points] == _UNSEEN]).tolist())
+        self._probe(distinct_points(points[self._table[points] == _UNSEEN]))
         kinds = self._table[points]
         firsts, ends = np.flatnonzero(np.diff(kinds == _IN_RUN, prepend=False, append=False)).reshape(-1, 2).T
 

@@ -7,11 +7,13 @@ from typing import Any
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
 
 from seqsmith.errors import UserError
+from seqsmith.files import read_small
 from seqsmith.formats.hf.config import Config, read_json
 from seqsmith.formats.hf.families import FAMILIES
 from seqsmith.settings.schema import Settings
 from seqsmith.vocab import FILENAMES, Vocabulary, load_vocabulary
 from seqsmith.vocab.base import MASK_NAMES, SPACE_MARK
+from seqsmith.vocab.bert import from_vocab_txt
 from seqsmith.vocab.lists import in_id_order
 from seqsmith.vocab.pieces import PieceVocabulary
 from seqsmith.vocab.sides import ListedPieces, TwoVocabularies, sides_of
@@ -38,7 +40,11 @@ def _published(folder: Path) -> Any:
         tokenizer.add_special_tokens([name for name in usual if tokenizer.token_to_id(name) is not None])
         return tokenizer
     if (folder / "tokenizer.json").exists():
-        return Tokenizer.from_str(json.dumps(read_json(folder / "tokenizer.json")))
+        return Tokenizer.from_str(
+            read_small(folder / "tokenizer.json", "a vocabulary", megabytes=256).decode("utf-8-sig")
+        )
+    if (folder / "vocab.txt").exists():
+        return from_vocab_txt(folder / "vocab.txt")
     return Tokenizer.from_buffer(load_vocabulary(folder).data)
 
 

@@ -14,7 +14,14 @@ from sentencepiece import SentencePieceProcessor
 from workloads import EOLE_ADAM, eole_vocabulary, wikitext, without_blank_lines
 
 PIECES = 8000
-OURS = {"task": "lm", "steps": 1000, "validation": {"held_out": 0}, "device": "cpu"}
+OURS = {
+    "task": "lm",
+    "steps": 900,
+    "batch_tokens": 2048,
+    "max_length": 128,
+    "validation": {"held_out": 0},
+    "device": "cpu",
+}
 # The best of four recipes that were tried for it, in shorter runs.
 EOLE_SHAPE = {"layers": 4, "hidden_size": 256, "heads": 4, "transformer_ff": 512, "mlp_activation_fn": "gated-silu"}
 EOLE_SHAPE |= {"query_norm": True, "key_norm": True, "head_dim": 64}

@@ -220,3 +220,11 @@ def test_neither_unknown_words_nor_subword_marks_flatter_bits_per_byte(train, tm
     assert "unknown_rate" not in model.evaluate(["do@@ g"])
     model.generate(["dog"])
     assert "100% of the input's tokens are unknown" in capsys.readouterr().err
+
+
+def test_settings_that_would_do_nothing_are_not_passed_over(train, models, corpus, tmp_path, capsys):
+    train(schedule={"dropout_steps": [50], "dropout": [0.2]})
+    assert "ends before dropout changes at update 50" in capsys.readouterr().err
+    rows = seqsmith.mask(input_path=corpus[0], output_path=tmp_path / "rows", tokenizer_path=models["mlm"])
+    with pytest.raises(seqsmith.UserError, match="--encoding would have no effect"):
+        train("ids", task="mlm", train=rows, encoding="gbk", vocab={"path": models["mlm"]})

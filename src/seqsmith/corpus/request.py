@@ -38,7 +38,8 @@ def with_reading_defaults(request: Settings) -> Settings:
         if masked == files:
             implied["noise.rate"] = None
             refuse_idle(request, {("noise.rate", "noise.dictionary"): "HDF5 rows are already masked"})
-    if files and {kind(file) for file in (*files, *expand(request.valid))} <= {"hdf5", "tfrecord"}:
+    others = (*expand(request.valid), *request.previous.train, *request.previous.valid)
+    if files and {kind(file) for file in (*files, *others)} <= {"hdf5", "tfrecord"}:
         unusual = {"encoding": request.encoding != "utf-8", "unit": request.unit == "line"}
         refuse_idle(request, {(name,): odd and "the files hold ids, not text" for name, odd in unusual.items()})
     settings = with_task_defaults(request, implied)

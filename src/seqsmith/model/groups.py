@@ -50,9 +50,8 @@ class _Side:
         )
         self.shuffle = Shuffle(packed, firsts[bins] * heads + starts, widths[bins], heads, ends[-1] * heads)
         owners = np.full(ends[-1], _SPARE, dtype=np.int32)
-        owners[(firsts[bins] + starts).repeat(lengths) + positions_within(lengths)] = np.arange(len(bins)).repeat(
-            lengths
-        )
+        taken = (firsts[bins] + starts).repeat(lengths) + positions_within(lengths)
+        owners[taken] = np.arange(len(bins)).repeat(lengths)
         parts = to_device(owners, packed.tokens.device).split(np.diff(ends).tolist())
         self.owners = [part.view(shape) for part, shape in zip(parts, self._shapes, strict=True)]
 

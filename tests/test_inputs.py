@@ -193,6 +193,10 @@ def test_a_flag_that_greedy_search_does_not_use_is_pointed_out(command, idle):
     assert f"{idle} has no effect" in command("generate", options=(idle, 2))[2]
 
 
+def test_evaluate_points_out_a_length_penalty_without_a_beam(command):
+    assert "has no effect" in command("evaluate, translation", options=("--beam", 1, "--length-penalty", 2))[2]
+
+
 @pytest.mark.parametrize("quoted", [None, True])
 def test_a_header_is_known_after_a_title_and_must_put_the_source_first(prepare, tmp_path, quoted):
     file = write(tmp_path / "pairs.tsv", ["Export", "", "source\ttarget\t", "a\tb\t", "en\tde"])

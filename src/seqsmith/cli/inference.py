@@ -39,16 +39,20 @@ def _decoding(settings: Flat) -> dict[str, Any]:
     return build(settings).decoding.model_dump(exclude_unset=True)
 
 
-def _batches(
-    trained: "TrainedModel", use: str, path: Path | None, settings: Flat, scored: bool = False
-) -> Iterator[tuple[int, list[str]]]:
-    """Each batch of input, with the number of its first line."""
-    trained.require(use)
+def _warn_of_idle(trained: "TrainedModel", settings: Flat, scored: bool = False) -> None:
     chosen = trained.decoding(**_decoding(settings))
     if "seed" in settings and not chosen.samples:
         log.warning("--seed has no effect, because nothing is sampled. Give --temperature, --top-k or --top-p.")
     if "decoding.length_penalty" in settings and chosen.beam == 1 and not scored:
         log.warning("--length-penalty has no effect, because it ranks a beam's outputs, and --beam is 1.")
+
+
+def _batches(
+    trained: "TrainedModel", use: str, path: Path | None, settings: Flat, scored: bool = False
+) -> Iterator[tuple[int, list[str]]]:
+    """Each batch of input, with the number of its first line."""
+    trained.require(use)
+    _warn_of_idle(trained, settings, scored)
     done = 0
     for lines in input_batches(path, build(settings).encoding):
         yield done, lines
@@ -132,6 +136,7 @@ def evaluate(
     """Measure loss, accuracy and bits per byte on a test set, and for translation BLEU and chrF."""
     decoding, trained = _decoding(settings), _load(model, settings, engine, int8)
     scores = trained.evaluate_records(_test_records(trained, test, settings, whole=False), **decoding)
+    _warn_of_idle(trained, settings)
     if json:
         write_lines([json_module.dumps(scores)])
         return

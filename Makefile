@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: setup demo test test-outside test-install lint docs
+.PHONY: setup demo test test-outside test-install test-lowest lint docs
 
 setup: .venv/.installed
 
@@ -23,6 +23,9 @@ test-outside: setup
 
 test-install: setup
 	tests/install.sh
+
+test-lowest: setup
+	tests/install.sh lowest
 
 docs: setup
 	$(BIN)/python -c 'from seqsmith.settings.reference import manual_page; print(manual_page(), end="")' > docs/settings.md

@@ -85,9 +85,9 @@ def figures(run, kind):
     return [{name: value for name, value in one.items() if not isinstance(value, str)} for one in records(run, kind)]
 
 
-def flip_byte(path):
+def flip_byte(path, place=None):
     content = bytearray(path.read_bytes())
-    content[len(content) // 2] ^= 1
+    content[len(content) // 2 if place is None else place] ^= 1
     path.write_bytes(content)
 
 

@@ -144,8 +144,11 @@ def test_replay_has_its_share_and_comes_from_the_run(train, onward, corpus, monk
 
 
 def test_where_the_old_data_is_gone_it_says_so_and_can_be_named(train, onward, corpus, tmp_path, capsys):
-    moved = shutil.copytree(train() / "checkpoints" / "last", tmp_path / "moved")
-    assert read_yaml(onward(moved, "from-files") / "config.yaml")["replay"] > 0
+    run = train()
+    beside, moved = (shutil.copytree(run / "checkpoints" / "last", tmp_path / name) for name in ("beside", "far/moved"))
+    assert read_yaml(onward(beside, "from-its-run") / "config.yaml")["replay"] > 0
+    shutil.rmtree(run / "tokens")
+    assert read_yaml(onward(run, "from-files") / "config.yaml")["replay"] > 0
     elsewhere = [file.rename(file.with_stem("old")) for file in corpus]
     capsys.readouterr()
     assert read_yaml(onward(moved, "gone") / "config.yaml")["replay"] == 0

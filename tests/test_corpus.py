@@ -11,8 +11,9 @@ from helpers import final_tensors, flip_byte, same_tensors, shared, stored, writ
 from xopen import xopen
 
 from seqsmith import UserError
-from seqsmith.text.drift import DriftDetector
+from seqsmith.text.alignment import AlignmentCheck
 from seqsmith.text.pairs import read_pairs
+from seqsmith.text.record import Record
 from seqsmith.text.sample import Sample
 
 
@@ -104,21 +105,16 @@ def test_drift_is_reported_near_its_line(prepare, pairs, tmp_path, side, name):
 @pytest.mark.parametrize("name", ["multi30k", "it-ende", "medical-ende", "wmt-tok-ende", "news-ende"])
 def test_drift_in_real_corpora_and_no_false_alarm(name):
     files = [shared(f"{name}/train.{side}" + ".gz" * (name == "news-ende")) for side in ("en", "de")]
-    sizes = [tuple(map(len, pair.texts)) for pair in read_pairs(files, "utf-8") if not pair.fault]
+    sources, targets = zip(*(pair.texts for pair in read_pairs(files, "utf-8")), strict=True)
 
     def found(sources, targets):
-        rows, detector = (
-            [(line, *row) for line, row in enumerate(zip(sources, targets, strict=False), 1)],
-            DriftDetector(),
-        )
-        for start in range(0, len(rows), 700):
-            detector.add(rows[start : start + 700])
-        return detector.found
+        check = AlignmentCheck()
+        check.add([Record(0, pair) for pair in zip(sources, targets, strict=False)])
+        return check.report()
 
-    sources, targets = zip(*sizes, strict=True)
-    assert found(sources, targets) is None
+    assert found(sources, targets) == (None, None)
     for line in (400, 1400, 2500):
-        assert abs(found(sources, targets[: line - 1] + targets[line:])["line"] - line) <= 30
+        assert abs(found(sources, targets[: line - 1] + targets[line:])[0]["line"] - line) <= 30
 
 
 def test_bad_pairs_are_dropped_whole_counted_and_never_held_in_memory(prepare, pairs, tmp_path):
@@ -173,7 +169,7 @@ def test_inspect_reports_validation_lines_in_the_training_data(cli, pairs, tmp_p
     data = "--train", *write_pairs(tmp_path, pairs[:103]), "--valid", *write_pairs(tmp_path, pairs[100:150], "valid")
     status, out, _ = cli("inspect", "--task", "translation", *data)
     assert status == 0
-    assert "validation overlaps the training data, which also holds 3 of its pairs" in out
+    assert "dropped 3 that the validation data also holds, at lines 101, 102, 103" in out
     assert json.loads(cli("inspect", "--json", *data)[1])["valid"]["overlap"] == {
         "pairs": 3,
         "sources": 3,

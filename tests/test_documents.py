@@ -36,6 +36,8 @@ def test_documents_and_lines_from_every_form(prepare, tmp_path, name):
     content = FORMS[name].encode()
     (tmp_path / name).write_bytes(gzip.compress(content) if name.endswith(".gz") else content)
     lines = [line.strip() for text in DOCUMENTS for line in text.split("\n")]
+    if name == "shard.txt":  # read by lines, the marks between documents are lines like any other
+        lines = FORMS[name].replace("  ", "").splitlines()
     assert texts(prepare(tmp_path / name, task="lm", unit="document")) == DOCUMENTS
     assert texts(prepare(tmp_path / name, task="lm", unit="line")) == lines
     assert texts(prepare(tmp_path / name, task="lm")) == (lines if name.endswith(".txt") else DOCUMENTS)

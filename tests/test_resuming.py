@@ -107,9 +107,10 @@ def test_a_signal_saves_and_says_how_to_resume(train, corpus, tmp_path, number, 
 def test_a_flipped_byte_falls_back_to_the_checkpoint_before(train, capsys, name):
     run = train(save_every=2)
     expected = {key: tensor.clone() for key, tensor in final_tensors(run).items()}
-    flip_byte(run / "checkpoints" / "step-6" / name)
+    file = run / "checkpoints" / "step-6" / name
+    flip_byte(file, place=file.read_bytes().index(b"  model.safetensors") - 1 if name == "SHA256SUMS" else None)
     seqsmith.load(run)
-    assert ("Falling back" in capsys.readouterr().err) == (name != "training.safetensors") or name == "SHA256SUMS"
+    assert ("Falling back" in capsys.readouterr().err) == (name != "training.safetensors")
     train(save_every=2)
     said = capsys.readouterr().err
     assert "step-6 is damaged" in said

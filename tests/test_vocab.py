@@ -125,7 +125,7 @@ def test_train_encode_and_decode_from_the_command_line(cli, corpus, tmp_path):
 
 def test_a_size_cuts_an_eole_list_and_is_refused_for_any_other_vocabulary(train, tmp_path):
     words = write(tmp_path / "list", [f"w{number}\t1" for number in range(100)])
-    run = train(**{"vocab.path": words, "vocab.size": 16})
+    run = train(**{"vocab.path": words, "vocab.size": 16, "strict": False})
     assert load_vocabulary(run).size == 16
     with pytest.raises(UserError, match="would have no effect"):
         train("again", **{"vocab.path": train("learnt"), "vocab.size": 300})

@@ -3,7 +3,7 @@
 model.safetensors      the weights to use: the moving average, if the run keeps one
 training.safetensors   only for going on: the optimizer's state, and the raw weights behind an average
 checkpoint.json        the format version, and where training stood
-config.yaml            the run's settings
+config.yaml            the run's settings, with files by their names alone
 vocab.model            or whichever file the vocabulary is
 SHA256SUMS
 """
@@ -11,6 +11,7 @@ SHA256SUMS
 import json
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import chain, islice
 from pathlib import Path
@@ -22,14 +23,22 @@ from torch import Tensor
 
 from seqsmith.console import log
 from seqsmith.errors import UserError
-from seqsmith.files import Damaged, sealed_folder, verify
+from seqsmith.files import FORMAT_VERSION, Damaged, link_target, sealed_folder, verify
 from seqsmith.model.transformer import Transformer
 from seqsmith.settings.checks import check_model
-from seqsmith.settings.reading import build, read_yaml, to_yaml
+from seqsmith.settings.reading import (
+    PATH_SETTINGS,
+    build,
+    given,
+    nested,
+    read_run_config,
+    read_yaml,
+    shareable,
+    yaml_text,
+)
 from seqsmith.settings.schema import Settings
 from seqsmith.vocab import Vocabulary, load_vocabulary
 
-FORMAT_VERSION = 1
 MODEL, TRAINING, MANIFEST, CONFIG = (
     "model.safetensors",
     "training.safetensors",
@@ -59,13 +68,22 @@ class Checkpoint:
             raise UserError(f"{path} has format version {manifest['format_version']}: upgrade seqsmith to open it")
         return cls(path, build(read_yaml(path / CONFIG)), load_vocabulary(path), manifest["state"])
 
+    def settings_in(self, run: Path) -> Settings:
+        """Return the settings with the full paths of their files, which only the run's own config.yaml has."""
+        own = given(self.settings)
+        with suppress(UserError):
+            found = read_run_config(run)
+            names = own.keys() & {*PATH_SETTINGS, "validation.script"} | {"cache"}
+            own |= {name: found[name] for name in names if name in found}
+        return build(own)
+
     def write(self, weights: Tensors, training: Tensors, values: Iterator[Tensor] | None = None) -> None:
         """`values` gives each tensor in turn, whole and on the host, where they are not so already."""
         values = values or chain(weights.values(), training.values())
         with sealed_folder(self.path) as folder:
             manifest = {"format_version": FORMAT_VERSION, "state": self.state}
             (folder / MANIFEST).write_text(json.dumps(manifest, indent=1))
-            (folder / CONFIG).write_bytes(to_yaml(self.settings).encode())
+            (folder / CONFIG).write_bytes(yaml_text(nested(shareable(self.settings))).encode())
             (folder / self.vocab.filename).write_bytes(self.vocab.data)
             for name, tensors in ((MODEL, weights), (TRAINING, training)):
                 _write_tensors(folder / name, tensors, values)
@@ -115,13 +133,31 @@ def first_intact(paths: list[Path], for_training: bool = False) -> Checkpoint:
     return Checkpoint.open(paths[-1], for_training)
 
 
+def read_state(path: Path) -> dict[str, Any]:
+    """Return where training stood at a checkpoint, without reading its tensors. It is empty if that is damaged."""
+    with suppress(Damaged, OSError):
+        if MANIFEST in verify(path, skip=(MODEL, TRAINING)):
+            return json.loads((path / MANIFEST).read_bytes())["state"]
+    return {}
+
+
 def find_checkpoint(model: Path) -> Checkpoint:
-    """A checkpoint, or the best one of a run."""
+    """Open a checkpoint, or the best one of a run. Links are not relied on, because archives lose them."""
+    model = (model.is_file() and link_target(model)) or model
     if (model / MANIFEST).exists():
         return Checkpoint.open(model)
-    saved, best = list(saved_steps(model / "checkpoints").values()), model / "checkpoints" / "best"
-    if not saved:
+    linked = model.name in ("best", "last") and model.parent.name == "checkpoints"
+    if not (saved := saved_steps(model.parent if linked else model / "checkpoints")):
         problem = "holds no checkpoint" if model.exists() else "does not exist"
         raise UserError(f"{model} {problem}. A model is a run, a checkpoint, a Hugging Face folder or name, or a .npz.")
-    others = [path for path in saved if path.resolve() != best.resolve()]
-    return first_intact([best, *others] if best.exists() else others)
+    paths = list(saved.values())
+    best = None if linked and model.name == "last" else _best_step(paths)
+    return first_intact(sorted(paths, key=lambda path: path.name != f"step-{best}"))
+
+
+def _best_step(newest_first: list[Path]) -> int | None:
+    for path in newest_first:
+        if state := read_state(path):
+            return state["best_step"]
+        log.warning(f"{path} is damaged. Falling back to the best checkpoint that an earlier one knew.")
+    return None

@@ -3,10 +3,12 @@
 import logging
 import re
 import sys
+import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
-log = logging.getLogger("seqsmith")
+_public = logging.getLogger("seqsmith")
+stderr_lost = threading.Event()  # set when a message could not be written, as after the end of `| head`
 
 # File names and corpus text end up in messages, and must not be able to drive the terminal.
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
@@ -21,12 +23,40 @@ class _Stderr(logging.Handler):
 
     def emit(self, record: logging.LogRecord) -> None:
         prefix = "warning: " if record.levelno == logging.WARNING else ""
-        print(prefix + printable(record.getMessage()), file=sys.stderr, flush=True)
+        try:
+            print(prefix + printable(record.getMessage()), file=sys.stderr, flush=True)
+        except OSError:
+            stderr_lost.set()
 
 
-log.addHandler(_Stderr())
-log.setLevel(logging.INFO)
-log.propagate = False
+class _Log(logging.Logger):
+    """Gives every message to its own handlers, such as a run's log file, however quiet the public logger is."""
+
+    def isEnabledFor(self, level: int) -> bool:
+        return True
+
+    def handle(self, record: logging.LogRecord) -> None:
+        for handler in self.handlers:
+            handler.handle(record)
+        if _public.isEnabledFor(record.levelno):
+            _public.handle(record)
+
+
+log = _Log("seqsmith")
+_public.addHandler(_Stderr())
+_public.setLevel(_public.level or logging.INFO)
+_public.propagate = False
+
+
+@contextmanager
+def silenced() -> Iterator[None]:
+    """Print nothing inside this block."""
+    level = _public.level
+    _public.setLevel(logging.ERROR)
+    try:
+        yield
+    finally:
+        _public.setLevel(level)
 
 
 def duration(seconds: float) -> str:
@@ -38,7 +68,7 @@ def duration(seconds: float) -> str:
 @contextmanager
 def progress_bar(total: int) -> Iterator[Callable[[int, str], None]]:
     """Yields a function of the work done and a status. Without a terminal the log lines are enough."""
-    if not (sys.stderr.isatty() and log.isEnabledFor(logging.INFO)):
+    if not (sys.stderr.isatty() and _public.isEnabledFor(logging.INFO)):
         yield lambda done, status: None
         return
     from rich.console import Console
@@ -46,6 +76,11 @@ def progress_bar(total: int) -> Iterator[Callable[[int, str], None]]:
 
     columns = BarColumn(bar_width=20), MofNCompleteColumn(), TextColumn("{task.description}", markup=False)
     console = Console(stderr=True)
-    with Progress(*columns, console=console, transient=True, refresh_per_second=2, redirect_stdout=False) as bar:
-        task = bar.add_task("", total=total)
+    bar = Progress(*columns, console=console, transient=True, refresh_per_second=2, redirect_stdout=False)
+    task = bar.add_task("", total=total)
+    bar.start()
+    try:
         yield lambda done, status: bar.update(task, completed=done, description=status)
+    finally:
+        with suppress(OSError):  # the terminal may have been closed
+            bar.stop()

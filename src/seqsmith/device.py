@@ -1,8 +1,8 @@
 """Where to compute, and in which number format."""
 
-import ctypes
 import importlib
-import platform
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import torch
 
@@ -35,7 +35,6 @@ def choose_device(names: str | None, rank: int | None = None) -> torch.device:
     except RuntimeError:
         raise UserError(f"--device {names} is not a device; examples are cpu, cuda and cuda:1") from None
     if device.type == "cpu":
-        keep_freed_memory(True)
         return device
     if rank and len(listed) == 1:
         device = torch.device(device.type, (device.index or 0) + rank)
@@ -64,15 +63,19 @@ def out_of_memory(error: BaseException) -> bool:
     )
 
 
-def keep_freed_memory(keep: bool) -> None:
-    """glibc hands large blocks back to the kernel when they are freed, and each update faults them in again."""
-    if platform.libc_ver()[0] == "glibc":
-        trim_threshold, top_pad, mmap_threshold, mmap_max = -1, -2, -3, -4  # from malloc.h
-        options = {
-            mmap_max: 0 if keep else 65_536,
-            mmap_threshold: 1 << 20,
-            trim_threshold: 2**31 - 1,
-            top_pad: 64 << 20,
-        }
-        for option, value in options.items():
-            ctypes.CDLL(None).mallopt(option, value)
+def seed_generators(seed: int, device: torch.device) -> None:
+    """Seed the random generators of the CPU and of `device`, and leave those of other devices alone."""
+    torch.default_generator.manual_seed(seed)
+    if device.type not in ("cpu", "meta"):
+        torch.get_device_module(device).manual_seed(seed)
+
+
+@contextmanager
+def using_device(device: torch.device) -> Iterator[None]:
+    """Make `device` the current one inside this block, and afterwards restore it and the random generators."""
+    accelerators = [] if device.type == "cpu" else [device.index or 0]
+    with (
+        torch.random.fork_rng(accelerators, device_type=device.type if accelerators else "cuda"),
+        torch.accelerator.device_index(device.index if accelerators else None),  # where collectives and kernels go
+    ):
+        yield

@@ -11,3 +11,13 @@ class Interrupted(KeyboardInterrupt):
     def __init__(self, signal_number: int) -> None:
         super().__init__(signal_number)
         self.signal_number = signal_number
+
+
+class Diverged(UserError):
+    """The weights have become useless, and so must not be saved."""
+
+    def __str__(self) -> str:
+        return (
+            f"training has diverged: {self.args[0]}. Earlier checkpoints are kept. "
+            "Start a run with a lower --optimizer.lr or a longer --schedule.warmup."
+        )

@@ -1,6 +1,5 @@
 """Writes that happen whole or not at all, and checksums that notice later damage."""
 
-import fcntl
 import hashlib
 import json
 import os
@@ -13,7 +12,13 @@ from typing import Any
 
 from seqsmith.errors import UserError
 
+FORMAT_VERSION = 2  # of runs and checkpoints
 CHECKSUMS = "SHA256SUMS"
+LEDGER = ".seqsmith"  # in a run folder: the names of the files and folders that the run wrote, one a line
+RUN_FILES = (
+    *("config.yaml", "data.json", "metrics.jsonl", "train.log", "valid.output", "samples.jsonl", "report.html"),
+    *("checkpoints", "tensorboard", "previous"),
+)
 
 
 class Damaged(UserError):
@@ -88,26 +93,64 @@ def write_atomic(path: Path, content: bytes | str) -> None:
 
 
 def link_atomic(path: Path, target: str) -> None:
+    """Make `path` a link to the folder `target`. On a disk without links it is a file that holds the target's path."""
     partial = _partial(path)
     with os_errors("write", path):
         if path.is_dir() and not path.is_symlink():  # a copy that followed links leaves a folder here
             remove_folder(path)
         partial.unlink(missing_ok=True)
-        partial.symlink_to(target, target_is_directory=True)
+        try:
+            partial.symlink_to(target, target_is_directory=True)
+        except OSError:
+            partial.write_bytes(os.fsencode(target))
         partial.replace(path)
+
+
+def link_target(path: Path) -> Path | None:
+    """Return what a link leads to, also if it is a file that stands for one, as archives and some disks leave it."""
+    if path.is_symlink():
+        return path.parent / path.readlink()
+    with suppress(OSError, ValueError):
+        if path.is_file() and 0 < path.stat().st_size < 1024:
+            target = path.parent / os.fsdecode(path.read_bytes())
+            if target.is_dir() or target.parent.name == "checkpoints":
+                return target
+    return None
 
 
 @contextmanager
 def exclusive(lock: Path, refusal: str | None = None) -> Iterator[None]:
     """Hold a lock, which the system frees however the process ends. If it is taken: wait, or refuse."""
+    from filelock import FileLock, Timeout
+
+    held = FileLock(lock, blocking=not refusal)
     with os_errors("write", lock):
-        file = lock.open("a")
-    with file:
         try:
-            fcntl.flock(file, fcntl.LOCK_EX | (fcntl.LOCK_NB if refusal else 0))
-        except BlockingIOError:
+            held.acquire()
+        except Timeout:
             raise UserError(refusal) from None
+    try:
         yield
+    finally:
+        held.release()
+
+
+def written_by_run(folder: Path) -> set[str]:
+    """Return the names of the files and folders in `folder` that a run wrote there."""
+    with suppress(OSError, ValueError):
+        if names := (folder / LEDGER).read_text("utf-8").split():
+            return set(names)
+    # A run of format version 1 has no ledger, and a copy of a run may have lost its hidden files.
+    saved = any(folder.glob("checkpoints/step-*/checkpoint.json"))
+    if any(folder.glob("tensorboard/events.out.tfevents.*.seqsmith")) or (
+        saved and (folder / "metrics.jsonl").exists()
+    ):
+        return {name for name in RUN_FILES if (folder / name).exists()}
+    return {"checkpoints"} if saved else set()
+
+
+def is_run(folder: Path) -> bool:
+    return not written_by_run(folder).isdisjoint(("config.yaml", "checkpoints"))
 
 
 def refuse_taken(out: Path) -> None:

@@ -94,8 +94,7 @@ class TrainedModel:
         """Each line with each [MASK] replaced: by a span if the task was denoising, and by one token for mlm."""
         self.require("fill")
         settings, lines = self.decoding(**decoding), _strings(lines, "lines")
-        if any("<mask>" in line and MASK not in line for line in lines):
-            log.warning(f"<mask> is taken as text. What is to be filled is written {MASK}, whatever the model.")
+        lines = list(map(_with_our_masks, lines))
         if self.settings.task == "mlm":
             best = ([ranked[0].text for ranked in masks] for masks in self.candidates(lines, 1))
             return [_joined(line.split(MASK), texts) for line, texts in zip(lines, best, strict=True)]
@@ -109,7 +108,7 @@ class TrainedModel:
         """For each line, for each [MASK] in it, the n likeliest tokens with their probabilities."""
         if not isinstance(self.task, MaskedLanguageModelling) or n < 1:
             raise UserError("--top takes a positive number, and a model whose task is mlm")
-        split = [line.split(MASK) for line in _strings(lines, "lines")]
+        split = [_with_our_masks(line).split(MASK) for line in _strings(lines, "lines")]
         return candidates(self.transformer, self.vocab, split, self.task.mask, n, self.settings.max_length)
 
     def score(self, lines: Iterable[str], targets: Iterable[str] | None = None) -> list[float]:
@@ -161,6 +160,11 @@ class TrainedModel:
         if len(columns[0]) != len(columns[-1]):
             raise UserError(f"there are {len(columns[0])} sources and {len(columns[1])} targets")
         return [Record(line, texts) for line, texts in enumerate(zip(*columns, strict=True), 1)]
+
+
+def _with_our_masks(line: str) -> str:
+    """BART's and RoBERTa's users write a mask as <mask>. In a line that has [MASK], that is text."""
+    return line if MASK in line else line.replace("<mask>", MASK)
 
 
 def _joined(parts: list[str], fillings: Sequence[str]) -> str:

@@ -9,6 +9,7 @@ import seqsmith
 from seqsmith.cli.streaming import write_lines
 from seqsmith.console import log
 from seqsmith.demo import generate_pairs
+from seqsmith.errors import UserError
 from seqsmith.files import make_folder, write_atomic
 
 
@@ -18,7 +19,10 @@ def demo(*, out: Annotated[Path, Parameter(help="The run folder.")] = Path("runs
     parts = {"train": pairs[400:], "valid": pairs[200:400], "test": pairs[:200]}
     make_folder(folder)
     for name, part in parts.items():
-        write_atomic(folder / f"{name}.tsv", "".join(f"{english}\t{german}\n" for english, german in part))
+        path, content = folder / f"{name}.tsv", "".join(f"{english}\t{german}\n" for english, german in part).encode()
+        if path.exists() and path.read_bytes() != content:
+            raise UserError(f"{path} would be overwritten. Give another --out.")
+        write_atomic(path, content)
     log.info(f"The demo's English-German corpus is generated from a small grammar, not real text. It is in {folder}.")
 
     model = seqsmith.load(

@@ -12,11 +12,9 @@ import seqsmith
 from seqsmith.cli.options import Input, Json, Model, Test, with_settings
 from seqsmith.cli.streaming import input_batches, write_lines
 from seqsmith.console import log
-from seqsmith.corpus.sources import read_test_records
+from seqsmith.corpus.sources import read_test_records, test_settings
 from seqsmith.settings.reading import Flat, build
-from seqsmith.settings.schema import EngineName
-from seqsmith.text.paths import check_files, expand
-from seqsmith.text.record import Record
+from seqsmith.settings.schema import EngineName, Settings
 
 if TYPE_CHECKING:
     from seqsmith.trained import TrainedModel
@@ -25,6 +23,7 @@ Engine = Annotated[EngineName, Parameter(help="What translates. For ctranslate2 
 Int8 = Annotated[bool, Parameter(negative=False, help="With ctranslate2: compute in 8-bit integers.")]
 
 _SCORED_AT_ONCE = 10_000
+_FORMAT = ("text_key", "quoted", "unit")
 _COMMON = ("encoding", "device", "precision")
 _SEARCH = (*_COMMON, "decoding.beam", "decoding.length_penalty")
 _TRANSLATING = (*_SEARCH, "decoding.length_ratio", "decoding.split_sentences", "decoding.piece_length")
@@ -108,34 +107,31 @@ def fill(
             write_lines(json_module.dumps(line, ensure_ascii=False) for line in ranked)
 
 
-def _test_records(trained: "TrainedModel", test: list[Path], settings: Flat, whole: bool) -> Iterator[Record]:
-    typed = build(settings)
-    if typed.text_key:
-        check_files(expand(test), typed.text_key)
-    reading = trained.settings.model_copy(
-        update={"encoding": typed.encoding, "text_key": typed.text_key or trained.settings.text_key}
-    )
-    return read_test_records(test, reading, trained.vocab, whole)
+def _reading(trained: "TrainedModel", test: list[Path], settings: Flat) -> Settings:
+    typed = build({name: value for name, value in settings.items() if name in ("encoding", *_FORMAT)})
+    return test_settings(trained.settings, typed, test)
 
 
-@with_settings(*_COMMON, "text_key")
+@with_settings(*_COMMON, *_FORMAT)
 def score(model: Model, /, *, test: Test, settings: Flat) -> None:
     """Print the log-probability of each line, or of each pair's target."""
     trained = _load(model, settings)
-    for _ in _test_records(trained, test, settings, whole=True) if all(map(Path.is_file, test)) else ():
+    reading = _reading(trained, test, settings)
+    for _ in read_test_records(test, reading, trained.vocab, whole=True) if all(map(Path.is_file, test)) else ():
         pass  # so that misaligned or broken files are refused before any score is printed
-    records = _test_records(trained, test, settings, whole=True)
+    records = read_test_records(test, reading, trained.vocab, whole=True)
     while chunk := list(islice(records, _SCORED_AT_ONCE)):
         write_lines(f"{value:.6f}" for value in trained.score_records(chunk))
 
 
-@with_settings(*_TRANSLATING, "text_key", within="decoding.")
+@with_settings(*_TRANSLATING, *_FORMAT, within="decoding.")
 def evaluate(
     model: Model, /, *, test: Test, json: Json = False, engine: Engine = "torch", int8: Int8 = False, settings: Flat
 ) -> None:
     """Measure loss, accuracy and bits per byte on a test set, and for translation BLEU and chrF."""
     decoding, trained = _decoding(settings), _load(model, settings, engine, int8)
-    scores = trained.evaluate_records(_test_records(trained, test, settings, whole=False), **decoding)
+    records = read_test_records(test, _reading(trained, test, settings), trained.vocab, whole=False)
+    scores = trained.evaluate_records(records, **decoding)
     _warn_of_idle(trained, settings)
     if json:
         write_lines([json_module.dumps(scores)])

@@ -24,9 +24,9 @@ def inspect(config: Config = None, /, *, json: Json = False, settings: Flat) -> 
 
     It takes the same flags and file as train. For what continue would read, give the model with --origin.
     """
-    preparation, vocab = _preparation(config, settings)
-    request = preparation.settings
     with tempfile.TemporaryDirectory() as scratch:
+        preparation, vocab = _preparation(config, settings, Path(scratch))
+        request = preparation.settings
         dataset = preparation.dataset(preparation.vocabulary(vocab), request.cache or Path(scratch))
         stored, examples, _ = Loader(dataset, _MEASURED_TOKENS, request.seed).load(0, [0] * len(dataset.streams))
         noise = dataset.task.measure(stored, examples)
@@ -44,7 +44,7 @@ def inspect(config: Config = None, /, *, json: Json = False, settings: Flat) -> 
     write_lines(map(printable, report))
 
 
-def _preparation(config: Path | None, settings: Flat) -> tuple[Preparation, Vocabulary | None]:
+def _preparation(config: Path | None, settings: Flat, scratch: Path) -> tuple[Preparation, Vocabulary | None]:
     """With the vocabulary of the model that is continued, if one is. That, or an Eole file, loads PyTorch."""
     if config and is_eole(config):
         from seqsmith.dialects.eole.training import translated
@@ -57,7 +57,8 @@ def _preparation(config: Path | None, settings: Flat) -> tuple[Preparation, Voca
     from seqsmith.training.continuing import Origin
 
     origin = Origin(request)
-    return Preparation(origin.inherited(request)), origin.vocab
+    with origin.prepared(request, scratch / "previous") as (preparation, _, _):
+        return preparation, origin.vocab
 
 
 def _pieces(example: Example, vocab: Vocabulary) -> dict[str, list[str]]:

@@ -6,12 +6,13 @@ import os
 import signal
 import sys
 from collections.abc import Sequence
+from contextlib import suppress
 from importlib import import_module
 
 from cyclopts import App, CycloptsError, Group, Parameter
 
 from seqsmith import __version__
-from seqsmith.console import printable
+from seqsmith.console import printable, stderr_lost
 from seqsmith.errors import Interrupted, UserError
 
 app = App(
@@ -79,7 +80,8 @@ def run(arguments: Sequence[str]) -> int:
     except BrokenPipeError:
         return 128 + signal.SIGPIPE
     except (UserError, CycloptsError, OSError) as error:
-        print(f"error: {printable(str(error))}", file=sys.stderr)
+        with suppress(OSError):
+            print(f"error: {printable(str(error))}", file=sys.stderr)
         return 2
     except KeyboardInterrupt as interrupt:
         return 128 + (interrupt.signal_number if isinstance(interrupt, Interrupted) else signal.SIGINT)
@@ -93,5 +95,7 @@ def main() -> None:
     gc.set_threshold(100_000)
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # NumPy would start threads that nothing here uses
     status = run(sys.argv[1:])
+    if stderr_lost.is_set():  # or Python would fail to flush it at exit, and change the status
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stderr.fileno())
     gc.freeze()
     sys.exit(status)

@@ -83,7 +83,7 @@ def grow(
 
 
 def _texts(train: list[Path], chosen: Settings) -> Iterator[str]:
-    files = expand(train)
+    files = expand(train, say_skipped=True)
     if chosen.text_key:
         check_files(files, chosen.text_key)
     tallies = [Tally() for _ in files]

@@ -63,21 +63,23 @@ class Losses:
 
     def __init__(self, vocab: Vocabulary) -> None:
         self._vocab = vocab
-        self._tokens = self._unknown = self._tried = self._altered = 0
+        self._tokens, self._unknown = [0, 0], [0, 0]  # of the source, or the only text, and of the target
+        self._tried = self._altered = 0
         self._lacking: Counter[str] = Counter()
         self._is_unknown = cache(lambda side, character: side.unk in side.encode([character])[0])
 
     def add(self, records: Sequence[Texts], encoded: Sequence[Sides]) -> None:
         sides = self._vocab.source, self._vocab
-        for vocab, texts, sequences in zip(sides, zip(*records, strict=True), zip(*encoded, strict=True), strict=False):
-            self._add(vocab, texts, sequences)
+        columns = zip(sides, zip(*records, strict=True), zip(*encoded, strict=True), strict=False)
+        for side, (vocab, texts, sequences) in enumerate(columns):
+            self._add(side, vocab, texts, sequences)
 
-    def _add(self, vocab: Vocabulary, texts: Sequence[str], sequences: Sequence[list[int]]) -> None:
-        self._tokens += sum(map(len, sequences))
+    def _add(self, side: int, vocab: Vocabulary, texts: Sequence[str], sequences: Sequence[list[int]]) -> None:
+        self._tokens[side] += sum(map(len, sequences))
         if (unk := vocab.unk) is not None:
             for text, tokens in zip(texts, sequences, strict=True):
                 if unk in tokens:
-                    self._unknown += tokens.count(unk)
+                    self._unknown[side] += tokens.count(unk)
                     self._lacking.update(self._lacked(vocab, text))
         decoded = vocab.decode(sequences[: self._ROUND_TRIPS // 2] if self._tried < self._ROUND_TRIPS else [])
         self._tried += len(decoded)
@@ -95,7 +97,8 @@ class Losses:
     def close(self) -> Audit:
         return {
             "size": self._vocab.size,
-            "unknown_rate": self._unknown / max(1, self._tokens),
+            "unknown_rate": sum(self._unknown) / max(1, sum(self._tokens)),
+            "unknown_by_side": list(zip(self._unknown, self._tokens, strict=True)),
             "unknown_characters": dict(self._lacking.most_common(10)),
             "altered_rate": self._altered / max(1, self._tried),
         }

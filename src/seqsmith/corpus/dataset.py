@@ -2,10 +2,10 @@
 
 import hashlib
 import json
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
-from itertools import islice
+from itertools import chain, compress, islice
 from pathlib import Path
 
 import numpy as np
@@ -14,24 +14,24 @@ from seqsmith.console import log
 from seqsmith.corpus.encoder import Encoder
 from seqsmith.corpus.findings import findings
 from seqsmith.corpus.request import with_reading_defaults
-from seqsmith.corpus.sources import find_sources, read_records
+from seqsmith.corpus.sources import find_sources, read_corpus
 from seqsmith.data.example import Example
 from seqsmith.data.sampler import Sampler, Stream
 from seqsmith.data.store import Fields, JoinedStores, TokenStore
-from seqsmith.files import Damaged, exclusive, os_errors, sealed_folder, sha256, verify
+from seqsmith.files import FORMAT_VERSION, Damaged, exclusive, os_errors, sealed_folder, sha256, verify
 from seqsmith.formats.finding import open_vocabulary
 from seqsmith.settings import defaults
 from seqsmith.settings.schema import Settings
 from seqsmith.tasks import Task, make_task
-from seqsmith.text.paths import OWN_FOLDER, check_files
+from seqsmith.text.paths import Source, check_files, expand
 from seqsmith.text.record import Record, Texts
-from seqsmith.text.sample import Sample
+from seqsmith.text.sample import Hashes, Sample, example_hashes
 from seqsmith.text.tally import Audit
 from seqsmith.text.words import read_dictionary
 from seqsmith.vocab import Vocabulary, given_vocabulary, growing, learn_vocabulary
 
 # Raise this when the same files would give another store or another audit.
-_STORE_VERSION = 3
+_STORE_VERSION = 4
 
 
 @dataclass(frozen=True)
@@ -92,9 +92,16 @@ def digest(*parts: object) -> str:
 class Preparation:
     """`settings` is the request, checked, with the choices that have been made on the way."""
 
-    def __init__(self, request: Settings, left_out: set[str] | None = None) -> None:
-        """`left_out` has the first texts of examples that must not be trained on."""
-        self._left_out = left_out or set()
+    def __init__(
+        self,
+        request: Settings,
+        left_out: set[str] | None = None,
+        seen: Hashes | None = None,
+        version: int = FORMAT_VERSION,
+    ) -> None:
+        """`left_out` has first texts not to train on, and `seen` the sorted hashes of examples not to hold out."""
+        self._also_left_out, self._version = left_out or set(), version
+        self._seen = example_hashes([]) if seen is None else seen
         self.settings = settings = with_reading_defaults(request)
         self._corpora = [find_sources(corpus.train, settings) for corpus in settings.all_corpora]
         self._valid = find_sources(settings.valid, settings)
@@ -102,9 +109,25 @@ class Preparation:
         paths = [path for sources in (*self._corpora, self._valid) for source in sources for path in source]
         check_files(paths, settings.text_key)
 
+    def _texts_of(self, sources: Iterable[Source]) -> Iterator[Texts]:
+        for source in sources:
+            records = read_corpus(source, self.settings, self._vocab, self._version)
+            yield from (record.texts for record in records if not record.fault)
+
     def _usable_texts(self) -> Iterator[Texts]:
-        for source in (source for sources in self._corpora for source in sources):
-            yield from (record.texts for record in read_records(source, self.settings, self._vocab) if not record.fault)
+        return self._texts_of(chain.from_iterable(self._corpora))
+
+    @cached_property
+    def _left_out(self) -> set[str]:
+        """The first texts of the validation data, unless that is all of the training data, which must be meant."""
+        texts = self._also_left_out | {first for first, *_ in self._texts_of(self._valid if self._version > 1 else [])}
+        if not texts or any(first not in texts for first, *_ in self._usable_texts()):
+            return texts
+        if self._also_left_out:
+            log.warning(
+                "the scores are not on unseen text: the validation data holds all of a corpus that is trained on"
+            )
+        return set()
 
     @cached_property
     def _sample(self) -> Sample:
@@ -113,14 +136,36 @@ class Preparation:
             sample.add(*texts)
         return sample
 
+    def _by_ancestry(self, seen: bool) -> Iterator[Texts]:
+        """Yield the examples that the model which is continued has been trained on, or the others."""
+        examples = self._usable_texts()
+        while chunk := list(islice(examples, 10_000)):
+            hashes = example_hashes(chunk)
+            yield from compress(
+                chunk, (self._seen.take(self._seen.searchsorted(hashes), mode="clip") == hashes) == seen
+            )
+
+    @cached_property
+    def _unseen_sample(self) -> Sample:
+        if not len(self._seen):
+            return self._sample
+        sample = Sample()
+        for texts in self._by_ancestry(seen=False):
+            sample.add(*texts)
+        return sample
+
     @cached_property
     def _held_out(self) -> set[str]:
-        count = self.settings.validation.held_out
-        return self._sample.hold_out(count) if count else self._left_out
+        if not (count := self.settings.validation.held_out):
+            return set()
+        chosen = self._unseen_sample.hold_out(count)
+        # All pairs with one source are held out together, so none of them may have been seen.
+        chosen.difference_update(first for first, *_ in (self._by_ancestry(seen=True) if len(self._seen) else ()))
+        return chosen
 
     def _choose_held_out(self) -> None:
         if not self.settings.valid and self.settings.validation.held_out is None:
-            count = defaults.held_out(self._sample.examples, self._sample.characters)
+            count = defaults.held_out(self._unseen_sample.examples, self._unseen_sample.characters)
             self.settings = defaults.fill(self.settings, {"validation.held_out": count})
 
     def vocabulary(self, inherited: Vocabulary | None = None) -> Vocabulary:
@@ -130,7 +175,8 @@ class Preparation:
         if not (self.settings.add_tokens or self.settings.terms):
             return vocab
         self._choose_held_out()
-        examples = (texts for texts in self._sample.within(growing.SAMPLE_CHARACTERS) if texts[0] not in self._held_out)
+        validated = self._held_out | self._left_out
+        examples = (texts for texts in self._sample.within(growing.SAMPLE_CHARACTERS) if texts[0] not in validated)
         return growing.grow(vocab, examples, self.settings.add_tokens or 0, growing.read_terms(self.settings.terms))
 
     def _given_or_learnt(self) -> Vocabulary:
@@ -142,17 +188,19 @@ class Preparation:
         self.settings = defaults.fill(self.settings, {"vocab.kind": kind, "vocab.size": size})
         # A word list must see every word; subwords are learnt as well from a sample.
         examples = self._usable_texts() if kind == "words" else self._sample
-        texts = (text for example in examples if example[0] not in self._held_out for text in example)
+        validated = self._held_out | self._left_out
+        texts = (text for example in examples if example[0] not in validated for text in example)
         return learn_vocabulary(texts, kind, self.settings.vocab.size, self.settings.onmt)
 
     def dataset(self, vocab: Vocabulary, cache: Path) -> Dataset:
         self._vocab = vocab
         self._choose_held_out()
         task = make_task(self.settings, vocab)
+        expand(self.settings.data_paths, say_skipped=True)
         folder = cache / self._key(vocab)
         with os_errors("write", cache):
             cache.mkdir(parents=True, exist_ok=True)
-            with exclusive(cache / OWN_FOLDER):  # runs that share a cache take turns to fill it
+            with exclusive(cache / ".seqsmith-cache.lock"):  # runs that share a cache take turns to fill it
                 checksums = self._intact(folder) or self._write(folder, task)
 
         audit = json.loads((folder / "audit.json").read_bytes())
@@ -182,9 +230,9 @@ class Preparation:
             }
         )
         words = read_dictionary(self.settings.noise.dictionary)
-        return digest(
-            _STORE_VERSION, contents, options, words, sorted(self._left_out), hashlib.sha256(vocab.data).hexdigest()
-        )
+        seen = b"" if self.settings.valid else self._seen.tobytes()
+        blobs = [hashlib.sha256(blob).hexdigest() for blob in (vocab.data, seen)]
+        return digest(_STORE_VERSION, self._version, contents, options, words, sorted(self._also_left_out), blobs)
 
     def _streams(self, examples: list[int]) -> list[Stream]:
         """`examples` counts those of each source."""
@@ -204,9 +252,9 @@ class Preparation:
             return None
 
     def _write(self, folder: Path, task: Task) -> dict[str, str]:
-        encoder = Encoder(task)
+        encoder = Encoder(task, self._version)
         with sealed_folder(folder) as partial:
-            audit = encoder.write(partial, self._corpora, self._valid, self._held_out)
+            audit = encoder.write(partial, self._corpora, self._valid, self._held_out, self._left_out)
             (partial / "audit.json").write_text(json.dumps(audit))
             (partial / "valid.json").write_text(
                 json.dumps([(one.line, one.texts, one.tokens) for one in encoder.valid])

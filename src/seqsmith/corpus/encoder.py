@@ -6,22 +6,20 @@ from pathlib import Path
 import numpy as np
 
 from seqsmith.corpus.audit import Lengths, Losses, Overlap
-from seqsmith.corpus.sources import read_records
+from seqsmith.corpus.sources import read_corpus
 from seqsmith.data.store import StoreWriter
 from seqsmith.errors import UserError
 from seqsmith.settings.tasks import is_paired
 from seqsmith.tasks.base import Sides, Task
-from seqsmith.text.drift import DriftDetector
+from seqsmith.text.alignment import AlignmentCheck
 from seqsmith.text.pairs import quoting
 from seqsmith.text.paths import Source, names
 from seqsmith.text.record import Record
+from seqsmith.text.sample import example_hashes
 from seqsmith.text.tally import Audit, Tally, check_usable, combined
 
+HASHES = "hashes"  # beside the tokens: a hash of each example that is trained on
 _CHUNK_CHARACTERS = 1 << 20
-
-
-class AllHeldOut(UserError):
-    """A corpus has nothing left to train on."""
 
 
 def _chunks(records: Iterator[Record]) -> Iterator[list[Record]]:
@@ -36,7 +34,8 @@ def _chunks(records: Iterator[Record]) -> Iterator[list[Record]]:
 
 
 class Encoder:
-    def __init__(self, task: Task) -> None:
+    def __init__(self, task: Task, version: int) -> None:
+        self._version = version
         self._task, self._settings, self._vocab = task, task.settings, task.vocab
         self._paired = is_paired(task.settings)
         self._lengths = {side: Lengths(task.settings.max_length) for side in ["source"] * self._paired + ["target"]}
@@ -45,11 +44,11 @@ class Encoder:
 
     def _encode(self, source: Source, tally: Tally, overlong: str, room: int) -> Iterator[list[tuple[Record, Sides]]]:
         """What is kept, a chunk at a time."""
-        drift, fitted = DriftDetector(), True
+        alignment, fitted = AlignmentCheck(), True
         plain_tsv = self._paired and len(source) == 1 and not self._settings.quoted
-        for chunk in _chunks(read_records(source, self._settings, self._vocab)):
+        for chunk in _chunks(read_corpus(source, self._settings, self._vocab, self._version)):
             if self._paired:
-                drift.add([(one.line, len(one.texts[0]), len(one.texts[1])) for one in chunk if not one.fault])
+                alignment.add(chunk)
             plain = [record.texts for record in chunk if not record.tokens]
             for wrapped, doubled in map(quoting, plain if plain_tsv else ()):
                 tally.wrapped, tally.doubled = tally.wrapped + wrapped, tally.doubled + doubled
@@ -77,7 +76,9 @@ class Encoder:
                         sides = [side[:room] for side in sides]
                     kept.append((record, sides))
             yield kept
-        tally.drift = drift.found
+        if self._paired:
+            tally.drift, mismatch = alignment.report()
+            tally.mismatch = mismatch if self._settings.task == "translation" else None
 
     def read_valid(self, sources: Sequence[Source]) -> list[Audit]:
         """Monolingual text is scored whole, whatever training does with its length."""
@@ -98,8 +99,10 @@ class Encoder:
             self._lengths["source"].add(np.array([len(sides[0]) + 1 for _, sides in kept], dtype=np.int64))
         return len(examples)
 
-    def write(self, folder: Path, corpora: Sequence[list[Source]], valid: list[Source], held_out: set[str]) -> Audit:
-        """Records whose first text is in `held_out` join `self.valid` and not the store."""
+    def write(
+        self, folder: Path, corpora: Sequence[list[Source]], valid: list[Source], held_out: set[str], left_out: set[str]
+    ) -> Audit:
+        """Records whose first text is in `held_out` join `self.valid`, and those in `left_out` are dropped."""
         valid_reports, reports = self.read_valid(valid), []
         overlap, store = Overlap([record.texts for record in self.valid]), StoreWriter(folder, self._task.id_range)
         for sources in corpora:
@@ -107,15 +110,30 @@ class Encoder:
             for source, tally in zip(sources, tallies, strict=True):
                 for kept in self._encode(source, tally, self._settings.overlong, self._task.room):
                     overlap.look_in([record.texts for record, _ in kept])
-                    self.valid += [record for record, _ in kept if record.texts[0] in held_out]
-                    tally.examples += self._store([one for one in kept if one[0].texts[0] not in held_out], store)
+                    trained = []
+                    for record, sides in kept:
+                        if record.texts[0] in held_out:
+                            self.valid.append(record)
+                        elif record.texts[0] not in left_out:
+                            trained.append((record, sides))
+                        elif not record.continued:
+                            tally.kept -= 1
+                            tally.drop("in_validation", record.line)
+                    tally.examples += self._store(trained, store)
+                    with (folder / HASHES).open("ab") as file:
+                        file.write(example_hashes(record.texts for record, _ in trained).data)
+            if not any(tally.examples for tally in tallies) and any(one.dropped["in_validation"] for one in tallies):
+                raise UserError(
+                    f"{names(sources[0])}: the validation data holds all of it, so none is left to train on"
+                )
             check_usable(sources, tallies, self._settings.max_length)
             if not any(tally.examples for tally in tallies):
-                raise AllHeldOut(f"{names(sources[0])}: all of it was held out. Give --valid, or hold out less.")
+                raise UserError(f"{names(sources[0])}: all of it was held out. Give --valid, or hold out less.")
             reports += [tally.report() for tally in tallies]
 
         self._task.check_corpus()
         validation = {"examples": len(self.valid), "corpora": valid_reports, "overlap": overlap.close()}
+        validation["left_out"] = bool(left_out)
         return combined(reports) | {
             "unit": "pair" if self._paired else self._settings.unit or "text",
             "held_out": 0 if valid else len(self.valid),

@@ -4,6 +4,7 @@ What is needed is copied into the new run as text, so the run depends on the old
 """
 
 import json
+import math
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
@@ -11,18 +12,21 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
+import numpy as np
+
 from seqsmith.console import log
 from seqsmith.corpus.dataset import Dataset, Loader, Preparation, stored_valid, valid_digest
-from seqsmith.corpus.encoder import AllHeldOut, Encoder
-from seqsmith.corpus.sources import find_sources
+from seqsmith.corpus.encoder import HASHES, Encoder
+from seqsmith.corpus.sources import find_sources, read_records
 from seqsmith.data.sampler import Stream
 from seqsmith.errors import UserError
-from seqsmith.files import is_intact, sealed_folder, verify
+from seqsmith.files import FORMAT_VERSION, is_intact, sealed_folder, verify
 from seqsmith.settings.reading import build, given
 from seqsmith.settings.schema import Settings
 from seqsmith.settings.tasks import is_paired
 from seqsmith.tasks import make_task
 from seqsmith.text.record import Texts
+from seqsmith.text.sample import Hashes, example_hashes
 from seqsmith.vocab import Vocabulary
 
 _TOKENS_AT_ONCE = 1 << 16
@@ -31,26 +35,56 @@ _TOKENS_AT_ONCE = 1 << 16
 @contextmanager
 def old_dataset(run: Path, settings: Settings, vocab: Vocabulary, state: dict[str, Any]) -> Iterator[Dataset | None]:
     """What a checkpoint was trained on: from its run's token stores, or else from files that are unchanged."""
-    settings = settings.self_contained()
+    settings, version, stored = settings.self_contained(), state.get("data_version", 1), None
     folders = [(settings.cache or run / "tokens") / Path(name).name for name in state.get("stores", ())]
     if folders and all(map(is_intact, folders)):
         streams = [Stream(*stream) for stream in state["streams"]]
-        yield Dataset(folders, make_task(settings, vocab), streams, stored_valid(folders[0]), {}, {})
+        stored = Dataset(folders, make_task(settings, vocab), streams, stored_valid(folders[0]), {}, {})
+    # A store of format version 1 has no hashes, and those of its files are more exact than those of its tokens.
+    if "fingerprint" not in state or (stored and (folders[0] / HASHES).exists()):
+        yield stored
         return
     with TemporaryDirectory() as scratch:
         try:
-            dataset = Preparation(settings).dataset(vocab, Path(scratch)) if "fingerprint" in state else None
+            dataset = preparation_of(settings, run / "previous", vocab, version).dataset(vocab, Path(scratch))
         except UserError:
             dataset = None
-        if dataset and not dataset.fingerprint.items() <= state["fingerprint"].items():
-            dataset = None
+        if dataset is None or not dataset.fingerprint.items() <= state["fingerprint"].items():
+            yield stored
+            return
         try:
-            dataset = dataset and with_previous(dataset, settings, run / "previous", Path(scratch))
+            dataset = with_previous(dataset, settings, run / "previous", Path(scratch), version)
         except UserError:
-            log.warning(
-                "the still older data that the model replayed is not at hand, so only its last corpus is replayed"
-            )
+            if not stored:
+                log.warning(
+                    "the older data that the model replayed is not at hand, so only its last corpus is replayed"
+                )
+            dataset = stored or dataset
         yield dataset
+
+
+def preparation_of(settings: Settings, folder: Path, vocab: Vocabulary, version: int = FORMAT_VERSION) -> Preparation:
+    """Prepare a run's own corpus, so that no old training data is held out and no old validation data trained on."""
+    if not settings.origin or version == 1:
+        return Preparation(settings, version=version)
+    seen = np.fromfile(folder / HASHES, "<u4") if folder.exists() and HASHES in verify(folder) else None
+    return Preparation(settings, {texts[0] for texts in _old_texts("valid", folder, settings, vocab)}, seen)
+
+
+def _old_texts(name: str, folder: Path, settings: Settings, vocab: Vocabulary) -> Iterator[Texts]:
+    if reading := _reading(name, folder, settings):
+        for source in find_sources(reading.train, reading):
+            yield from (record.texts for record in read_records(source, reading, vocab) if not record.fault)
+
+
+def ancestors_hashes(old: Dataset | None, previous: Path | None, settings: Settings, vocab: Vocabulary) -> Hashes:
+    """Return the sorted hashes of all that a model, and the models before it, are known to have been trained on."""
+    files = [folder / HASHES for folder in (*(old.folders if old else ()), previous) if folder]
+    parts = [np.fromfile(file, "<u4") for file in files if file.exists()]
+    if old and not files[0].exists():
+        parts.append(example_hashes(_sampled(old, math.inf, old.task.settings)))
+    named = _old_texts("train", Path(), settings, vocab) if settings.previous.train else ()
+    return np.unique(np.concatenate([*parts, example_hashes(named)]))
 
 
 def _files(folder: Path, name: str, settings: Settings) -> list[Path]:
@@ -72,15 +106,16 @@ def _sampled(old: Dataset, tokens: float, settings: Settings) -> Iterator[Texts]
         tokens -= _TOKENS_AT_ONCE
 
 
-def keep_previous(old: Dataset, folder: Path, settings: Settings) -> None:
-    """Write what the user has not named under `previous`. Twice what is needed, for a run that is made longer."""
+def keep_previous(old: Dataset | None, seen: Hashes, folder: Path, settings: Settings, tokens: float) -> None:
+    """Write the hashes, and the old data that the user has not named: the validation set, and `tokens` to replay."""
     parts: dict[str, Iterable[Texts]] = {}
-    if settings.replay and not settings.previous.train:
-        parts["train"] = _sampled(old, 2 * settings.replay * settings.steps * settings.batch_tokens, settings)
-    if old.valid and not settings.previous.valid:
+    if old and tokens and not settings.previous.train:
+        parts["train"] = _sampled(old, tokens, settings)
+    if old and old.valid and not settings.previous.valid:
         parts["valid"] = (record.texts for record in old.valid)
     with sealed_folder(folder) as partial, ExitStack() as stack:
         (partial / "README").write_text("The old data that this run replays and validates on.\n")
+        (partial / HASHES).write_bytes(seen.tobytes())
         for name, examples in parts.items():
             files = [stack.enter_context(path.open("wb")) for path in _files(partial, name, settings)]
             for texts in examples:
@@ -101,9 +136,9 @@ def _reading(name: str, folder: Path, settings: Settings) -> Settings | None:
     return build(chosen | {"train": named or own, "validation.held_out": 0})
 
 
-def with_previous(dataset: Dataset, settings: Settings, folder: Path, cache: Path) -> Dataset:
+def with_previous(dataset: Dataset, settings: Settings, folder: Path, cache: Path, version: int) -> Dataset:
     if valid := _reading("valid", folder, settings):
-        encoder = Encoder(make_task(valid, dataset.vocab))
+        encoder = Encoder(make_task(valid, dataset.vocab), version)
         encoder.read_valid(find_sources(valid.train, valid))
         fingerprint = dataset.fingerprint | {"previous validation data": valid_digest(encoder.valid)}
         dataset = replace(dataset, previous=encoder.valid, fingerprint=fingerprint)
@@ -111,13 +146,10 @@ def with_previous(dataset: Dataset, settings: Settings, folder: Path, cache: Pat
         return dataset
     if not (reading := _reading("train", folder, settings)):
         raise UserError(f"{folder} no longer holds the text that this run replays")
-    # What is validated on is not replayed. An old set that the user names is taken as it is.
-    unseen = {record.texts[0] for record in (*dataset.valid, *([] if settings.previous.valid else dataset.previous))}
-    try:
-        old = Preparation(reading, unseen).dataset(dataset.vocab, cache)
-    except AllHeldOut:
-        old = Preparation(reading).dataset(dataset.vocab, cache)
-        log.warning("all of the old corpus is among the validation data, which is therefore trained on")
+    # Format version 1 replayed an old validation set that the user had named.
+    validated = [*dataset.valid, *([] if version == 1 and settings.previous.valid else dataset.previous)]
+    left_out = {record.texts[0] for record in validated}
+    old = Preparation(reading, left_out, version=version).dataset(dataset.vocab, cache)
     streams: list[Stream] = []
     for part, share in ((dataset, 1 - settings.replay), (old, settings.replay)):
         # Streams are mixed by examples, and the share is of tokens.

@@ -9,14 +9,15 @@ from seqsmith.console import log
 from seqsmith.errors import UserError
 from seqsmith.formats.hdf5 import read_masked_rows
 from seqsmith.formats.tfrecord import read_id_pairs
+from seqsmith.settings.reading import given
 from seqsmith.settings.schema import Settings
-from seqsmith.settings.tasks import is_paired
+from seqsmith.settings.tasks import is_paired, refuse_foreign
 from seqsmith.tasks.mlm import LABEL
 from seqsmith.tasks.words import NOTHING
-from seqsmith.text.documents import PART_CHARACTERS, json_texts, read_texts
+from seqsmith.text.documents import DOCUMENT_END, PART_CHARACTERS, json_texts, read_texts
 from seqsmith.text.lines import MAX_LINE, read_lines, refuse_overlong
-from seqsmith.text.pairs import read_pairs, read_quoted
-from seqsmith.text.paths import Source, expand, kind, names
+from seqsmith.text.pairs import quoting, read_pairs, read_quoted
+from seqsmith.text.paths import Source, check_files, expand, kind, names
 from seqsmith.text.record import Record
 from seqsmith.vocab import Vocabulary
 
@@ -46,6 +47,14 @@ def read_records(source: Source, settings: Settings, vocab: Vocabulary | None) -
     # Masked rows never span much text. Short parts let a file that is one long document have some held out.
     part = 4000 if settings.task == "mlm" else PART_CHARACTERS
     return read_texts(path, settings.encoding, settings.unit, settings.text_key, part)
+
+
+def read_corpus(source: Source, settings: Settings, vocab: Vocabulary | None, version: int) -> Iterator[Record]:
+    """`read_records`, by the rules of the format version that the run began with, so that it can be resumed."""
+    records = read_records(source, settings, vocab)
+    if version > 1 or is_paired(settings) or settings.unit == "document" or kind(source[0]) == "json":
+        return records
+    return (Record(one.line, ("",), "empty") if one.texts == (DOCUMENT_END,) else one for one in records)
 
 
 def _unframed(tokens: list[int], vocab: Vocabulary, path: Path, number: int) -> list[int]:
@@ -83,6 +92,33 @@ _UNSCORABLE = {
     "no_text": "the record has no text in its content, text or --text-key field",
     "bad_unicode": "the record has an escape that is half a character",
 }
+
+
+def test_settings(trained: Settings, typed: Settings, paths: Sequence[Path]) -> Settings:
+    """Return the settings with which test files are read. How the training files were saved has no part in them."""
+    files = expand(paths, say_skipped=True)
+    refuse_foreign(given(typed), trained.task)
+    changes = {"encoding": typed.encoding, "quoted": typed.quoted, "text_key": typed.text_key}
+    settings = trained.model_copy(update=changes | {"unit": typed.unit or trained.unit})
+    if typed.quoted and not is_paired(settings):
+        raise UserError("--quoted would have no effect, because the examples are not pairs")
+    if typed.unit == "pair" and trained.task != "denoising":
+        raise UserError("--unit pair does not suit a language model, which reads lines or documents")
+    if typed.text_key:
+        check_files(files, typed.text_key)
+    elif trained.text_key and kind(files[0]) == "json" and files[0].is_file():
+        # The field that held the training text is taken if these records have it too.
+        first = next(json_texts(files[0], typed.encoding, trained.text_key), None)
+        settings.text_key = trained.text_key if first and first.fault != "no_text" else None
+    tables = [source[0] for source in find_sources(paths, settings) if len(source) == 1 and source[0].is_file()]
+    for file in tables if is_paired(settings) and typed.quoted is None else []:
+        signs = [quoting(row.texts) for row in read_pairs([file], typed.encoding)] if kind(file) != "tfrecord" else []
+        if any(doubled for _, doubled in signs) or sum(wrapped for wrapped, _ in signs) > 0.9 * len(signs):
+            raise UserError(
+                f"{file} has a spreadsheet's quotes around cells. "
+                "Give --quoted to drop them, or --no-quoted if they are text."
+            )
+    return settings
 
 
 def read_test_records(paths: Sequence[Path], settings: Settings, vocab: Vocabulary, whole: bool) -> Iterator[Record]:

@@ -19,6 +19,7 @@ from seqsmith.settings.reading import Flat, build, flatten, yaml_text
 from seqsmith.settings.schema import Settings
 from seqsmith.text.paths import expand, kind
 from seqsmith.training.launching import is_follower
+from seqsmith.training.run_folder import RunFolder
 from seqsmith.training.start import follow, run_request
 from seqsmith.training.state import TrainingState
 
@@ -141,8 +142,11 @@ class _Run(Dialect):
     def began(self, settings: Settings, dataset: Dataset, state: TrainingState, history: list[dict[str, Any]]) -> None:
         super().began(settings, dataset, state, history)
         arguments = "".join(f"{name.replace('-', '_')}: {value}\n" for name, value in self._flags.items())
-        write_atomic(self._out / "argument_configs.txt", arguments)
-        write_atomic(self._out / "model_config.yml", yaml_text(read_json(Path(self._flags["model-config-path"]))))
+        config = yaml_text(read_json(Path(self._flags["model-config-path"])))
+        for name, text in (("argument_configs.txt", arguments), ("model_config.yml", config)):
+            # A run of format version 1 wrote them without recording it, so a resumed run leaves them as they are.
+            if not (state.step and (self._out / name).exists()):
+                write_atomic(RunFolder(self._out).file(name), text)
         link(self._out / "logs", self._out / "tensorboard")
 
     def recorded(self, record: dict[str, Any], state: TrainingState) -> None:
@@ -186,6 +190,7 @@ def train(words: Sequence[str]) -> None:
         "log_every": flags["tensorboard-update-freq"],
         "validation.patience": 0,
         "keep_checkpoints": 0,
+        "strict": False,
     }
     _report(given, flags, resuming)
     run_request(build(flatten(settings)), _Run(flags))

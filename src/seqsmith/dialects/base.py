@@ -7,12 +7,12 @@ from typing import Any
 
 import torch
 
-from seqsmith.checkpoint import CONFIG, saved_steps
+from seqsmith.checkpoint import saved_steps
 from seqsmith.console import log
 from seqsmith.corpus.dataset import Dataset
 from seqsmith.errors import UserError
-from seqsmith.files import link_atomic, make_folder
-from seqsmith.settings.reading import Flat, read_yaml, to_yaml
+from seqsmith.files import link_atomic, link_target, make_folder
+from seqsmith.settings.reading import Flat, read_run_config, to_yaml
 from seqsmith.settings.schema import Settings
 from seqsmith.training.observer import Observer
 from seqsmith.training.state import TrainingState
@@ -30,7 +30,7 @@ def gpus(numbers: Sequence[Any], on_cpu: str) -> str:
 
 def link(path: Path, target: Path) -> None:
     """What is there already stays, unless it is a link."""
-    if path.is_symlink() or not path.exists():
+    if link_target(path) or not path.exists():
         make_folder(path.parent)
         link_atomic(path, os.path.relpath(target.resolve(), path.parent.resolve()))
 
@@ -45,7 +45,7 @@ def as_begun(run: Path) -> Flat | None:
     """How the run at this place was started, if there is one to resume."""
     if not saved_steps(run / "checkpoints"):
         return None
-    stored, names = read_yaml(run / CONFIG), ("origin", "replay", "reset", "keep_schedule", "schedule.offset", "skip")
+    stored, names = read_run_config(run), ("origin", "replay", "reset", "keep_schedule", "schedule.offset", "skip")
     return {name: stored[name] for name in names if name in stored}
 
 

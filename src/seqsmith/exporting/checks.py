@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 import torch
 
-from seqsmith.console import log
 from seqsmith.data.example import Example
 from seqsmith.errors import UserError
 from seqsmith.formats.ctranslate2.folder import library
@@ -58,8 +57,15 @@ def _log_probabilities(model: TrainedModel, examples: list[Example]) -> list[tor
 def in_transformers(model: TrainedModel, folder: Path, class_name: str) -> str:
     import transformers
 
-    transformers.utils.logging.disable_progress_bar()
-    stock, loading = getattr(transformers, class_name).from_pretrained(folder, output_loading_info=True)
+    bars = transformers.utils.logging
+    shown = bars.is_progress_bar_enabled()
+    bars.disable_progress_bar()
+    try:
+        with torch.random.fork_rng([]):
+            stock, loading = getattr(transformers, class_name).from_pretrained(folder, output_loading_info=True)
+    finally:
+        if shown:
+            bars.enable_progress_bar()
     if loading["missing_keys"]:
         raise UserError(f"transformers finds {min(loading['missing_keys'])} missing, so the export was not kept")
     examples, theirs = _examples(model), []
@@ -75,9 +81,11 @@ def in_transformers(model: TrainedModel, folder: Path, class_name: str) -> str:
         return verdict
     lines, source = _lines(model.vocab.source), model.vocab.source
     ids = transformers.AutoTokenizer.from_pretrained(folder)(lines, add_special_tokens=False)["input_ids"]
-    if odd := [line for line, own, other in zip(lines, source.encode(lines), ids, strict=True) if own != other]:
-        log.warning(f"the exported tokenizer segments some text differently, such as {odd[0]!r}")
-    return verdict + ", and its tokenizer gives the same ids" * (not odd)
+    for line, own, other in zip(lines, source.encode(lines), ids, strict=True):
+        # The same pieces in another order, as `00 0` and `0 00`, are a tie that each library breaks in its own way.
+        if sorted(own) != sorted(other):
+            raise UserError(f"the exported tokenizer segments {line!r} differently, so the export was not kept")
+    return verdict + ", and its tokenizer gives the same pieces"
 
 
 @torch.inference_mode()

@@ -6,6 +6,8 @@ from typing import TypeVar
 
 import torch
 
+from seqsmith.memory import keeping_freed_memory
+
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
@@ -43,6 +45,10 @@ def in_batches(
         batches.append([items[index] for index in order[start:end]])
         start = end
     work = torch.inference_mode()(work)
-    found = _side_by_side(work, batches) if device and device.type == "cpu" else map(work, batches)
+    if device and device.type == "cpu":
+        with keeping_freed_memory():
+            found = _side_by_side(work, batches)
+    else:
+        found = list(map(work, batches))
     results = dict(zip(order, (result for some in found for result in some), strict=True))
     return [results[index] for index in range(len(items))]

@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 from seqsmith.console import duration
 from seqsmith.corpus.findings import summary
 from seqsmith.errors import UserError
-from seqsmith.files import read_json_lines, read_small, write_atomic
+from seqsmith.files import read_json_lines, read_small, write_atomic, written_by_run
 from seqsmith.reporting.chart import COLOURS, Series, chart
-from seqsmith.settings.reading import Flat, read_yaml
+from seqsmith.settings.reading import Flat, build, read_yaml, shareable
 from seqsmith.settings.schema import ranking
 
 REPORT, SAMPLES = "report.html", "samples.jsonl"
@@ -53,7 +53,11 @@ def _read(path: Path, name: str, colour: str) -> _Run:
         raise UserError(f"{path} is not a run: it has no metrics.jsonl")
     audit = json.loads(read_small(path / "data.json", "an audit", megabytes=256))
     records, samples = (read_json_lines(path / file) for file in ("metrics.jsonl", SAMPLES))
-    return _Run(name, colour, read_yaml(path / "config.yaml"), audit, records, samples)
+    # The page may be passed on, so it names files without their folders.
+    for corpus in (*audit["corpora"], *(audit["valid"]["corpora"] if audit["valid"] else ())):
+        for file in corpus["files"]:
+            audit["warnings"] = [warning.replace(file, Path(file).name) for warning in audit["warnings"]]
+    return _Run(name, colour, shareable(build(read_yaml(path / "config.yaml"))), audit, records, samples)
 
 
 def _row(cells: Iterable[object], tag: str = "td", kind: str = "") -> str:
@@ -117,7 +121,9 @@ def _data(run: _Run) -> Iterator[str]:
 def _samples(run: _Run) -> Iterator[str]:
     steps = sorted({sample["step"] for sample in run.samples})
     shown = steps[:: -1 - len(steps) // (_MOST_SAMPLED_STEPS + 1)]
-    for given, reference in dict.fromkeys((sample["input"], sample["reference"]) for sample in run.samples):
+    texts = list(dict.fromkeys((sample["input"], sample["reference"]) for sample in run.samples))
+    # In format version 1, a continued run's fourth sample is from the old data, which is not this run's to show.
+    for given, reference in texts[:3]:
         own = (sample for sample in run.samples if sample["input"] == given and sample["step"] in shown)
         yield "<table>" + _row(("input", given), "th") + _row(("reference", reference))
         yield "".join(_row(pair) for pair in {sample["step"]: sample["output"] for sample in own}.items()) + "</table>"
@@ -153,7 +159,7 @@ def report(runs: Sequence[str | PathLike[str]], out: str | PathLike[str] | None 
     if not paths:
         raise UserError("give a run folder")
     names = [path.resolve().name for path in paths]
-    names = names if len(set(names)) == len(names) else list(map(str, paths))
+    names = names if len(set(names)) == len(names) else [f"{name} ({n})" for n, name in enumerate(names, 1)]
     try:
         page = "\n".join(
             _page([_read(*run, COLOURS[n % len(COLOURS)]) for n, run in enumerate(zip(paths, names, strict=True))])
@@ -161,7 +167,8 @@ def report(runs: Sequence[str | PathLike[str]], out: str | PathLike[str] | None 
     except (ValueError, LookupError, TypeError) as error:
         raise UserError(f"the records of {', '.join(map(str, paths))} are damaged ({error!r})") from None
     target = Path(out or (paths[0] / REPORT if len(paths) == 1 else REPORT))
-    if target.is_file() and target.stat().st_size and target != paths[0] / REPORT:
+    own = target == paths[0] / REPORT and REPORT in written_by_run(paths[0])
+    if target.is_file() and target.stat().st_size and not own:
         with target.open("rb") as file:
             if _MARK.encode() not in file.read(1000):
                 raise UserError(f"{target} exists and is not a report, so it is not overwritten")

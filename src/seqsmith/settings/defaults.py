@@ -11,6 +11,9 @@ from seqsmith.settings.tasks import STACKS
 
 ENDLESS = 10**9  # steps, for a run that only early stopping ends
 REPLAY = 0.5
+# The defaults that follow the length of the run, and so are chosen again when that changes.
+BY_LENGTH = {"schedule.warmup", "optimizer.lr", "optimizer.weight_decay", "model.dropout"}
+BY_LENGTH |= {"valid_every", "save_every", "log_every"}
 
 
 @dataclass(frozen=True)

@@ -1,8 +1,11 @@
 """Settings from YAML, keywords and flags, and back to YAML."""
 
 import difflib
+import glob
 import io
-from collections.abc import Mapping
+import os
+from collections.abc import Callable, Mapping
+from contextlib import suppress
 from os import PathLike
 from pathlib import Path
 from typing import Any, TypeVar
@@ -10,7 +13,7 @@ from typing import Any, TypeVar
 from pydantic import ValidationError
 
 from seqsmith.errors import UserError
-from seqsmith.files import read_small
+from seqsmith.files import read_small, written_by_run
 from seqsmith.settings.schema import CorpusSettings, Section, Settings
 
 Flat = dict[str, Any]  # by dotted name, such as model.layers
@@ -25,6 +28,7 @@ SECTIONS: dict[str, type[Section]] = {
 FIELDS = {name: field for name, field in Settings.model_fields.items() if name not in SECTIONS} | {
     f"{section}.{name}": field for section, kind in SECTIONS.items() for name, field in kind.model_fields.items()
 }
+PATH_SETTINGS = {"corpora", *(name for name, field in FIELDS.items() if "Path" in str(field.annotation))}
 
 
 def flag(name: str) -> str:
@@ -79,11 +83,15 @@ def _describe(error: ValidationError, kind: type[Section]) -> str:
 
 
 def build(flat: Flat) -> Settings:
-    nested: dict[str, Any] = {}
+    return validate(Settings, nested(flat))
+
+
+def nested(flat: Flat) -> dict[str, Any]:
+    values: dict[str, Any] = {}
     for name, value in flat.items():
         section, _, leaf = name.rpartition(".")
-        (nested.setdefault(section, {}) if section else nested)[leaf] = value
-    return validate(Settings, nested)
+        (values.setdefault(section, {}) if section else values)[leaf] = value
+    return values
 
 
 def given(settings: Settings) -> Flat:
@@ -93,6 +101,42 @@ def given(settings: Settings) -> Flat:
 
 def everything(settings: Settings) -> Flat:
     return flatten(settings.model_dump(mode="json", exclude_none=True))
+
+
+def with_paths(settings: Settings, change: Callable[[Path], Path]) -> Flat:
+    """Return the settings that have been set and that name files, with each path changed."""
+
+    def changed(value: Any) -> Any:
+        if isinstance(value, dict):
+            return {name: changed(item) for name, item in value.items()}
+        if isinstance(value, list):
+            return list(map(changed, value))
+        return str(change(value) if value.is_absolute() else value) if isinstance(value, Path) else value
+
+    values = flatten(settings.model_dump(exclude_unset=True, exclude_none=True))
+    return {name: changed(value) for name, value in values.items() if name in PATH_SETTINGS}
+
+
+def shareable(settings: Settings) -> Flat:
+    """Return every setting, with files by their names alone, so that nothing tells of the user's folders."""
+    values = everything(settings) | with_paths(settings, lambda path: Path(path.name))
+    if script := values.get("validation.script"):
+        values["validation.script"] = " ".join(word.rpartition("/")[2] for word in script.split())
+    values.pop("cache", None)
+    return values
+
+
+def read_run_config(run: Path) -> Flat:
+    """Read a run's config.yaml. If the run has moved, a file that is gone is looked for as if it had moved too."""
+    values = read_yaml(run / "config.yaml")
+    before = values.get("out", run)
+
+    def moved(path: Path) -> Path:
+        there = Path(os.path.normpath(run.absolute() / os.path.relpath(path, before)))
+        stays = not path.is_relative_to(before) and (path.exists() or glob.glob(str(path)))  # noqa: PTH207
+        return there if not stays and (there.exists() or glob.glob(str(there))) else path  # noqa: PTH207
+
+    return values | with_paths(build(values), moved)
 
 
 def parse_mapping(content: bytes | str, name: Path | str) -> dict[str, Any]:
@@ -129,9 +173,27 @@ def read_yaml(path: Path) -> Flat:
         raise UserError(f"{path}: {error}") from None
 
 
+def _from_run(run: Path, written: Flat, changes: Flat) -> Flat:
+    """Return what a run's own config.yaml asks for. It stands for the run that it lies in, wherever that began."""
+    values, saved = read_run_config(run), {}
+    for file in sorted(run.glob("checkpoints/step-*/config.yaml"), key=lambda file: (len(str(file)), file)):
+        with suppress(UserError):
+            saved = read_yaml(file)
+    if "out" in saved and "out" in written and Path(written["out"]).name != Path(saved["out"]).name:
+        values["out"] = written["out"]  # the user has edited it
+    out = build({"out": changes.get("out", values.get("out", run))}).out
+    if not saved or out.resolve() != run.resolve() or changes.keys() & {"train", "corpora"}:
+        return values
+    # The run has its settings already, and only those that were edited are the user's choice.
+    edits = {name: value for name, value in values.items() if name not in PATH_SETTINGS and value != saved.get(name)}
+    return edits | {name: values[name] for name in ("validation.script",) if name in values} | {"out": out}
+
+
 def read_settings(config: str | PathLike[str] | None, overrides: Mapping[str, Any]) -> Settings:
     """A YAML file, if any, under keywords or flags."""
     base, changes = read_yaml(Path(config)) if config else {}, flatten(overrides)
+    if config and Path(config).name == "config.yaml" and "config.yaml" in written_by_run(Path(config).parent):
+        base = _from_run(Path(config).parent, base, changes)
     if changes.get("preset") not in (None, base.get("preset")) and base.keys() >= {"model.layers", "model.width"}:
         raise UserError(f"--preset would not set the shape, because {config} has model settings of its own")
     return build(base | changes)
@@ -147,8 +209,4 @@ def yaml_text(values: Mapping[str, Any]) -> str:
 
 
 def to_yaml(settings: Settings) -> str:
-    def pruned(values: dict[str, Any]) -> dict[str, Any]:
-        inner = {name: pruned(value) if isinstance(value, dict) else value for name, value in values.items()}
-        return {name: value for name, value in inner.items() if value not in ({}, [])}
-
-    return yaml_text(pruned(settings.model_dump(mode="json", exclude_none=True)))
+    return yaml_text(nested(everything(settings)))

@@ -229,6 +229,9 @@ class Settings(Section):
     overlong: Literal["window", "filter", "slice"] = auto(
         "Cut longer text into windows (the default), drop it (the default for pairs), or keep its start."
     )
+    strict: bool = auto(
+        "Refuse data that is misaligned, partly unreadable or largely unknown to the vocabulary. On by default."
+    )
     cache: File | None = optional("Keep tokenised data here, to share it between runs.")
 
     origin: FileOrName | None = optional("Start from this model. `seqsmith continue MODEL` sets it.")
@@ -283,6 +286,11 @@ class Settings(Section):
     def self_contained(self) -> "Settings":
         """Without the user dictionary, so that using a checkpoint needs no file outside it."""
         return self.model_copy(update={"noise": self.noise.model_copy(update={"dictionary": None})})
+
+    @property
+    def data_paths(self) -> list[Path]:
+        """The files, folders and globs of the training and the validation data."""
+        return [*self.train, *(path for corpus in self.corpora for path in corpus.train), *self.valid]
 
     @property
     def all_corpora(self) -> list[CorpusSettings]:

@@ -21,9 +21,11 @@ class ShardSettings(Section):
         """Less any shards of an earlier run that lie among them."""
         if self.worker and self.scheduler:
             raise UserError("--worker would have no effect, because the cluster at --scheduler has its own workers")
-        files = [
-            file for file in expand([self.input_path]) if not file.resolve().is_relative_to(self.output_path.resolve())
-        ]
+        found = expand([self.input_path], say_skipped=True)
+        files = [file for file in found if not file.resolve().is_relative_to(self.output_path.resolve())]
+        # Only shards that were written here may be passed over. Anything else is the user's text.
+        if len(files) < len(found) and not (self.output_path / ".seqsmith-shards").exists():
+            files = []
         if not files:
             raise UserError("--output_path holds the input, so the shards would be read as input too")
         return files

@@ -64,8 +64,8 @@ def _from_text(fragments: Iterator[str], by_document: bool, part: int) -> Iterat
     for first in fragments:
         number += 1
         if not by_document and len(first) <= part:
-            yield _record(number, "" if _separates(first) else first, continued=False)
-        elif not _separates(first):
+            yield _record(number, first, continued=False)
+        elif not (by_document and _separates(first)):
             yield from _parts(number, onward(first), part)
 
 

@@ -1,10 +1,24 @@
 """A fair sample of a corpus of any size, in bounded memory."""
 
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
+import numpy as np
+from numpy.typing import NDArray
+
 SAMPLE_CHARACTERS = 20_000_000
+
+Hashes = NDArray[np.uint32]
+
+
+def _hash(text: str) -> int:
+    # CRC is linear, so lines that differ by one word would otherwise get related hashes.
+    return zlib.crc32(text.encode()) * 0x9E3779B1 & 0xFFFFFFFF
+
+
+def example_hashes(examples: Iterable[tuple[str, ...]]) -> Hashes:
+    return np.fromiter(map(_hash, map("\t".join, examples)), "<u4")
 
 
 @dataclass(slots=True)
@@ -26,8 +40,7 @@ class Sample:
         size = sum(map(len, texts))
         self.examples += 1
         self.characters += size
-        # CRC is linear, so lines that differ by one word would otherwise get related ranks.
-        rank = zlib.crc32(texts[0].encode()) * 0x9E3779B1 & 0xFFFFFFFF
+        rank = _hash(texts[0])
         if rank >= self._limit:
             return
         if entry := self._entries.get(texts[0]):

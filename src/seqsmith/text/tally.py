@@ -20,6 +20,12 @@ _REASONS = {
     "header": "that is a header row",
     "no_text": "with no text in its content, text or --text-key field",
     "bad_unicode": "with an escape that is half a character",
+    "in_validation": "that the validation data also holds",
+}
+UNUSABLE = {
+    "too_long": "are longer than --max-length. Raise it, or give shorter lines.",
+    "columns": "do not have two tab-separated columns. Give a source and a target file, or a two-column TSV.",
+    "no_text": "have no text in a content or text field. Name the field with --text-key.",
 }
 LINES_NAMED = 5
 
@@ -35,6 +41,7 @@ class Tally:
     sliced_tokens: int = 0
     examples: int = 0  # in the store: less what is held out, and one for each window
     drift: dict[str, int] | None = None
+    mismatch: str | None = None
     # Of a TSV that is read as plain text: rows with quotes around both cells, and with a cell that doubles its quotes.
     wrapped: int = 0
     doubled: int = 0
@@ -63,12 +70,9 @@ def check_usable(sources: Sequence[Source], tallies: Sequence[Tally], max_length
     """Losing most of a corpus means a wrong file or setting, not noise. Blank lines hold no text to lose."""
     totals, files = combined([tally.report() for tally in tallies]), [str(file) for one in sources for file in one]
     where = ", ".join(files[:4]) + ", ..." * (len(files) > 4)
-    for reason, problem in {
-        "too_long": f"are longer than --max-length {max_length} tokens. Raise it, or give shorter lines.",
-        "columns": "do not have two tab-separated columns. Give a source and a target file, or a two-column TSV.",
-        "no_text": "have no text in a content or text field. Name the field with --text-key.",
-    }.items():
+    for reason, problem in UNUSABLE.items():
         if (count := totals["dropped"][reason]) > totals["kept"]:
+            problem = problem.replace("--max-length", f"--max-length {max_length} tokens")
             line = next(tally.first_dropped[reason][0] for tally in tallies if reason in tally.first_dropped)
             raise UserError(f"{where}: from line {line} on, {count} of {totals['read']} records {problem}")
     if not totals["kept"]:

@@ -3,7 +3,8 @@
 from seqsmith.checkpoint import CONFIG
 from seqsmith.console import log
 from seqsmith.corpus.findings import summary
-from seqsmith.settings.defaults import ENDLESS
+from seqsmith.settings.defaults import BY_LENGTH, ENDLESS
+from seqsmith.settings.reading import everything, flag
 from seqsmith.training import schedule
 from seqsmith.training.continuing import Origin
 from seqsmith.training.hardware import parameter_count
@@ -39,6 +40,10 @@ def announce(plan: Plan, origin: Origin | None, written: bool = True) -> None:
         log.info(f"Resuming from update {step}.")
         if settings.steps != (earlier := plan.resumed.settings.steps):
             log.info(f"--steps was {earlier} and is now {settings.steps}: {schedule.describe(settings, step + 1)}.")
+            before, now = everything(plan.resumed.settings), everything(settings)
+            changes = [f"{flag(name)} {now[name]:g}" for name in sorted(BY_LENGTH) if now[name] != before[name]]
+            if changes:
+                log.info(f"For the new length, these are now: {', '.join(changes)}.")
     elif plan.resumed:
         limit = "epochs" if settings.epochs else "steps"
         log.info(f"This run has already made its {step} updates. To go on, give more --{limit}.")

@@ -1,16 +1,22 @@
 """What a new run takes from the model that it continues."""
 
 from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
-from seqsmith.checkpoint import MODEL, TRAINING, Tensors
+from seqsmith.checkpoint import MODEL, TRAINING, Checkpoint, Tensors
+from seqsmith.corpus.dataset import Dataset, Preparation
+from seqsmith.corpus.replay import ancestors_hashes, keep_previous, old_dataset, preparation_of
+from seqsmith.corpus.request import with_reading_defaults
 from seqsmith.errors import UserError
 from seqsmith.files import verify
 from seqsmith.opening import open_model
 from seqsmith.settings.presets import differences
 from seqsmith.settings.reading import Flat, build, everything, flag, given
 from seqsmith.settings.schema import Settings
-from seqsmith.settings.tasks import STACKS, suits
+from seqsmith.settings.tasks import STACKS, is_paired, suits
+from seqsmith.text.sample import Hashes
 from seqsmith.training import schedule
 from seqsmith.training.carrying import carried
 from seqsmith.vocab import Vocabulary, given_vocabulary
@@ -26,6 +32,15 @@ _NEVER = (
 )
 
 
+def _run_of(checkpoint: Checkpoint) -> Path:
+    """Return the run that a checkpoint is in. For a copy or a mean it is a run beside it that has the same data."""
+    path, stores = checkpoint.path.resolve(), checkpoint.state.get("stores")
+    beside = (
+        path.parent.glob(f"*/tokens/{Path(stores[0]).name}") if stores and path.parent.name != "checkpoints" else ()
+    )
+    return min(beside, default=path).parent.parent
+
+
 class Origin:
     def __init__(self, request: Settings) -> None:
         assert request.origin
@@ -35,7 +50,24 @@ class Origin:
             if not (request.origin.suffix == ".npz" and request.vocab.path):
                 raise
             self.checkpoint = open_model(request.origin, given_vocabulary(request))  # it does not name its own
-        self.settings, self.vocab = self.checkpoint.settings, self.checkpoint.vocab
+        self.run = _run_of(self.checkpoint)
+        self.settings, self.vocab = self.checkpoint.settings_in(self.run), self.checkpoint.vocab
+
+    @contextmanager
+    def prepared(self, request: Settings, folder: Path) -> Iterator[tuple[Preparation, Dataset | None, Hashes]]:
+        """Yield how the new corpus is prepared, the old data if it is at hand, and the hashes of what was trained on.
+
+        The old validation set and the hashes are written to `folder`.
+        """
+        settings = with_reading_defaults(self.inherited(request))
+        state = self.checkpoint.state if self.has_task_of(settings) else {}
+        with old_dataset(self.run, self.settings, self.vocab, state) as old:
+            seen = ancestors_hashes(old, self.run / "previous" if state else None, settings, self.vocab)
+            keep_previous(old, seen, folder, settings, tokens=0)
+            yield preparation_of(settings, folder, self.vocab), old, seen
+
+    def has_task_of(self, settings: Settings) -> bool:
+        return (self.settings.task, is_paired(self.settings)) == (settings.task, is_paired(settings))
 
     def inherited(self, request: Settings) -> Settings:
         """The request, over what the model brings."""
@@ -92,7 +124,9 @@ class Origin:
 
     def state(self, settings: Settings) -> dict[str, Any]:
         averaged = self.checkpoint.state.get("averaged", 0) if self._keeps_average(settings) else 0
-        return {"averaged": averaged, "validated": -1}
+        own = everything(self.settings)
+        origin = {name: own[name] for name in ("task", "optimizer.name", "optimizer.lr") if name in own}
+        return {"averaged": averaged, "validated": -1, "origin": origin}
 
     def tensors(self, settings: Settings, vocab: Vocabulary) -> list[Tensors]:
         """The weights and the training state to start from."""

@@ -1,10 +1,10 @@
 """Starts the other processes of a run, or joins those that torchrun has started."""
 
-import logging
 import os
 import subprocess
 import sys
 import threading
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from datetime import timedelta
@@ -14,7 +14,7 @@ from tempfile import TemporaryDirectory
 import torch
 from torch import distributed
 
-from seqsmith.console import log
+from seqsmith.console import silenced
 from seqsmith.errors import UserError
 from seqsmith.settings.schema import Settings
 from seqsmith.training.group import Group
@@ -69,10 +69,11 @@ def _joined(rank: int, size: int, address: str) -> Iterator[Group]:
 
 @contextmanager
 def following() -> Iterator[Group]:
-    log.setLevel(logging.ERROR)
     if _RENDEZVOUS in os.environ:  # the first process holds the other end of stdin
         threading.Thread(target=lambda: (os.read(0, 1), os._exit(1)), daemon=True).start()
-    with _joined(int(os.environ["RANK"]), launched_size(), os.environ.get(_RENDEZVOUS, "env://")) as group:
+        Path(os.environ[_RENDEZVOUS], os.environ["RANK"]).touch()
+    address = Path(os.environ[_RENDEZVOUS], "store").as_uri() if _RENDEZVOUS in os.environ else "env://"
+    with silenced(), _joined(int(os.environ["RANK"]), launched_size(), address) as group:
         yield group
 
 
@@ -94,11 +95,10 @@ def _followers(size: int) -> Iterator[str]:
     threads, ended = torch.get_num_threads(), threading.Event()
     share = threads if "OMP_NUM_THREADS" in os.environ else max(1, threads // size)
     with TemporaryDirectory() as scratch:
-        address = (Path(scratch) / "store").as_uri()
         # Their traffic stays on this machine, so it needs no port that others can reach.
-        for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
-            os.environ.setdefault(name, "lo0" if sys.platform == "darwin" else "lo")
-        common = os.environ | {_RENDEZVOUS: address, "WORLD_SIZE": str(size), "OMP_NUM_THREADS": str(share)}
+        interfaces = [name for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME") if name not in os.environ]
+        os.environ.update(dict.fromkeys(interfaces, "lo0" if sys.platform == "darwin" else "lo"))
+        common = os.environ | {_RENDEZVOUS: scratch, "WORLD_SIZE": str(size), "OMP_NUM_THREADS": str(share)}
         followers = [
             subprocess.Popen(
                 [sys.executable, "-P", "-m", "seqsmith.training.follower"],
@@ -111,8 +111,15 @@ def _followers(size: int) -> Iterator[str]:
         threading.Thread(target=_watch, args=(followers, ended), daemon=True).start()
         torch.set_num_threads(share)
         try:
-            yield address
+            # A wait in the rendezvous for a process that has died could not be broken into.
+            while not all(Path(scratch, str(rank)).exists() for rank in range(1, size)):
+                if any(follower.poll() is not None for follower in followers):
+                    raise ProcessLost
+                time.sleep(0.02)
+            yield Path(scratch, "store").as_uri()
         finally:
+            for name in interfaces:
+                del os.environ[name]
             ended.set()
             torch.set_num_threads(threads)
             for follower in followers:
@@ -121,8 +128,9 @@ def _followers(size: int) -> Iterator[str]:
 
 
 def _watch(followers: list[subprocess.Popen[bytes]], ended: threading.Event) -> None:
-    """A wait for a GPU, or for a process that never started, cannot be broken into."""
+    """gloo notices a death at once. NCCL would wait on the GPU for ever, unless its groups are aborted."""
     while not ended.wait(1):
         if any(follower.poll() for follower in followers) and not ended.wait(_GRACE):
-            print(f"error: {ProcessLost()}", file=sys.stderr, flush=True)
-            os._exit(2)
+            with suppress(Exception):
+                distributed.distributed_c10d._abort_process_group()
+            return

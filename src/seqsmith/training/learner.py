@@ -11,8 +11,8 @@ from torch import Tensor
 from seqsmith.checkpoint import Tensors
 from seqsmith.console import log
 from seqsmith.data.example import Example
-from seqsmith.device import DTYPES, out_of_memory
-from seqsmith.errors import UserError
+from seqsmith.device import DTYPES, out_of_memory, seed_generators
+from seqsmith.errors import Diverged, UserError
 from seqsmith.model.packed import Batch
 from seqsmith.model.transformer import VOCABULARY_TENSORS, Transformer
 from seqsmith.settings.schema import Settings
@@ -27,6 +27,7 @@ MAX_SKIPPED_IN_A_ROW = 20
 _FIRST_LOSS_SCALE = 2.0**15
 _LOSS_SCALE_WINDOW = 2000  # healthy updates before the scale doubles
 _MOST_UNSETTLED = 10
+_LOSS_MARGIN, MOST_EXCESS_LOSS = 1.2, 10
 _ALONE = Group()
 
 
@@ -64,7 +65,7 @@ class Learner:
     ) -> None:
         self.settings, self.state, self.group = settings, state, group
         self.model = Transformer(settings.model.model_copy(), sizes[0], DTYPES[settings.precision], sizes[1])
-        torch.manual_seed(settings.seed)
+        torch.default_generator.manual_seed(settings.seed)
         self.model.initialise()  # on the CPU, so that a seed means the same weights on any device
         _freeze(self.model, settings.freeze)
         self._layout = lay_out(self.model, settings, device, group)
@@ -103,7 +104,8 @@ class Learner:
         settings, state, layout = self.settings, self.state, self._layout
         rank, size = (self.group.rank, self.group.size) if layout.shares_batch else (0, 1)
         # Dropout depends on the seed and the step alone, so there is no random state to save.
-        torch.manual_seed(int(np.random.SeedSequence([settings.seed, state.step]).generate_state(rank + 1)[rank]))
+        seed = np.random.SeedSequence([settings.seed, state.step]).generate_state(rank + 1)[rank]
+        seed_generators(int(seed), self.model.device)
         for name, rate in dropouts(settings, state.step + 1).items():
             setattr(self.model.shape, name, rate)  # every layer shares this one object
         scale = state.loss_scale * layout.loss_factor / max(1, sum(len(example.labels) for example in examples))
@@ -163,12 +165,21 @@ class Learner:
             if not math.isfinite(loss + norm):
                 self._skip(step)
                 continue
+            self._watch_loss(step, loss / max(1, labels))
             state.interval_loss += loss
             state.interval_labels += labels
             state.last_labels, state.grad_norm = labels, norm
             state.healthy_streak, state.skipped_streak = state.healthy_streak + 1, 0
             if self.settings.precision == "fp16" and state.healthy_streak % _LOSS_SCALE_WINDOW == 0:
                 state.loss_scale *= 2
+
+    def _watch_loss(self, step: int, loss: float) -> None:
+        """Stop at a loss that is far worse than a guess, or a little worse for long. A short spike is let pass."""
+        state = self.state
+        state.worst_loss = state.worst_loss or max(loss, math.log(len(self.model.embedding)))
+        state.excess_loss = max(0, state.excess_loss + loss / state.worst_loss - _LOSS_MARGIN)
+        if state.excess_loss > MOST_EXCESS_LOSS:
+            raise Diverged(f"the loss at update {step} is {loss:,.1f}, and at most {state.worst_loss:.1f} is normal")
 
     def _skip(self, step: int) -> None:
         state = self.state

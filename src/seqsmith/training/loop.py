@@ -8,17 +8,19 @@ from typing import Any, TypeVar
 
 from seqsmith.console import duration, log, progress_bar
 from seqsmith.corpus.dataset import Dataset, Loader
-from seqsmith.errors import Interrupted, UserError
+from seqsmith.errors import Diverged, Interrupted, UserError
 from seqsmith.settings.defaults import ENDLESS
 from seqsmith.trained import TrainedModel
 from seqsmith.training.layouts import whole
-from seqsmith.training.learner import Learner
+from seqsmith.training.learner import MOST_EXCESS_LOSS, Learner
 from seqsmith.training.samples import samples
 from seqsmith.training.scribe import Scribe
 from seqsmith.training.signals import StopRequest
 from seqsmith.training.validation import track_best, validate
 
 Result = TypeVar("Result")
+
+SAVE_SECONDS = 600  # at most, between checkpoints
 
 
 class Loop:
@@ -32,6 +34,7 @@ class Loop:
         self._saved = (state.step, state.validated) if resumed or not settings.origin else None
         # Speed and time left come from this process alone: an earlier one may have had other hardware.
         self._began = time.perf_counter(), state.step, state.tokens, state.seconds
+        self._saved_at = time.monotonic()
 
     @property
     def stopped_early(self) -> bool:
@@ -44,14 +47,20 @@ class Loop:
                 self._validate_and_save()  # at the start of a continued run, or where the last process was cut short
                 while state.step < settings.steps and not self.stopped_early:
                     self._stop.check()
+                    began = time.monotonic()
                     self._update()
                     show(state.step, self._pace())
                     if self._due(settings.log_every):
                         self._record()
+                    # The next update will probably take as long as this one.
+                    if self._group.largest(2 * time.monotonic() - began > self._saved_at + SAVE_SECONDS):
+                        self._learner.settle()
+                        if not state.skipped_streak:
+                            self._save(interim=True)
                     self._validate_and_save()
             except Interrupted:
                 self._learner.settle()
-                self._save()
+                self._save(interim=True)
                 log.info(f"Stopped, and saved at update {state.step}. Run the same command again to resume.")
                 raise
 
@@ -88,8 +97,9 @@ class Loop:
                 self._validate()
             except (UserError, RuntimeError, MemoryError) as error:
                 # A broken script must not cost the updates since the last checkpoint.
-                if isinstance(error, UserError) or self._group.size == 1:  # which all the processes see
-                    self._save()
+                shared = isinstance(error, UserError) or self._group.size == 1  # all the processes see it
+                if shared and not isinstance(error, Diverged):
+                    self._save(interim=True)
                 raise
         finished = state.step == settings.steps or self.stopped_early
         # While updates are being skipped, a save could push the last healthy checkpoint out.
@@ -105,18 +115,19 @@ class Loop:
                 by_set["valid"] = scores | self._write(lambda scribe: scribe.script_score(outputs))
             if dataset.previous:
                 by_set["previous"], _ = validate(model, dataset.previous, self._group)
+        loss = next(iter(by_set.values()))["loss"]
+        if state.step and not state.best_step and loss > MOST_EXCESS_LOSS * state.worst_loss > 0:
+            raise Diverged(f"the validation loss is {loss:,.1f}, and at most {state.worst_loss:.1f} is normal")
         state.validated = state.step
         if dataset.valid:
             track_best(state, by_set["valid"], settings.validation.metrics[0])
-        self._write(
-            lambda scribe: scribe.validated(
-                by_set, chain(samples(model, dataset.valid), samples(model, dataset.previous[:1]))
-            )
-        )
+        self._write(lambda scribe: scribe.validated(by_set, samples(model, dataset.valid)))
 
-    def _save(self) -> None:
+    def _save(self, interim: bool = False) -> None:
+        """Save, unless this very state is saved. An interim checkpoint is one that an unbroken run may not have."""
         state, learner = self._state, self._learner
-        if self._saved != (state.step, state.validated):
+        if self._saved != (state.step, state.validated) or (state.interim and not interim):
+            state.interim = interim
             weights, training = learner.weights, learner.training_tensors
             values = (whole(tensor) for tensor in chain(weights.values(), training.values()))
 
@@ -128,4 +139,4 @@ class Loop:
                     deque(values, 0)  # every process takes part in gathering each tensor, whatever befalls the file
 
             self._group.gathered(save)
-            self._saved = state.step, state.validated
+            self._saved, self._saved_at = (state.step, state.validated), time.monotonic()

@@ -13,7 +13,8 @@ import torch
 
 from seqsmith.console import duration
 from seqsmith.corpus.dataset import Loader
-from seqsmith.device import choose_device
+from seqsmith.device import choose_device, using_device
+from seqsmith.memory import keeping_freed_memory
 from seqsmith.settings.defaults import ENDLESS
 from seqsmith.settings.reading import build, given, to_yaml
 from seqsmith.settings.schema import Settings
@@ -77,4 +78,5 @@ def rehearse(request: Settings, observer: Observer) -> str:
             origin = Origin(request) if request.origin else None
             plan = plan_start(request, origin, elsewhere, observer)
         announce(plan, origin, written=False)
-        return "".join(f"# {line}\n" for line in _estimates(plan)) + to_yaml(plan.settings)
+        with using_device(choose_device(plan.settings.device)), keeping_freed_memory():
+            return "".join(f"# {line}\n" for line in _estimates(plan)) + to_yaml(plan.settings)

@@ -1,7 +1,5 @@
 """Whether a command is the same run again, and with which settings it goes on."""
 
-from pathlib import Path
-
 from seqsmith.checkpoint import Checkpoint
 from seqsmith.errors import UserError
 from seqsmith.formats.finding import open_vocabulary
@@ -14,7 +12,7 @@ from seqsmith.vocab import given_vocabulary
 MAY_CHANGE = frozenset(
     {"out", "cache", "steps", "device", "precision", "micro_batch_tokens", "keep_checkpoints"}
     | {"log_every", "valid_every", "save_every", "validation.patience", "validation.script"}
-    | {"epochs", "processes", "parallel", "memory", "recompute", "compile", "schedule.end"}
+    | {"epochs", "processes", "parallel", "memory", "recompute", "compile", "schedule.end", "strict"}
 )
 # These are compared by what the files hold, so files may move.
 _DATA = frozenset({"train", "corpora", "valid", "encoding", "previous.train", "previous.valid"})
@@ -29,9 +27,10 @@ def refusal(checkpoint: Checkpoint, differences: list[str]) -> UserError:
 
 def resumed_settings(request: Settings, checkpoint: Checkpoint) -> Settings:
     """What was chosen for the run stays as it was chosen, whatever the defaults have become."""
-    stored, wanted = everything(checkpoint.settings), given(request)
+    settings = checkpoint.settings_in(request.out)
+    stored, wanted = everything(settings), given(request)
     free = MAY_CHANGE | _DATA | {"vocab.path", "vocab.source_path", "terms", "onmt.codes", "noise.dictionary"}
-    if checkpoint.settings.origin and not checkpoint.settings.origin.exists() and Path(stored["origin"]).is_absolute():
+    if settings.origin and not settings.origin.exists() and settings.origin.is_absolute():
         free |= {"origin"}  # it has been moved
     differences = [
         f"its {flag(name)} is {stored.get(name, 'not set')}, not {value}"

@@ -2,34 +2,33 @@
 
 import json
 import logging
+import os
 import shutil
-from collections.abc import Iterator
+import threading
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from seqsmith.checkpoint import CONFIG, MANIFEST, Checkpoint, first_intact, saved_steps
+from seqsmith.checkpoint import CONFIG, Checkpoint, first_intact, read_state, saved_steps
 from seqsmith.console import log, printable
 from seqsmith.corpus.dataset import Dataset
 from seqsmith.errors import UserError
-from seqsmith.files import exclusive, link_atomic, make_folder, os_errors, remove_folder, write_atomic
+from seqsmith.files import (
+    LEDGER,
+    RUN_FILES,
+    exclusive,
+    is_run,
+    link_atomic,
+    make_folder,
+    os_errors,
+    remove_folder,
+    write_atomic,
+    written_by_run,
+)
 from seqsmith.settings.reading import to_yaml
 from seqsmith.settings.schema import Settings
-from seqsmith.text.paths import OWN_FOLDER
+from seqsmith.text.paths import STORE_NAME, expand
 from seqsmith.vocab import FILENAMES
-
-_OURS = (
-    *(
-        "config.yaml",
-        "data.json",
-        "metrics.jsonl",
-        "train.log",
-        "valid.output",
-        "samples.jsonl",
-        "report.html",
-        *FILENAMES,
-    ),
-    *("checkpoints", "tensorboard", "tokens", "previous"),
-)
 
 
 class _LogFile(logging.Handler):
@@ -37,6 +36,8 @@ class _LogFile(logging.Handler):
         super().__init__()
         self._path = path
         self.setFormatter(logging.Formatter("[%(asctime)s] %(message)s", "%Y-%m-%d %H:%M:%S"))
+        thread = threading.get_ident()
+        self.addFilter(lambda record: record.thread == thread)  # another thread may be training another run
 
     def emit(self, record: logging.LogRecord) -> None:
         # The same line is on stderr, and a full disk is reported by the writes that matter.
@@ -52,17 +53,49 @@ class RunFolder:
         self.smaller_passes = path / ".micro-batch-tokens"  # left by a process that ran out of memory alone
         self._log_file = _LogFile(path / "train.log")
 
+    def own(self, *names: str) -> None:
+        """Record that the run writes these files. One that exists, and that the run did not write, is refused."""
+        written = self._refuse_foreign(names)
+        if not (written.issuperset(names) and (self.path / LEDGER).exists()):
+            write_atomic(self.path / LEDGER, "".join(f"{name}\n" for name in sorted(written.union(names))))
+
+    def file(self, name: str) -> Path:
+        """Return the path of a file that the run is about to write."""
+        self.own(name)
+        return self.path / name
+
+    def _refuse_foreign(self, names: Iterable[str]) -> set[str]:
+        written = written_by_run(self.path)
+        for name in names:
+            if name not in written and os.path.lexists(self.path / name):
+                raise UserError(
+                    f"{self.path / name} would be overwritten, and no run wrote it. Move it, or give another --out."
+                )
+        return written
+
+    def check_inputs(self, paths: Sequence[Path]) -> None:
+        """Refuse a run folder that would overwrite the data, or hide it from a command that reads the folder above."""
+        here, new, written = self.path.resolve(), not is_run(self.path), written_by_run(self.path)
+        for file in expand(paths):
+            if file.resolve().is_relative_to(here):
+                inner = file.resolve().relative_to(here).parts
+                # Files that are named one by one may lie in a folder of the run, or in the working folder.
+                harmless = file in paths and (len(inner) > 1 or here == Path.cwd().resolve())
+                if inner[0] in written or (new and not harmless):
+                    raise UserError(
+                        f"--out {self.path} holds the data, such as {file}. Give the run a folder of its own."
+                    )
+
     @contextmanager
     def claimed(self) -> Iterator[None]:
-        """Holds the folder against other runs."""
+        """Hold the folder against other runs."""
         for folder in self.path.resolve().parents:
-            if folder.name in _OURS and (folder.parent / OWN_FOLDER).exists():
+            if folder.name in (*RUN_FILES, "tokens") and is_run(folder.parent):
                 raise UserError(f"--out {self.path} lies in {folder}, which that run may clear")
-        ours = (self.path / OWN_FOLDER).exists() or any(self.checkpoints.glob(f"step-*/{MANIFEST}"))
-        if not ours and (taken := [name for name in _OURS if (self.path / name).exists()]):
-            raise UserError(f"--out {self.path} is not a run, and its {taken[0]} would be overwritten")
+        if not is_run(self.path):
+            self._refuse_foreign(RUN_FILES)
         make_folder(self.path)
-        with exclusive(self.path / OWN_FOLDER, f"--out {self.path} belongs to a run that is still going"):
+        with exclusive(self.path / f"{LEDGER}.lock", f"--out {self.path} belongs to a run that is still going"):
             try:
                 yield
             finally:
@@ -74,15 +107,23 @@ class RunFolder:
 
     def begin(self, settings: Settings, dataset: Dataset, step: int) -> None:
         """The first writes, made once it is certain that this command may go on from `step`."""
+        copy, vocab = self.path / dataset.vocab.filename, dataset.vocab.data
+        if not (copy.is_file() and copy.read_bytes() == vocab):
+            write_atomic(self.file(copy.name), vocab)
+        self.own(CONFIG, "data.json", "train.log", "metrics.jsonl", "tensorboard", "checkpoints")
         log.addHandler(self._log_file)
         write_atomic(self.path / CONFIG, to_yaml(settings))
         write_atomic(self.path / "data.json", json.dumps(dataset.audit, indent=1, ensure_ascii=False))
-        write_atomic(self.path / dataset.vocab.filename, dataset.vocab.data)
         with os_errors("write", self.path):
-            for name in set(FILENAMES) - {dataset.vocab.filename}:
-                (self.path / name).unlink(missing_ok=True)
+            for name in written_by_run(self.path).intersection(FILENAMES) - {copy.name}:
+                (self.path / name).unlink(missing_ok=True)  # of an attempt that ended before its first save
             # What killed processes left half-written, and stores of files that have since been saved otherwise.
-            for stale in (*self.checkpoints.glob(".step-*"), *self.tokens.glob("*")):
+            stores = (path for path in self.tokens.glob("*") if STORE_NAME.fullmatch(path.name))
+            for stale in (
+                *self.checkpoints.glob(".step-*.partial"),
+                *self.checkpoints.glob(".step-*.removed"),
+                *stores,
+            ):
                 if stale.is_dir() and stale not in dataset.folders:
                     shutil.rmtree(stale)
             for later, path in saved_steps(self.checkpoints).items():
@@ -91,15 +132,18 @@ class RunFolder:
                     path.rename(path.with_name(f"damaged-{path.name}"))
 
     def tidy(self, best: int | None, keep: int) -> None:
-        """Point `last` and `best`, then prune. A kept checkpoint keeps its own best, in case it is resumed."""
+        """Point `last` and `best`, then prune. A kept checkpoint keeps its own best, in case it is resumed.
+
+        A checkpoint that the clock or a signal called for is kept only until one of the usual ones follows it, so
+        that every run of one command ends with the same checkpoints.
+        """
         saved = saved_steps(self.checkpoints)
-        newest = list(saved)[: keep or None]
-        link_atomic(self.checkpoints / "last", saved[newest[0]].name)
-        link_atomic(self.checkpoints / "best", saved[best if best in saved else newest[0]].name)
-        wanted = {*newest, best}
-        for step in newest[1:] if keep else ():
-            with suppress(OSError, ValueError, KeyError):
-                wanted.add(json.loads((saved[step] / MANIFEST).read_bytes())["state"]["best_step"])
+        states, last = {step: read_state(path) for step, path in saved.items()}, max(saved)
+        usual = [step for step in saved if not states[step].get("interim")]
+        kept = usual[: keep or None] + [step for step in saved if step > max(usual, default=-1)][:2]
+        link_atomic(self.checkpoints / "last", saved[last].name)
+        link_atomic(self.checkpoints / "best", saved[best if best in saved else last].name)
+        wanted = {*kept, best, *(states[step].get("best_step") for step in kept)}
         with os_errors("prune", self.checkpoints):
             for step in saved.keys() - wanted:
                 remove_folder(saved[step])

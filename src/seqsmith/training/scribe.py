@@ -11,7 +11,7 @@ from seqsmith.checkpoint import Checkpoint, Tensors
 from seqsmith.console import log
 from seqsmith.corpus.dataset import Dataset
 from seqsmith.files import append_json_lines, write_atomic
-from seqsmith.reporting.page import SAMPLES, report
+from seqsmith.reporting.page import REPORT, SAMPLES, report
 from seqsmith.settings.defaults import ENDLESS
 from seqsmith.settings.schema import Settings
 from seqsmith.training.metrics import Metrics
@@ -53,12 +53,12 @@ class Scribe:
             by_line = dict(zip(self._valid_lines, outputs, strict=True))
             outputs = [by_line.get(line, "") for line in range(1, self._line_count + 1)]
         if outputs:
-            path = self._observer.translations(self._state) or path
+            path = self._observer.translations(self._state) or self._run.file(path.name)
             write_atomic(path, "".join(f"{line}\n" for line in outputs))
         return {"script": run_script(script, path)} if script else {}
 
     def validated(self, by_set: dict[str, dict[str, Any]], shown: Iterable[dict[str, str]]) -> None:
-        append_json_lines(self._run.path / SAMPLES, ({"step": self._state.step} | sample for sample in shown))
+        append_json_lines(self._run.file(SAMPLES), ({"step": self._state.step} | sample for sample in shown))
         state, names = self._state, dict.fromkeys(["loss", *self._settings.validation.metrics])
         for name, scores in by_set.items():
             self._observer.recorded(self.metrics.record("valid", state.step, {"set": name, **scores}), state)
@@ -81,5 +81,5 @@ class Scribe:
 
     def _report(self, always: bool) -> None:
         if always or time.monotonic() > self._reported + _REPORT_SECONDS:
-            report([self._run.path])
+            report([self._run.path], self._run.file(REPORT))
             self._reported = time.monotonic()

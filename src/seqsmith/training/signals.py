@@ -1,4 +1,4 @@
-"""Turns SIGTERM and Ctrl-C into a request to stop at a point where the run can be saved."""
+"""Turns Ctrl-C, SIGTERM, a hang-up and the loss of stderr into a request to save and stop."""
 
 import signal
 import threading
@@ -6,10 +6,11 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from types import FrameType
 
+from seqsmith.console import stderr_lost
 from seqsmith.errors import Interrupted
 from seqsmith.training.group import Group
 
-_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 
 class StopRequest:
@@ -28,14 +29,16 @@ class StopRequest:
 
     def check(self) -> None:
         """A signal to any process stops them all."""
-        if number := self._group.largest(self.signal_number or 0):
+        if number := self._group.largest(self.signal_number or (signal.SIGPIPE if stderr_lost.is_set() else 0)):
             self._at_once = False
             raise Interrupted(number)
 
     @contextmanager
     def listening(self) -> Iterator[None]:
         main = threading.current_thread() is threading.main_thread()  # no other may set a handler
-        previous = {number: signal.signal(number, self._handle) for number in _SIGNALS if main}
+        # `nohup` asks for a hang-up to be ignored.
+        heard = [one for one in _SIGNALS if one != signal.SIGHUP or signal.getsignal(one) != signal.SIG_IGN]
+        previous = {number: signal.signal(number, self._handle) for number in heard if main}
         try:
             yield
         finally:

@@ -1,7 +1,7 @@
 """Starts a run, resumes it, or continues a model as a new run."""
 
-import logging
 import sys
+from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -9,11 +9,12 @@ from typing import Any
 import torch
 
 from seqsmith.checkpoint import MODEL, TRAINING, saved_steps
-from seqsmith.console import duration, log
+from seqsmith.console import duration, log, stderr_lost
 from seqsmith.corpus.dataset import Preparation
-from seqsmith.device import DTYPES, choose_device, keep_freed_memory
+from seqsmith.device import DTYPES, choose_device, using_device
 from seqsmith.errors import Interrupted, UserError
 from seqsmith.files import write_atomic
+from seqsmith.memory import keeping_freed_memory
 from seqsmith.settings.reading import build, given
 from seqsmith.settings.schema import Settings
 from seqsmith.trained import TrainedModel
@@ -41,6 +42,8 @@ def run_request(request: Settings, observer: Observer) -> Path:
     origin = Origin(request) if request.origin and not saved_steps(run.checkpoints) else None
     if origin or (not request.origin and (named or not request.out.exists())):
         Preparation(origin.inherited(request) if origin else request)  # before a mistyped command leaves any trace
+    run.check_inputs(request.data_paths)
+    stderr_lost.clear()
     with run.claimed():
         while True:
             checkpoint, smaller = run.newest(), run.smaller_passes.exists() and run.smaller_passes.read_bytes()
@@ -70,8 +73,6 @@ def follow() -> None:
             _train(None, group, None, None, Observer())
     except (UserError, Interrupted):
         sys.exit(1)
-    finally:
-        log.setLevel(logging.INFO)
 
 
 def _take_over(origin: Origin, plan: Plan, learner: Learner, device: torch.device) -> None:
@@ -85,13 +86,18 @@ def _take_over(origin: Origin, plan: Plan, learner: Learner, device: torch.devic
 def _train(planning: Any, group: Group, origin: Origin | None, run: RunFolder | None, observer: Observer) -> None:
     """Only the first process has `planning` and `run`."""
     plan: Plan = group.from_first(planning)
+    group.gathered(lambda: choose_device(plan.settings.device, group.local_rank))
+    device = choose_device(plan.settings.device, group.local_rank)
+    # Under FSDP, the whole weights that a process gathers and drops must leave it again.
+    keeps = device.type == "cpu" and not (group.size > 1 and plan.settings.parallel == "fsdp")
+    with using_device(device), keeping_freed_memory() if keeps else nullcontext():
+        _train_on(device, plan, group, origin, run, observer)
+
+
+def _train_on(
+    device: torch.device, plan: Plan, group: Group, origin: Origin | None, run: RunFolder | None, observer: Observer
+) -> None:
     settings, dataset, state, scribe = plan.settings, plan.dataset, plan.state, None
-    group.gathered(lambda: choose_device(settings.device, group.local_rank))
-    device = choose_device(settings.device, group.local_rank)
-    if device.index and device.type != "cpu":  # collectives and compiled kernels go to the current device
-        torch.accelerator.set_device_index(device.index)
-    if device.type == "cpu" and group.size > 1 and settings.parallel == "fsdp":
-        keep_freed_memory(False)  # or the whole weights that it gathers and drops would never leave the process
     learner = new_learner(plan, device, group)
     if plan.resumed:
         learner.restore(plan.resumed.tensors(MODEL), plan.resumed.tensors(TRAINING))
@@ -115,7 +121,8 @@ def _train(planning: Any, group: Group, origin: Origin | None, run: RunFolder | 
         raise ProcessLost from None
     if state.best_step == 0:
         log.warning(
-            "no validation on the new data beat the one at the start, so the best checkpoint is still untrained"
+            "no validation on the new data beat the one at the start, so the run stands for the model as it came. "
+            f"The trained one is {settings.out / 'checkpoints' / 'last'}."
         )
     if loop.stopped_early and state.step < settings.steps:
         log.info(f"Stopped early: {state.stalled} validations brought no new best (--validation.patience).")

@@ -13,6 +13,11 @@ class TrainingState:
     stores: list[str] = field(default_factory=list)
     streams: list[Any] = field(default_factory=list)
     before: dict[str, Any] = field(default_factory=dict)  # how the model that this run continues did, by set
+    # Of the model that this run continues: the settings that this run's defaults depend on.
+    origin: dict[str, Any] = field(default_factory=dict)
+    most_steps: int | None = None  # for which the old data that was copied suffices, if it is not all of it
+    data_version: int = 1  # the format version that the run began with, by whose rules its corpus is read
+    interim: bool = False  # whether only the clock or a signal called for this checkpoint
     step: int = 0
     tokens: int = 0
     seconds: float = 0.0
@@ -22,6 +27,8 @@ class TrainingState:
     healthy_streak: int = 0
     skipped_streak: int = 0
     skipped: int = 0
+    worst_loss: float = 0.0  # that is normal: the first update's, or that of a uniform guess
+    excess_loss: float = 0.0  # how far the latest updates have been above that, summed, in multiples of it
 
     # Since the last record of the training loss.
     interval_loss: float = 0.0

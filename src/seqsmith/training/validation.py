@@ -8,7 +8,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from seqsmith.errors import UserError
+from seqsmith.errors import Diverged, UserError
 from seqsmith.evaluation import likelihood, score_records
 from seqsmith.inference.translator import translate
 from seqsmith.settings.schema import ranking
@@ -26,7 +26,7 @@ def validate(model: TrainedModel, valid: Sequence[Record], group: Group) -> tupl
     scored = group.shared_out(partial(score_records, model.transformer, model.task), valid)
     scores: dict[str, Any] = likelihood(model.task, valid, scored)
     if not math.isfinite(scores["loss"]):
-        raise UserError("the validation loss is not finite: training has diverged. Try a lower --optimizer.lr.")
+        raise Diverged("the validation loss is not finite")
     if _FROM_TRANSLATIONS.intersection(settings.metrics):
         sources, references = zip(*(record.texts for record in valid), strict=True)
         work = partial(

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 
 from seqsmith.errors import UserError
-from seqsmith.files import read_small
+from seqsmith.files import link_target, read_small
 from seqsmith.settings.schema import OnmtSettings, Settings, VocabKind
 from seqsmith.vocab.base import RESERVED, Vocabulary
 from seqsmith.vocab.bert import from_vocab_txt
@@ -63,8 +63,11 @@ def _parse(path: Path, data: bytes) -> Vocabulary:
 
 def load_vocabulary(path: Path) -> Vocabulary:
     """From a vocabulary file, or from a run, a checkpoint or another folder with one."""
+    path = (path.is_file() and link_target(path)) or path
     if path.is_dir():
         found = [path / name for name in (*FILENAMES, "vocab.txt") if (path / name).is_file()]
+        # A run's folder may hold the user's own vocabularies too. The run's is the one that its checkpoints have.
+        found.sort(key=lambda file: not any(path.glob(f"checkpoints/step-*/{file.name}")))
         if not found:
             raise UserError(f"{path} holds no vocabulary, such as vocab.model, tokenizer.json or vocab.txt")
         path = found[0]

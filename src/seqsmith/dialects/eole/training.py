@@ -206,6 +206,7 @@ def translated(path: Path, overrides: Mapping[str, Any]) -> tuple[Settings, Dial
     settings = {
         "task": "translation" if data.paired else "lm",
         "out": out,
+        "strict": False,
         "model": shape,
         **data.settings() | _starting_point(config, data, out, steps) | _dropout(config),
         **_optimisation(config, shape["width"], steps) | _hardware(config, "device" in changes),

@@ -101,7 +101,8 @@ class Outputs(Dialect):
             return
         paths = [
             self._model,
-            *[self._model.with_suffix(f".iter{state['step'] + self._made}.npz")] * (not flags["overwrite"]),
+            *[self._model.with_suffix(f".iter{state['step'] + self._made}.npz")]
+            * (not (flags["overwrite"] or state.get("interim"))),
         ]
         if flags["keep-best"] and state["validated"] == state["step"] and self.dataset.valid:
             best = [metric for metric in flags["valid-metrics"] if not self._standing(metric)[2]]

@@ -254,6 +254,7 @@ def train(words: Sequence[str]) -> None:
         **_batching(typed_in, flags, devices.get("device")),
         **devices,
         "out": run,
+        "strict": False,
         "train": flags["train-sets"],
         "valid": flags["valid-sets"],
         "encoding": encoding(flags),

@@ -1,0 +1,45 @@
+"""Makes glibc keep the memory that is freed while a model computes.
+
+By default it hands large blocks back to the kernel, and every update or decoding step faults them in again.
+"""
+
+import ctypes
+import platform
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+_TRIM_THRESHOLD, _TOP_PAD, _MMAP_THRESHOLD, _MMAP_MAX = -1, -2, -3, -4  # from malloc.h
+_KEEPING = {_MMAP_MAX: 0, _TRIM_THRESHOLD: 2**31 - 1, _TOP_PAD: 64 << 20}
+# glibc cannot report its options, and stops adapting its two thresholds once any is set. These are its defaults,
+# with thresholds from the range within which it adapts them.
+_USUAL = {_MMAP_MAX: 65_536, _MMAP_THRESHOLD: 1 << 20, _TRIM_THRESHOLD: 2 << 20, _TOP_PAD: 128 << 10}
+
+_lock = threading.Lock()
+_users = 0
+
+
+def _set_options(options: dict[int, int]) -> None:
+    if platform.libc_ver()[0] == "glibc":
+        library = ctypes.CDLL(None)
+        for option, value in options.items():
+            library.mallopt(option, value)
+        if options is _USUAL:
+            library.malloc_trim(0)
+
+
+@contextmanager
+def keeping_freed_memory() -> Iterator[None]:
+    """Keep freed memory inside this block. It is given back when the last such block in the process ends."""
+    global _users
+    with _lock:
+        _users += 1
+        if _users == 1:
+            _set_options(_KEEPING)
+    try:
+        yield
+    finally:
+        with _lock:
+            _users -= 1
+            if not _users:
+                _set_options(_USUAL)

@@ -4,10 +4,12 @@ import pytest
 import torch
 from helpers import CPU, random_examples, random_model
 from test_model import SHAPES
+from torch.utils.flop_counter import FlopCounterMode
 
 from seqsmith.data.example import Example
 from seqsmith.inference.beam import Search, beam_search, top_k
-from seqsmith.inference.decoder import SourceDecoder
+from seqsmith.inference.cache import Ancestry
+from seqsmith.inference.decoder import PromptDecoder, SourceDecoder
 from seqsmith.inference.scoring import score_examples
 from seqsmith.model.packed import Batch
 
@@ -47,7 +49,7 @@ def test_cached_decoding_agrees_with_scoring(shape):
     assert [one.log_probability for _, one in found] == pytest.approx([s.log_probability for s in scored], abs=1e-3)
 
 
-@pytest.mark.parametrize(("beam", "penalty"), [(1, 1.0), (4, 0.0), (4, 0.6), (14, 1.0)])
+@pytest.mark.parametrize(("beam", "penalty"), [(1, 1.0), (4, 0.0), (4, 0.6), (14, 1.0), (40, 1.0)])
 def test_batched_search_finds_what_a_plain_one_does(beam, penalty):
     model = random_model(vocab_size=12, tied="none").frozen()
     found = search(model, beam, penalty)
@@ -56,6 +58,32 @@ def test_batched_search_finds_what_a_plain_one_does(beam, penalty):
         assert [one.tokens for one in ranked] == list(tokens)
         assert [one.score for one in ranked] == pytest.approx(scores, abs=1e-3)
     assert {one.cut for ranked in found for one in ranked} == {True, False}
+
+
+@torch.inference_mode()
+@pytest.mark.parametrize("stacks", ["encoder-decoder", "decoder"])
+def test_the_arithmetic_of_a_search_is_in_proportion_to_its_beam(stacks):
+    model, operations = random_model(vocab_size=1100, stacks=stacks).frozen(), {}
+    for beam in (128, 1024):
+        if stacks == "decoder":
+            decoder = PromptDecoder(model, [[BOS, 5, 6]], window=64)
+        else:
+            decoder = SourceDecoder(model, SOURCES[:1], [BOS])
+        with FlopCounterMode(display=False) as counter:
+            beam_search(decoder, [8], Search(EOS, torch.tensor(BANNED), beam, 1.0))
+        operations[beam] = counter.get_total_flops()
+    assert 7 < operations[1024] / operations[128] <= 8
+
+
+@torch.inference_mode()
+def test_a_wide_beam_continues_prompts_past_the_window_as_a_narrow_one_would(monkeypatch):
+    model, found = random_model(vocab_size=12, stacks="decoder").frozen(), []
+    for widest in (16, 40):
+        monkeypatch.setattr(Ancestry, "_WIDEST_SHARED", widest)
+        decoder = PromptDecoder(model, [[BOS, 5], [BOS, 7, 8, 9, 4], [BOS]], window=8)
+        results = beam_search(decoder, [12, 3, 9], Search(EOS, torch.tensor(BANNED), 40, 1.0))
+        found.append({(index, *one.tokens): one.score for index, ranked in enumerate(results) for one in ranked})
+    assert found[0] == pytest.approx(found[1], abs=1e-4) and max(map(len, found[0])) == 13
 
 
 @pytest.mark.parametrize("columns", [3, 700, 8003, 32_000])

@@ -47,15 +47,18 @@ class _Cache:
 class Ancestry:
     """Which of its sentence's slots each hypothesis descends from. All layers share it.
 
-    Keys and values stay in the slots where they were written, because moving them as the beam is reordered
-    would cost more than attending to the whole beam's and hiding most.
+    In a narrow beam, keys and values stay in the slots where they were written, because moving them as the beam is
+    reordered would cost more than attending to the whole beam's and hiding most. That cost grows with the square of
+    the beam, so in a wide one each hypothesis gets slots of its own, as if it were a sentence.
     """
 
+    _WIDEST_SHARED = 16  # hypotheses
     _GROWTH = 32  # slots at a time, so that few shapes occur
 
     def __init__(self, model: Transformer, sentences: int) -> None:
         self.sentences, self._heads, self.fresh = sentences, model.shape.heads, slice(0, 0)
         self._hidden = self.bias = torch.empty(sentences, 0, dtype=model.dtype, device=model.device)
+        self._wide = False
 
     def _own(self, count: int) -> Tensor:
         """[count, count]: each hypothesis of a beam sees only itself."""
@@ -78,9 +81,14 @@ class Ancestry:
         by_sentence[:, :, self.fresh] = self._own(beam)
         self.bias = by_sentence[:, None].repeat(1, self._heads, 1, 1)
 
-    def select(self, hypotheses: Tensor, sentences: Tensor | None) -> None:
+    def select(self, hypotheses: Tensor, sentences: Tensor | None) -> Tensor | None:
+        """Go on with these hypotheses. Returns the rows that the caches must keep, or None if they stay as they are."""
+        count = self.sentences if sentences is None else len(sentences)
+        self._wide = self._wide or len(hypotheses) > self._WIDEST_SHARED * count
+        rows = hypotheses // (len(self._hidden) // self.sentences) if self._wide else sentences
         self._hidden = self._hidden.index_select(0, hypotheses)
-        self.sentences = self.sentences if sentences is None else len(sentences)
+        self.sentences = self.sentences if rows is None else len(rows)
+        return rows
 
 
 class PastCache(_Cache):

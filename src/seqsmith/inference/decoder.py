@@ -53,10 +53,11 @@ class SourceDecoder:
         return distribution(self._model, hidden)
 
     def select(self, hypotheses: Tensor, sentences: Tensor | None) -> None:
-        self._ancestry.select(hypotheses, sentences)
-        if sentences is not None:
-            for past, source in self._caches:
-                past.select(sentences)
+        rows = self._ancestry.select(hypotheses, sentences)
+        for past, source in self._caches:
+            if rows is not None:
+                past.select(rows)
+            if sentences is not None:
                 source.select(sentences)
 
 
@@ -86,7 +87,6 @@ class PromptDecoder:
 
     def select(self, hypotheses: Tensor, sentences: Tensor | None) -> None:
         self._contexts = [self._contexts[row] for row in hypotheses.tolist()]
-        self._ancestry.select(hypotheses, sentences)
-        if sentences is not None:
+        if (rows := self._ancestry.select(hypotheses, sentences)) is not None:
             for past in self._caches:
-                past.select(sentences)
+                past.select(rows)

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 import transformers
-from helpers import bert_folder, logits, other_domain, records, shared, write, write_pairs
+from helpers import CPU, bert_folder, logits, other_domain, records, shared, write, write_pairs
 from safetensors.torch import load_file, save_file
 from tokenizers import ByteLevelBPETokenizer
 from torch.testing import assert_close
@@ -17,6 +17,7 @@ import seqsmith
 from seqsmith import UserError
 from seqsmith.data.example import Example
 from seqsmith.formats.finding import open_vocabulary
+from seqsmith.inference.beam import banned_tokens
 from seqsmith.vocab import learn_vocabulary
 
 TEXT = "The old dog sees a small house."
@@ -119,6 +120,97 @@ def test_each_class_opens_continues_and_goes_back(class_name, tmp_path, pairs):
         for folder, vocab in ((tmp_path / "hf", model.vocab), (back, seqsmith.load(run).vocab)):
             tokenizer = transformers.MarianTokenizer.from_pretrained(folder)
             assert tokenizer(TEXT).input_ids[:-1] == vocab.source.encode([TEXT])[0] != vocab.encode([TEXT])[0]
+
+
+def with_generation(folder, **settings):
+    file = folder / "generation_config.json"
+    file.write_text(json.dumps(json.loads(file.read_text()) | settings))
+
+
+def generated(folder, model, **options):
+    """Return the tokens that transformers writes for TEXT, less the end token, under our usual bans."""
+    lm, vocab = model.settings.task == "lm", model.vocab
+    stock = (transformers.AutoModelForCausalLM if lm else transformers.AutoModelForSeq2SeqLM).from_pretrained(folder)
+    tokens = vocab.source.encode([TEXT])[0]
+    tokens = [vocab.bos, *tokens] if lm else [*tokens, vocab.eos]
+    usual = [*banned_tokens(vocab, CPU, not lm).tolist(), *range(vocab.size, stock.config.vocab_size)]
+    options["suppress_tokens"] = usual + (stock.generation_config.suppress_tokens or [])
+    output = stock.generate(torch.tensor([tokens]), attention_mask=torch.ones(1, len(tokens)), **options)[0].tolist()
+    return [token for token in output[len(tokens) if lm else 1 :] if token != vocab.eos]
+
+
+@pytest.mark.parametrize("class_name", ["MarianMTModel", "GPT2LMHeadModel"])
+@pytest.mark.parametrize(
+    "name", ["no_repeat_ngram_size", "bad_words_ids", "suppress_tokens", "min_length", "min_new_tokens"]
+)
+def test_generation_settings_act_as_in_transformers_and_go_back(class_name, name, tmp_path, pairs, capsys):
+    stock = tiny(class_name, folder := tmp_path / "hf", pairs)
+    lm, eos = class_name == "GPT2LMHeadModel", stock.config.eos_token_id
+    if name.startswith("min_"):  # Make the model end as soon as it may.
+        if lm:
+            stock.transformer.ln_f.bias += 50 * stock.lm_head.weight[eos]
+        else:
+            stock.final_logits_bias[0, eos] = 50
+        stock.save_pretrained(folder)
+    with_generation(folder, num_beams=1, forced_eos_token_id=None)
+    model = seqsmith.load(folder)
+    vocab = model.vocab
+    limit = 20 if lm else len(vocab.source.encode([TEXT])[0]) * 3 + 10
+    before = generated(folder, model, max_new_tokens=limit)
+    values = {"no_repeat_ngram_size": 2, "min_length": 18, "min_new_tokens": 5}
+    values |= {"bad_words_ids": [before[1:3], before[-1:], [eos]], "suppress_tokens": before[:1]}
+    with_generation(folder, **{name: values[name]})
+    expected = generated(folder, model, max_new_tokens=limit)
+    assert expected != before and len(expected) > 1
+
+    back = seqsmith.export(folder, "hf", tmp_path / "back")
+    assert generated(back, model, max_new_tokens=limit) == expected
+    for path in (folder, back):
+        if lm:
+            text = (TEXT + vocab.decode_after([expected])[0]).strip()
+            assert seqsmith.load(path).generate([TEXT], max_new_tokens=limit) == [text]
+        else:
+            for engine in ("torch", "ctranslate2"):
+                assert seqsmith.load(path, engine=engine).translate([TEXT]) == [vocab.decode([expected])[0].strip()]
+    assert "not applied" not in capsys.readouterr().err
+
+
+def test_a_language_models_sampling_and_beam_are_its_defaults_and_flags_override_them(tmp_path, pairs):
+    tiny("GPT2LMHeadModel", folder := tmp_path / "hf", pairs)
+    plain = seqsmith.load(folder)
+    sampled = plain.generate([TEXT], temperature=0.7, top_k=50, top_p=0.9, max_new_tokens=9)
+    searched = plain.generate([TEXT], beam=3, max_new_tokens=9)
+    assert len({*sampled, *searched, *plain.generate([TEXT], max_new_tokens=9)}) == 3
+    with_generation(folder, do_sample=True, temperature=0.7, top_p=0.9, max_new_tokens=9)
+    model = seqsmith.load(folder)
+    assert model.generate([TEXT]) == sampled and model.generate([TEXT], beam=3) == searched
+    with_generation(folder, do_sample=False, num_beams=3)
+    model = seqsmith.load(folder)
+    assert model.generate([TEXT]) == searched
+    assert model.generate([TEXT], temperature=0.7, top_k=50, top_p=0.9) == sampled
+
+
+@pytest.mark.parametrize(
+    ("class_name", "settings", "named"),
+    [
+        (
+            "MarianMTModel",
+            {"repetition_penalty": 1.2, "do_sample": True, "forced_bos_token_id": 0, "max_length": 30},
+            "repetition_penalty, do_sample, forced_bos_token_id, max_length",
+        ),
+        ("MarianMTModel", {"repetition_penalty": 1.0, "renormalize_logits": True, "max_length": 512}, None),
+        ("GPT2LMHeadModel", {"do_sample": True, "min_p": 0.1, "eos_token_id": [2, 7]}, "min_p, eos_token_id"),
+        ("BartForConditionalGeneration", {"no_repeat_ngram_size": 3, "forced_bos_token_id": 0}, "no_repeat_ngram_size"),
+    ],
+)
+def test_generation_settings_that_are_not_applied_are_named(class_name, settings, named, tmp_path, pairs, capsys):
+    tiny(class_name, folder := tmp_path / "hf", pairs)
+    with_generation(folder, **settings)
+    seqsmith.load(folder)
+    assert re.findall("not applied here: (.*)", capsys.readouterr().err) == ([named] if named else [])
+    with_generation(folder, bad_words_ids=[3])
+    with pytest.raises(UserError, match="bad_words_ids"):
+        seqsmith.load(folder)
 
 
 class RunsCode:

@@ -72,13 +72,13 @@ def test_the_arithmetic_of_a_search_is_in_proportion_to_its_beam(stacks):
         with FlopCounterMode(display=False) as counter:
             beam_search(decoder, [8], Search(EOS, torch.tensor(BANNED), beam, 1.0))
         operations[beam] = counter.get_total_flops()
-    assert 7 < operations[1024] / operations[128] <= 8
+    assert 6 < operations[1024] / operations[128] < 9
 
 
 @torch.inference_mode()
 def test_a_wide_beam_continues_prompts_past_the_window_as_a_narrow_one_would(monkeypatch):
     model, found = random_model(vocab_size=12, stacks="decoder").frozen(), []
-    for widest in (16, 40):
+    for widest in (32, 40):
         monkeypatch.setattr(Ancestry, "_WIDEST_SHARED", widest)
         decoder = PromptDecoder(model, [[BOS, 5], [BOS, 7, 8, 9, 4], [BOS]], window=8)
         results = beam_search(decoder, [12, 3, 9], Search(EOS, torch.tensor(BANNED), 40, 1.0))

@@ -20,7 +20,7 @@ from seqsmith.settings.tasks import with_task_defaults
 from seqsmith.training.group import Group
 from seqsmith.training.layouts import Layout
 from seqsmith.training.learner import Learner
-from seqsmith.training.muon import orthogonalise
+from seqsmith.training.muon import _QUINTICS, orthogonalise
 from seqsmith.training.optimizer import Optimizer
 from seqsmith.training.schedule import learning_rate
 from seqsmith.training.state import TrainingState
@@ -81,14 +81,15 @@ def test_micro_batches_give_the_gradient_of_the_whole_batch():
 
 
 @pytest.mark.parametrize("loss_scale", [1.0, 1024.0])
-def test_adamw_with_clipping_and_decay_matches_pytorch(loss_scale):
+@pytest.mark.parametrize(("name", "decay_vectors"), [("adamw", False), ("adamw", True), ("adam", True)])
+def test_adam_and_adamw_with_clipping_and_decay_match_pytorch(name, decay_vectors, loss_scale):
     ours, theirs, batch = random_model(), random_model(), Batch.of(random_examples([(5, 7)]), CPU)
-    chosen = OptimizerSettings(name="adamw", betas=(0.8, 0.9), eps=1e-4, weight_decay=0.3, clip=0.5)
-    optimizer = Optimizer(Layout(ours, build({}), CPU, Group()), chosen)
-    groups = [
-        {"params": [w for w in theirs.parameters() if w.ndim == n], "weight_decay": 0.3 * (n - 1)} for n in (1, 2)
-    ]
-    stock = torch.optim.AdamW(groups, lr=0.01, betas=(0.8, 0.9), eps=1e-4)
+    chosen = {"betas": (0.8, 0.9), "eps": 1e-4, "weight_decay": 0.3}
+    settings = OptimizerSettings(name=name, clip=0.5, decay_vectors=decay_vectors, **chosen)
+    optimizer = Optimizer(Layout(ours, build({}), CPU, Group()), settings)
+    vectors, matrices = ([weight for weight in theirs.parameters() if weight.ndim == n] for n in (1, 2))
+    groups = [{"params": matrices}, {"params": vectors, "weight_decay": 0.3 if decay_vectors else 0}]
+    stock = (torch.optim.Adam if name == "adam" else torch.optim.AdamW)(groups, lr=0.01, **chosen)
     for _ in range(3):
         for model, scale in ((ours, loss_scale), (theirs, 1)):
             model.zero_grad()
@@ -99,14 +100,57 @@ def test_adamw_with_clipping_and_decay_matches_pytorch(loss_scale):
     assert_close(ours.state_dict(), theirs.state_dict())
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_adam_has_no_weight_decay_unless_it_is_given():
+    assert settings_with(optimizer={"name": "adam"}).optimizer.weight_decay == 0
+    assert settings_with(optimizer={"name": "adamw"}).optimizer.weight_decay > 0
+
+
+def plain_muon_direction(matrix):
+    """Apply Muon's polynomials to the singular values themselves, which an SVD gives."""
+    left, values, right = torch.linalg.svd(matrix, full_matrices=False)
+    values = values / values.norm(4)
+    for a, b, c in _QUINTICS:
+        values = a * values + b * values**3 + c * values**5
+    return left * values @ right
+
+
+@torch.no_grad()
+def test_the_default_optimizers_step_matches_a_plain_one():
+    model, settings = random_model(tied="none", bias=True), settings_with().optimizer
+    assert settings.name == "muon" and settings.weight_decay > 0
+    optimizer, (beta1, beta2) = Optimizer(Layout(model, build({}), CPU, Group()), settings), settings.betas
+    weights = {name: weight.double() for name, weight in model.named_parameters()}
+    momenta, variances = dict.fromkeys(weights, 0), dict.fromkeys(weights, 0)
+    # The first and the last gradient are clipped, and the second is too small for that.
+    for step, (lr, size) in enumerate([(0.02, 0.1), (0.05, 0.001), (0.01, 0.02)], 1):
+        grads = {name: torch.randn_like(weight) * size for name, weight in weights.items()}
+        for name, weight in model.named_parameters():
+            weight.grad = grads[name].float()
+        optimizer.step(lr, torch.zeros(()), 1.0)
+        norm = torch.cat([grad.flatten() for grad in grads.values()]).norm()
+        assert (norm > settings.clip) == (step != 2)
+        for name, weight in weights.items():
+            grad = grads[name] * min(1, settings.clip / norm)
+            momenta[name] = beta1 * momenta[name] + (1 - beta1) * grad
+            if weight.ndim == 2 and "embedding" not in name:
+                ahead = beta1 * momenta[name] + (1 - beta1) * grad
+                change = plain_muon_direction(ahead) * 0.1 * max(weight.shape) ** 0.5
+            else:
+                variances[name] = beta2 * variances[name] + (1 - beta2) * grad**2
+                spread = (variances[name] / (1 - beta2**step)).sqrt() + settings.eps
+                change = momenta[name] / (1 - beta1**step) / spread
+            weight -= lr * (change + (settings.weight_decay * weight if weight.ndim == 2 else 0))
+        assert_close(dict(model.named_parameters()), weights, check_dtype=False, rtol=0, atol=2e-6)
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 0.15), (torch.bfloat16, 0.19)])
 @pytest.mark.parametrize("scale", [1e-8, 1.0, 1e4])
-def test_orthogonalising_keeps_the_singular_vectors_and_levels_the_values(dtype, scale):
+def test_orthogonalising_keeps_the_singular_vectors_and_levels_the_values(dtype, tolerance, scale):
     torch.manual_seed(0)
     left, _, right = torch.linalg.svd(torch.randn(2, 32, 96), full_matrices=False)
     matrices = left * torch.logspace(0, -1.5, 32) @ right
     inner = left.mT @ orthogonalise((matrices * scale).to(dtype)).float() @ right.mT
-    assert (inner - torch.eye(32)).abs().max() < 0.35
+    assert (inner - torch.eye(32)).abs().max() < tolerance
     assert not orthogonalise(torch.zeros(1, 4, 4, dtype=dtype)).any()
 
 

@@ -1,5 +1,6 @@
 """The demo, and its model used through the command line and from Python."""
 
+import itertools
 import json
 import math
 import os
@@ -171,3 +172,22 @@ def test_commands_that_need_no_model_do_not_import_pytorch(corpus):
     code = "import sys; from seqsmith.cli.main import run; sys.exit(run(sys.argv[1:]) or 'torch' in sys.modules)"
     for words in (["train", "--help"], ["inspect", "--train", *corpus], ["split", "--help"]):
         assert subprocess.run([sys.executable, "-c", code, *words], capture_output=True).returncode == 0
+
+
+@pytest.mark.parametrize("engine", ["torch", "ctranslate2"])
+def test_every_hypothesis_of_a_beam_keeps_to_the_constraints(demo, trained, pairs, engine, cli, tmp_path):
+    vocab, lines = trained.vocab, [english for english, _ in pairs[:8]]
+    sources = [[*tokens, vocab.eos] for tokens in vocab.encode(lines)]
+    usual = vocab.encode(trained.translate(lines))[0][:2]
+    banned = " ".join(map(vocab.piece, usual))
+    settings = trained.decoding(min_new_tokens=30, no_repeat_ngram_size=2, banned_pieces=[banned])
+    found = seqsmith.load(demo[0], engine=engine).engine(sources, [31, 40] * 4, settings)
+    assert [len(ranked) for ranked in found] == [4] * 8
+    for one in itertools.chain.from_iterable(found):
+        bigrams = list(itertools.pairwise(one.tokens))
+        assert len(one.tokens) >= 30 and len(set(bigrams)) == len(bigrams) and tuple(usual) not in bigrams
+
+    command = "translate", demo[0], "--engine", engine, "--input", write(tmp_path / "in", lines[:1])
+    assert not cli(*command, "--banned-pieces", banned)[1].startswith(vocab.decode([usual])[0])
+    assert len(cli(*command, "--min-new-tokens", 90)[1]) > 150  # which is beyond the usual limit on length
+    assert "'no-such-piece' has no effect" in cli(*command, "--banned-pieces", "no-such-piece")[2]

@@ -57,7 +57,7 @@ class TrainedModel:
         """The model's own decoding settings, with these changes."""
         changes = {name: value for name, value in changes.items() if value is not None}
         refuse_foreign({f"decoding.{name}": value for name, value in changes.items()}, self.settings.task)
-        return validate(DecodingSettings, self.settings.decoding.model_dump(exclude_none=True) | changes)
+        return self.settings.decoding.overridden(validate(DecodingSettings, changes))
 
     def translate(self, lines: Iterable[str], **decoding: Any) -> list[str]:
         """One translation for each line."""

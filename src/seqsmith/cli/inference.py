@@ -27,7 +27,8 @@ Int8 = Annotated[bool, Parameter(negative=False, help="With ctranslate2: compute
 _SCORED_AT_ONCE = 10_000
 _COMMON = ("encoding", "device", "precision")
 _SEARCH = (*_COMMON, "decoding.beam", "decoding.length_penalty")
-_TRANSLATING = (*_SEARCH, "decoding.length_ratio", "decoding.split_sentences", "decoding.piece_length")
+_CONSTRAINED = (*_SEARCH, "decoding.min_new_tokens", "decoding.no_repeat_ngram_size", "decoding.banned_pieces")
+_TRANSLATING = (*_CONSTRAINED, "decoding.length_ratio", "decoding.split_sentences", "decoding.piece_length")
 _SAMPLING = ("seed", "decoding.temperature", "decoding.top_k", "decoding.top_p")
 
 
@@ -80,7 +81,7 @@ def translate(
             write_lines(f"{line} ||| {one.text} ||| {one.score:.4f}" for line, ranked in lists for one in ranked)
 
 
-@with_settings(*_SEARCH, *_SAMPLING, "decoding.max_new_tokens", within="decoding.")
+@with_settings(*_CONSTRAINED, *_SAMPLING, "decoding.max_new_tokens", within="decoding.")
 def generate(model: Model, /, *, input: Input = None, settings: Flat) -> None:
     """Continue each line of stdin, and print it with its continuation."""
     decoding, trained = _decoding(settings), _load(model, settings)

@@ -13,9 +13,12 @@ from seqsmith.model.packed import coarse
 from seqsmith.vocab import Vocabulary
 
 _LANES = 128  # a CPU takes maxima over a multiple of so many columns seven times as fast as over others
+_NARROWEST = 32  # A beam keeps this many rows when hypotheses finish, so that few shapes occur.
 
 # From log-probabilities, the sentence of each row and the step, to a token for each row and its log-probability.
 Sample = Callable[[Tensor, Tensor, int], tuple[Tensor, Tensor]]
+# From a sentence's index and the tokens that a hypothesis has written, to the tokens that may not come next.
+Forbid = Callable[[int, list[int]], list[int]]
 
 
 class Hypothesis(NamedTuple):
@@ -56,7 +59,7 @@ def banned_tokens(vocab: Vocabulary, device: torch.device, one_line: bool) -> Te
 
 
 def beam_search(
-    decoder: Decoder, limits: Sequence[int], search: Search, sample: Sample | None = None
+    decoder: Decoder, limits: Sequence[int], search: Search, sample: Sample | None = None, forbid: Forbid | None = None
 ) -> list[list[Hypothesis]]:
     """Up to `beam` hypotheses for each sentence, best first, none over its limit of tokens."""
     eos, beam, device = search.eos, search.beam, search.banned.device
@@ -72,6 +75,10 @@ def beam_search(
         count, width = scores.shape
         if length == 0 and not search.may_be_empty:
             following[:, eos] = -torch.inf
+        if forbid:  # A hypothesis at its limit must end, whatever is forbidden.
+            rows = enumerate(zip(sentence.repeat_interleave(width).tolist(), history.tolist(), strict=True))
+            cells = [(row, token) for row, (own, text) in rows if length < limits[own] for token in forbid(own, text)]
+            following[history.new_tensor(cells).view(-1, 2).unbind(1)] = -torch.inf
         if len(forced := (limit == length).repeat_interleave(width).nonzero()[:, 0]):
             ending = 0 if search.free_cut else following[forced, eos]
             following.index_fill_(0, forced, -torch.inf)[forced, eos] = ending
@@ -91,6 +98,8 @@ def beam_search(
             finished[owner].append(Hypothesis(text, total, score, cut))
         open_places -= ended.sum(1, keepdim=True)
         scores.masked_fill_(ended, -torch.inf)
+        if beam > _NARROWEST:  # A wide beam sheds the places of finished hypotheses, which would cost as much as any.
+            beam = min(beam, max(_NARROWEST, coarse(int(open_places.max()))))
 
         going = scores.isfinite().any(1)
         if not (remaining := int(going.sum())):

@@ -52,7 +52,7 @@ class Ancestry:
     the beam, so in a wide one each hypothesis gets slots of its own, as if it were a sentence.
     """
 
-    _WIDEST_SHARED = 16  # hypotheses
+    _WIDEST_SHARED = 32  # hypotheses
     _GROWTH = 32  # slots at a time, so that few shapes occur
 
     def __init__(self, model: Transformer, sentences: int) -> None:

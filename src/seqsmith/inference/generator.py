@@ -8,6 +8,7 @@ from torch import Tensor
 
 from seqsmith.inference.batching import in_batches
 from seqsmith.inference.beam import Sample, Search, banned_tokens, beam_search, top_k
+from seqsmith.inference.constraints import banned_sequences, forbidder
 from seqsmith.inference.decoder import PromptDecoder
 from seqsmith.model.transformer import Transformer
 from seqsmith.settings.checks import check_decoding
@@ -50,6 +51,7 @@ def generate(
     check_decoding(settings)
     banned, new = banned_tokens(vocab, model.device, one_line=False), settings.max_new_tokens
     search = Search(vocab.eos, banned, settings.beam, settings.length_penalty, may_be_empty=True, free_cut=True)
+    sequences = banned_sequences(settings, vocab)
     encoded = [[vocab.bos, *tokens] for tokens in vocab.encode(prompts)]
     # A prompt that must be cut is cut short enough for its continuation to fit.
     contexts = [tokens if len(tokens) <= window else tokens[-max(window // 2, window - new) :] for tokens in encoded]
@@ -58,7 +60,8 @@ def generate(
         draws = [np.random.default_rng(seeds[index]).random(new + 1, dtype=np.float32) for index in indices]
         sample = sampler(settings, torch.from_numpy(np.stack(draws)).to(model.device)) if settings.samples else None
         decoder = PromptDecoder(model, [contexts[index] for index in indices], window)
-        return [ranked[0].tokens for ranked in beam_search(decoder, [new] * len(indices), search, sample)]
+        forbid = forbidder(settings, sequences, vocab.eos, [encoded[index] for index in indices])
+        return [ranked[0].tokens for ranked in beam_search(decoder, [new] * len(indices), search, sample, forbid)]
 
     sizes = [min(len(context) + new, window) * settings.beam for context in contexts]
     continuations = vocab.decode_after(in_batches(work, range(len(prompts)), sizes, _BATCH_TOKENS, model.device))

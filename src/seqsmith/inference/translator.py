@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from seqsmith.inference.batching import in_batches
 from seqsmith.inference.beam import Hypothesis, Search, banned_tokens, beam_search
+from seqsmith.inference.constraints import banned_sequences, forbidder
 from seqsmith.inference.decoder import SourceDecoder, start_tokens
 from seqsmith.model.transformer import Transformer
 from seqsmith.settings.schema import DecodingSettings, ModelSettings
@@ -37,10 +38,11 @@ def own_engine(model: Transformer, vocab: Vocabulary) -> Engine:
         search = Search(
             vocab.eos, banned, settings.beam, settings.length_penalty, free_cut=bool(settings.strict_length)
         )
+        forbid = forbidder(settings, banned_sequences(settings, vocab), vocab.eos, [start] * len(sources))
 
         def work(batch: list[int]) -> list[list[Hypothesis]]:
             decoder = SourceDecoder(model, [sources[index] for index in batch], start)
-            return beam_search(decoder, [limits[index] for index in batch], search)
+            return beam_search(decoder, [limits[index] for index in batch], search, forbid=forbid)
 
         sizes = [max(8, len(source)) * max(2, settings.beam) for source in sources]
         return in_batches(work, range(len(sources)), sizes, _BATCH_TOKENS, model.device)
@@ -61,7 +63,8 @@ def translate(
     pieces = _pieces(lines, source, settings.split_sentences, min(settings.piece_length, room))
     distinct = list(dict.fromkeys(itertools.chain.from_iterable(pieces)))
     slack = math.ceil(settings.length_ratio) if settings.strict_length else _LENGTH_SLACK  # Marian counts the EOS
-    limits = [min(int(len(tokens) * settings.length_ratio) + slack, room) for tokens in distinct]
+    fewest = settings.fewest_new_tokens(2 if shape.eos_start else 1)
+    limits = [min(max(int(len(tokens) * settings.length_ratio), fewest) + slack, room) for tokens in distinct]
     before = [source.bos] if shape.source_bos else []
     found = engine([[*before, *tokens, source.eos] for tokens in distinct], limits, settings)
     translated = {

@@ -54,6 +54,8 @@ def resolve(settings: Settings, corpus: CorpusFacts, accelerated: bool, origin: 
     # A model that changes its task has nearly everything to learn about the new one.
     adapting = origin is not None and origin.task == settings.task
     _choose_length(chosen, corpus, accelerated, adapting)
+    if chosen.get("optimizer.name") == "adam":  # Added to the gradient, the usual decay would be far too strong.
+        chosen.setdefault("optimizer.weight_decay", 0.0)
     if origin:
         _choose_safe_rate(chosen, origin, adapting)
     _choose_optimizer(chosen)
@@ -129,7 +131,7 @@ def _choose_safe_rate(chosen: Flat, origin: Settings, adapting: bool) -> None:
     if chosen.get("schedule.name") == "noam" or "schedule.factor" in chosen:
         return
     if origin.optimizer.lr is None:  # an imported model, whose large weights want far less than a new one
-        safe = (0.04 if name == "adamw" else 0.2) / chosen["model.width"]
+        safe = (0.2 if name == "muon" else 0.04) / chosen["model.width"]
     else:
         safe = _peak_from_scratch(chosen) * (0.2 if adapting else 0.6)
         safe = min(safe, origin.optimizer.lr) if name == origin.optimizer.name else safe

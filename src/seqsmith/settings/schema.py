@@ -153,11 +153,12 @@ class ModelSettings(Section):
 
 
 class OptimizerSettings(Section):
-    name: Literal["adamw", "muon"] = auto("muon, the default, leaves embeddings, norms and biases to AdamW.")
+    name: Literal["adam", "adamw", "muon"] = auto("muon, the default, leaves embeddings, norms and biases to AdamW.")
     lr: float = auto("The peak learning rate. Follows the optimizer, the width and the steps.", gt=0)
     betas: tuple[Share, Share] = auto("Decay of the first and second moments.")
     eps: float = auto("AdamW's epsilon.", gt=0)
-    weight_decay: float = auto("Decoupled weight decay, on matrices only.", ge=0)
+    weight_decay: float = auto("Decay of the matrices. adam adds it to the gradient; the others decouple it.", ge=0)
+    decay_vectors: bool = auto("Apply the weight decay to biases and norms too, as Marian and Eole do.")
     clip: float = auto("Limit on the norm of the mean gradient per token; 0 for none.", ge=0)
 
 
@@ -202,6 +203,25 @@ class DecodingSettings(Section):
     temperature: float | None = optional("Sample, at this temperature; 0 is greedy.", ge=0)
     top_k: int | None = optional("Sample from this many likeliest tokens.", gt=0)
     top_p: float | None = optional("Sample from the likeliest tokens that add up to this.", gt=0, le=1)
+    min_new_tokens: int | None = optional("The fewest tokens to write. It takes the place of min_length.", ge=0)
+    min_length: int | None = optional("The fewest tokens, counting the start token and any prompt.", ge=0)
+    no_repeat_ngram_size: int | None = optional("Never repeat a run of this many tokens; 0 allows any repeat.", ge=0)
+    banned_pieces: Annotated[list[str], BeforeValidator(_as_list)] = Field(
+        default=[], description="Never write these. Each is one vocabulary piece, or several with spaces between them."
+    )
+
+    def overridden(self, changes: "DecodingSettings") -> "DecodingSettings":
+        """Apply the changes. Asking for a beam switches the model's own sampling off, and the other way round."""
+        values = changes.model_dump(exclude_unset=True)
+        if changes.samples:
+            values.setdefault("beam", 1)
+        elif values.get("beam", 1) > 1:
+            values |= dict.fromkeys(("temperature", "top_k", "top_p"))
+        return self.model_copy(update=values)
+
+    def fewest_new_tokens(self, context: int) -> int:
+        """Return how many tokens must be written after `context` tokens of start and prompt."""
+        return max(0, (self.min_length or 0) - context) if self.min_new_tokens is None else self.min_new_tokens
 
     @property
     def samples(self) -> bool:

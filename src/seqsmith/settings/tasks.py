@@ -42,6 +42,7 @@ _ONLY_FOR: dict[tuple[str, ...], tuple[TaskName, ...]] = {
     ("decoding.length_ratio", "decoding.strict_length", "decoding.split_sentences", "decoding.piece_length"): (
         "translation",
     ),
+    ("decoding.min_", "decoding.no_repeat_ngram_size", "decoding.banned_pieces"): ("translation", "lm"),
     ("decoding.temperature", "decoding.top_"): ("lm",),
 }
 

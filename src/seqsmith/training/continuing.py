@@ -83,7 +83,7 @@ class Origin:
             return "--reset optimizer"
         if not any(name.startswith("momentum/") for name in self.checkpoint.tensors(TRAINING)):
             return "the model has none"
-        if settings.optimizer.name != self.settings.optimizer.name:
+        if (settings.optimizer.name == "muon") != (self.settings.optimizer.name == "muon"):
             return f"they were {self.settings.optimizer.name}'s"
         return None
 

@@ -1,4 +1,4 @@
-"""AdamW and Muon over named weights.
+"""Adam, AdamW and Muon over named weights.
 
 The state is a flat dictionary of tensors, keyed by weight name, so it is saved without pickle and does
 not depend on the order of parameters.
@@ -6,7 +6,7 @@ not depend on the order of parameters.
 
 import torch
 from torch import Tensor
-from torch.optim.adamw import adamw
+from torch.optim.adam import adam
 
 from seqsmith.settings.schema import OptimizerSettings
 from seqsmith.training.layouts import Layout, local
@@ -22,9 +22,9 @@ class Optimizer:
         hidden = model.hidden_matrices() if settings.name == "muon" else set()
         trained = [name for name, weight in self._weights.items() if weight.requires_grad]
         self._muon = [name for name in trained if name in hidden]
-        self._adamw = [name for name in trained if name not in hidden]
+        self._adam = [name for name in trained if name not in hidden]
         self.state = {f"momentum/{name}": torch.zeros_like(self._weights[name]) for name in trained}
-        for name in self._adamw:
+        for name in self._adam:
             self.state[f"variance/{name}"] = torch.zeros_like(self._weights[name])
             self.state[f"updates/{name}"] = torch.zeros((), device=model.device)
 
@@ -42,7 +42,7 @@ class Optimizer:
 
         On a GPU the host does not wait to learn which it was: the kernels are told by tensors.
         """
-        settings, grads = self._settings, self._grads(self._muon + self._adamw)
+        settings, grads = self._settings, self._grads(self._muon + self._adam)
         norm = self._layout.norm(grads) / loss_scale
         healthy, queued = (norm + loss).isfinite(), norm.device.type in QUEUED_ON
         if not queued and not healthy:
@@ -52,8 +52,8 @@ class Optimizer:
             torch._foreach_mul_(list(map(local, grads)), factor / loss_scale)
 
         for matrices in (True, False):
-            names = [name for name in self._adamw if (self._weights[name].ndim == 2) == matrices]
-            adamw(
+            names = [name for name in self._adam if (self._weights[name].ndim == 2) == matrices]
+            adam(
                 [local(self._weights[name]) for name in names],
                 list(map(local, self._grads(names))),
                 self._states("momentum", names),
@@ -66,7 +66,8 @@ class Optimizer:
                 beta1=settings.betas[0],
                 beta2=settings.betas[1],
                 lr=lr,
-                weight_decay=settings.weight_decay * matrices,
+                weight_decay=settings.weight_decay if matrices or settings.decay_vectors else 0.0,
+                decoupled_weight_decay=settings.name != "adam",
                 eps=settings.eps,
                 maximize=False,
             )

@@ -16,6 +16,7 @@ from seqsmith.formats.ctranslate2.folder import library, write_model
 from seqsmith.formats.portable import Portable
 from seqsmith.inference.batching import in_batches
 from seqsmith.inference.beam import Hypothesis, banned_tokens
+from seqsmith.inference.constraints import banned_sequences
 from seqsmith.inference.translator import Engine
 from seqsmith.settings.schema import DecodingSettings
 
@@ -52,7 +53,10 @@ def engine_for(model: Portable, device: torch.device, compute_type: str) -> Engi
 
     room = sys.maxsize if model.shape.positions == "rotary" else model.shape.max_positions or model.table_length
 
-    def start(sources: list[list[int]], limit: int, settings: DecodingSettings) -> list[Any]:
+    def start(
+        sources: list[list[int]], limit: int, settings: DecodingSettings, also_banned: list[list[str]]
+    ) -> list[Any]:
+        fewest = max(1, min(limit, settings.fewest_new_tokens(1 + len(prefix))))
         return translator.translate_batch(
             [[vocab.source.pieces[token] for token in source] for source in sources],
             [prefix] * len(sources) if prefix else None,
@@ -61,8 +65,9 @@ def engine_for(model: Portable, device: torch.device, compute_type: str) -> Engi
             length_penalty=settings.length_penalty,
             max_input_length=0,
             max_decoding_length=limit + len(prefix),
-            min_decoding_length=1 + len(prefix),
-            suppress_sequences=[one for one in banned if one != prefix],
+            min_decoding_length=fewest + len(prefix),
+            no_repeat_ngram_size=settings.no_repeat_ngram_size or 0,
+            suppress_sequences=[one for one in banned + also_banned if one != prefix],
             return_scores=True,
             asynchronous=True,
         )
@@ -78,9 +83,11 @@ def engine_for(model: Portable, device: torch.device, compute_type: str) -> Engi
         if max(map(len, sources), default=0) > room:
             raise UserError(f"in CTranslate2 this model takes {room} tokens: give a lower --piece-length")
         limits = [min(limit, room - 2) for limit in limits]
+        also_banned = [list(map(vocab.piece, tokens)) for tokens in banned_sequences(settings, vocab)]
 
         def work(batch: list[int]) -> list[Any]:
-            return start([sources[index] for index in batch], max(limits[index] for index in batch), settings)
+            limit = max(limits[index] for index in batch)
+            return start([sources[index] for index in batch], limit, settings, also_banned)
 
         sizes = [max(8, len(source)) * max(2, settings.beam) for source in sources]
         pending = zip(in_batches(work, range(len(sources)), sizes, _BATCH_TOKENS), limits, strict=True)

@@ -11,12 +11,13 @@ from safetensors.torch import load_file
 from seqsmith.errors import UserError
 from seqsmith.formats.hf.config import Config, family_of, read_json, to_settings
 from seqsmith.formats.hf.families import Family
+from seqsmith.formats.hf.generation import read_generation
 from seqsmith.formats.hf.tokenizer import read_vocabulary
 from seqsmith.formats.portable import Portable, imported_settings, usage
 from seqsmith.formats.weight_map import Tensors
 from seqsmith.model.positions import sinusoids
 from seqsmith.model.transformer import VOCABULARY_TENSORS
-from seqsmith.settings.reading import Flat, flatten
+from seqsmith.settings.reading import flatten
 
 # Buffers, copies, and the heads of other tasks.
 _IGNORED = (
@@ -80,24 +81,11 @@ def _drop_added_padding(tensors: Tensors, family: Family, size: int) -> None:
         tensors[name] = tensors[name][:, :size] if name.endswith("bias") else tensors[name][:size]
 
 
-def _usage(folder: Path, config: Config, family: Family) -> Flat:
-    if isinstance(own := config.get("seqsmith"), dict):
-        return usage(flatten(own))
-    chosen: Flat = {"task": family.task}
-    file = folder / "generation_config.json"
-    generation = config | (read_json(file) if file.exists() else {})
-    if family.task == "translation":
-        chosen |= {
-            "decoding.beam": generation.get("num_beams"),
-            "decoding.length_penalty": generation.get("length_penalty"),
-        }
-    return chosen
-
-
 def read_model(folder: Path) -> Portable:
     config = read_json(folder / "config.json")
     family, vocab = family_of(config), read_vocabulary(folder, config)
-    chosen, tensors = to_settings(config, family) | _usage(folder, config, family), _tensors(folder, family)
+    chosen, tensors = to_settings(config, family), _tensors(folder, family)
+    chosen |= usage(flatten(own)) if isinstance(own := config.get("seqsmith"), dict) else {"task": family.task}
     start = config.get("decoder_start_token_id", family.start_token)
     if chosen["model.stacks"] == "encoder-decoder" and start == vocab.eos != vocab.bos:
         chosen["model.eos_start"] = True
@@ -112,4 +100,6 @@ def read_model(folder: Path) -> Portable:
     model.tie_equal()
     model.drop_zero_output_bias()
     model.recognise_sinusoids()
+    if model.settings.task != "mlm":
+        read_generation(folder, config, model)
     return model

@@ -7,11 +7,11 @@ import torch
 from safetensors.torch import save_file
 
 from seqsmith.errors import UserError
-from seqsmith.formats.hf.config import Config, from_settings
+from seqsmith.formats.hf import generation
+from seqsmith.formats.hf.config import from_settings
 from seqsmith.formats.hf.families import FAMILIES, Family
 from seqsmith.formats.hf.tokenizer import padding_token, write_tokenizer
 from seqsmith.formats.portable import Portable, usage
-from seqsmith.inference.beam import banned_tokens
 from seqsmith.model.transformer import VOCABULARY_TENSORS
 from seqsmith.settings.reading import everything
 
@@ -61,23 +61,6 @@ def _with_zero_row(model: Portable) -> int:
     return pad
 
 
-def _generation(model: Portable, tokens: Config, pad: int) -> Config:
-    settings, decoding, vocab = model.settings, model.settings.decoding, model.vocab
-    banned = banned_tokens(vocab, torch.device("cpu"), one_line=settings.task == "translation").tolist()
-    # Suppressing BOS would undo the forcing of it.
-    suppressed = {*banned, pad} - {vocab.eos, *[vocab.bos] * bool(model.shape.eos_start)}
-    config = tokens | {"num_beams": decoding.beam, "suppress_tokens": sorted(suppressed)}
-    if decoding.beam > 1:
-        config["length_penalty"] = decoding.length_penalty
-    if decoding.samples:
-        config |= {"do_sample": True, "temperature": decoding.temperature or 1.0}
-        config |= {"top_k": decoding.top_k or 0, "top_p": decoding.top_p or 1.0}
-    if settings.task == "lm":
-        return config | {"max_new_tokens": decoding.max_new_tokens}
-    forced = {"forced_bos_token_id": vocab.bos} if model.shape.eos_start else {}
-    return config | forced | {"max_length": settings.max_length, "min_length": 2 + len(forced)}
-
-
 def write_model(original: Portable, folder: Path) -> str:
     """Returns the class that loads it."""
     model, family = _choose_family(original)
@@ -110,5 +93,5 @@ def write_model(original: Portable, folder: Path) -> str:
     save_file(tensors, folder / "model.safetensors", {"format": "pt"})
     (folder / "config.json").write_text(json.dumps(config, indent=1))
     if model.settings.task != "mlm":
-        (folder / "generation_config.json").write_text(json.dumps(_generation(model, tokens, pad), indent=1))
+        (folder / generation.FILE).write_text(json.dumps(tokens | generation.from_settings(model, pad), indent=1))
     return family.class_name

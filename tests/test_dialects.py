@@ -14,6 +14,11 @@ from helpers import final_tensors, other_domain, records, same_tensors, seqsmith
 from ruamel.yaml import YAML
 
 import seqsmith
+from seqsmith.dialects.flags import with_defaults
+from seqsmith.dialects.marian import training as marian_training
+from seqsmith.dialects.marian.flags import COMMON, hardware, read_flags
+from seqsmith.inference.cache import PastCache
+from seqsmith.model.block import SelfAttention
 from seqsmith.settings.reading import read_yaml
 from seqsmith.vocab import learn_vocabulary, load_vocabulary
 
@@ -146,6 +151,41 @@ def test_marian_from_a_file_with_two_vocabularies_and_from_its_own_model(marian,
     assert b"put here by the user" in [path.read_bytes() for path in Path().glob("model.orig-*.npz")]
 
 
+@pytest.fixture
+def small_marian(cli):
+    """Runs `marian` on pairs whose targets, with their end tokens, are half as long as their sources."""
+    files = write_pairs(Path(), [("a b c d e f g", "x y z")] * 200)
+    words = "--type transformer --dim-emb 32 --transformer-dim-ffn 32 --cpu-threads 1 --disp-freq 1"
+    return lambda more: cli("marian", "--train-sets", *files, *words.split(), *more.split())
+
+
+@pytest.mark.parametrize(("flag", "size"), [("--mini-batch", 10), ("--mini-batch-words", 80)])
+def test_marians_mini_batch_is_the_whole_update_and_counts_source_words(small_marian, flag, size):
+    for updates in (1, 2):
+        assert small_marian(f"{flag} {size} --optimizer-delay 4 --after {updates}u")[0] == 0
+    assert [record["tokens"] for record in records(Path("model.npz.run"), "train")] == [40, 80]
+    assert small_marian(f"{flag} {2 * size} --optimizer-delay 4 --after 3u")[0] == 2
+
+
+@pytest.mark.parametrize(("flag", "name"), [("--mini-batch", "batch_examples"), ("--mini-batch-words", "batch_tokens")])
+def test_a_marian_run_with_the_earlier_batch_size_and_decay_resumes(small_marian, monkeypatch, flag, name):
+    command = f"{flag} 20 --optimizer-delay 2 --optimizer-params 0.9 0.98 1e-9 0.1"
+    with monkeypatch.context() as earlier:
+        earlier.setattr(marian_training, "_batching", lambda *_: {name: 40, "recompute": False})
+        earlier.setattr(marian_training, "decay_of_all_weights", lambda *_: {"name": "adamw", "weight_decay": 0.1})
+        assert small_marian(f"{command} --after 1u")[0] == 0
+    assert "Resuming from update 1" in small_marian(f"{command} --after 2u")[2]
+    stored = read_yaml(Path("model.npz.run/config.yaml"))
+    assert stored[name] == 40 and "optimizer.decay_vectors" not in stored
+    assert "decay_vectors: true" in small_marian(f"{command} --after 1u --model new.npz")[2]
+
+
+def test_marians_devices_may_be_all(monkeypatch):
+    monkeypatch.setattr("torch.cuda.device_count", lambda: 3)
+    flags = with_defaults(read_flags("marian", ["--devices", "all"], COMMON, {}), COMMON)
+    assert hardware(flags) == {"device": "cuda:0,cuda:1,cuda:2"}
+
+
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
@@ -187,25 +227,41 @@ def test_real_marian_decodes_what_we_train(pairs, cli, shape, monkeypatch):
         patch.setenv("PYTHONPATH", str(packages := next(home.glob("lib/*/site-packages"))))
         patch.setattr(sys, "path", [*sys.path, str(packages)])
         assert "Checked in pymarian" in cli("export", "model.npz.run", "--format", "marian", "--out", "out")[2]
+
+    def pymarian(command, lines=()):
+        words = [home / "bin" / "pymarian", *command.split(), "--mini-batch", "1", "--cpu-threads", "1"]
+        text = "".join(f"{line}\n" for line in lines)
+        return subprocess.run(words, input=text, capture_output=True, text=True, check=True).stdout.splitlines()
+
+    def best_translations():
+        model = seqsmith.load("model.npz")
+        return [ranked[0] for ranked in model.n_best(lines, 1, beam=4, split_sentences=False)]
+
     lines = [english for english, _ in pairs[:20]]
-    ours = seqsmith.load("model.npz").translate(lines, beam=4, split_sentences=False)
+    ours = best_translations()
+    assert len({one.text for one in ours}) > 10
+    write_pairs(Path(), [(line, one.text) for line, one in zip(lines, ours, strict=True)], "ours")
+    scores = pymarian(f"score -m model.npz -t ours.en ours.de -v {' '.join(vocabs.split()[:2])}")
+    assert [one.log_probability for one in ours] == pytest.approx(list(map(float, scores)), abs=1e-3)
+
+    if shape:
+        monkeypatch.setattr(SelfAttention, "forward", as_in_marians_pre_norm_decoder)
+        ours = best_translations()
     for options in ("out/model.npz.decoder.yml", "model.npz.decoder.yml"):
-        command = [
-            home / "bin" / "pymarian",
-            "decode",
-            "-c",
-            options,
-            "-b",
-            "4",
-            "--mini-batch",
-            "1",
-            "--cpu-threads",
-            "1",
-        ]
-        done = subprocess.run(command, input="\n".join([*lines, ""]), capture_output=True, text=True, check=True)
-        same = [theirs == own for theirs, own in zip(done.stdout.splitlines(), ours, strict=True)]
-        # A near-tie may tip the beam. With pre-norm, Marian's decoder also strays from its scorer, which we match.
-        assert sum(same) >= (14 if shape else 18) and len(set(ours)) > 10
+        found = [line.split(" ||| ") for line in pymarian(f"decode -c {options} -b 4 --n-best", lines)][::4]
+        assert [fields[1] for fields in found] == [one.text for one in ours]
+        scores = [float(fields[2].removeprefix("F0=")) for fields in found]
+        assert scores == pytest.approx([one.log_probability for one in ours], abs=1e-3)
+
+
+def as_in_marians_pre_norm_decoder(self, x, attend, rotation):
+    """After the first step, Marian's decoder leaves the norm out of self-attention's keys and values."""
+    normed = self.norm(x)
+    if not isinstance(attend, PastCache):  # the encoder
+        return x + self.output(self.transform(normed, attend, rotation))
+    first = not attend._kept
+    attended = self._attend(attend, normed, x, rotation)
+    return x + self.output(self.value(normed) if first else attended)
 
 
 @pytest.fixture
@@ -259,6 +315,18 @@ def test_eoles_workflow(eole, cli):
     assert same_tensors(final_tensors(Path("same")), final_tensors(folder / "model-lm"))
     assert "gpu_ranks to []" in cli("eole", "train", "-config", eole(gpu_ranks=[0, 99]))[2]
     assert "training.lora_rank: this key is not" in cli("eole", "train", "-config", eole(training="lora_rank: 2"))[2]
+
+
+@pytest.mark.parametrize("optim", ["adam", "adamw"])
+def test_eoles_weight_decay_is_that_of_its_optimizer_on_every_weight(eole, cli, optim):
+    assert cli("eole", "train", "-config", eole(model_path="old", train_steps=1))[0] == 0
+    for steps in (2, 3):
+        config = eole(optim=optim, model_path="run", train_steps=steps, training="weight_decay: 0.01")
+        assert cli("eole", "train", "-config", config)[0] == 0
+    stored = read_yaml(Path("run/config.yaml"))
+    assert [stored[f"optimizer.{name}"] for name in ("name", "weight_decay", "decay_vectors")] == [optim, 0.01, True]
+    config = eole(optim=optim, model_path="new", train_steps=2, training="weight_decay: 0.01\n    train_from: old")
+    assert "moments           kept" in cli("eole", "train", "-config", config)[2]
 
 
 def test_eoles_commented_alternatives(eole, cli):

@@ -41,12 +41,26 @@ class Dialect(Observer):
         log.info(f"This amounts to `seqsmith train` with these settings:\n{to_yaml(settings).rstrip()}")
 
 
+def stored_settings(run: Path) -> Flat:
+    """Return the settings of the run at this place, which are empty if there is none to resume."""
+    return read_yaml(run / CONFIG) if saved_steps(run / "checkpoints") else {}
+
+
 def as_begun(run: Path) -> Flat | None:
     """How the run at this place was started, if there is one to resume."""
-    if not saved_steps(run / "checkpoints"):
-        return None
-    stored, names = read_yaml(run / CONFIG), ("origin", "replay", "reset", "keep_schedule", "schedule.offset", "skip")
-    return {name: stored[name] for name in names if name in stored}
+    stored, names = stored_settings(run), ("origin", "replay", "reset", "keep_schedule", "schedule.offset", "skip")
+    return {name: stored[name] for name in names if name in stored} if stored else None
+
+
+def decay_of_all_weights(name: str, decay: float, run: Path) -> Flat:
+    """Return the optimizer settings for a decay that, as in Marian and Eole, acts on biases and norms too.
+
+    Without decay, adam is the same as adamw. A run that began by decaying only its matrices goes on that way.
+    """
+    stored = stored_settings(run)
+    if not decay or (stored and "optimizer.decay_vectors" not in stored):
+        return {"name": "adamw", "weight_decay": decay}
+    return {"name": name, "weight_decay": decay, "decay_vectors": True}
 
 
 def resumes(model: str | None, run: Path) -> bool:

@@ -8,7 +8,7 @@ from typing import Any
 from seqsmith.checkpoint import CONFIG, Checkpoint
 from seqsmith.console import log
 from seqsmith.corpus.dataset import Dataset
-from seqsmith.dialects.base import Dialect, as_begun, gpus, link, resumes
+from seqsmith.dialects.base import Dialect, as_begun, decay_of_all_weights, gpus, link, resumes
 from seqsmith.dialects.eole.config import Config
 from seqsmith.dialects.eole.data import Data
 from seqsmith.dialects.flags import encoding, parse_flags
@@ -101,8 +101,8 @@ def _dropout(config: Config) -> Flat:
     return chosen | {f"schedule.{name}": values[1:] for name, values in rates.items()}
 
 
-def _optimisation(config: Config, width: int, steps: int) -> Flat:
-    config.choice("training.optim", "sgd", dict.fromkeys(("adam", "adamw", "fusedadam")))
+def _optimisation(config: Config, width: int, steps: int, out: Path) -> Flat:
+    name = config.choice("training.optim", "sgd", {"adam": "adam", "adamw": "adamw", "fusedadam": "adam"})
     rate, warmup = config.get("training.learning_rate", 1.0), config.get("training.warmup_steps", 4000)
     cuts = {
         "hold": config.get("training.start_decay_steps", 50_000),
@@ -120,13 +120,10 @@ def _optimisation(config: Config, width: int, steps: int) -> Flat:
     )
     config.pass_over("this decay_method does not use it", *(f"training.{key}" for key in idle))
     optimizer = {
-        "name": "adamw",
+        **decay_of_all_weights(name, config.get("training.weight_decay", 0.0), out),
         "lr": peak,
         "betas": [config.get(f"training.adam_beta{n}", beta) for n, beta in ((1, 0.9), (2, 0.999))],
-    }
-    optimizer |= {
         "eps": config.get("training.adam_eps", 1e-8),
-        "weight_decay": config.get("training.weight_decay", 0.0),
     }
     return {"optimizer": optimizer | {"clip": config.get("training.max_grad_norm", 5.0)}, "schedule": schedule}
 
@@ -208,7 +205,7 @@ def translated(path: Path, overrides: Mapping[str, Any]) -> tuple[Settings, Dial
         "out": out,
         "model": shape,
         **data.settings() | _starting_point(config, data, out, steps) | _dropout(config),
-        **_optimisation(config, shape["width"], steps) | _hardware(config, "device" in changes),
+        **_optimisation(config, shape["width"], steps, out) | _hardware(config, "device" in changes),
         "seed": seed if (seed := config.get("seed", -1)) >= 0 else None,
         "label_smoothing": config.get("training.label_smoothing", 0.0),
         "log_every": config.get("report_every", 50),

@@ -54,6 +54,8 @@ def read_flags(program: str, words: Sequence[str], known: Flags, short: Mapping[
             values[name] = files if isinstance(values[name], list) else files[0]
         given |= values
     given |= typed_in
+    if given.get("devices") == ["all"]:  # Without a GPU, asking for the first gives the usual advice.
+        given["devices"] = list(map(str, range(max(1, torch.cuda.device_count()))))
     for name in ("word-penalty", "allow-unk"):
         if given.get(name):
             raise UserError(f"--{name} is not supported here")

@@ -11,7 +11,7 @@ import torch
 from seqsmith.console import log
 from seqsmith.corpus.dataset import Dataset
 from seqsmith.device import choose_device
-from seqsmith.dialects.base import as_begun
+from seqsmith.dialects.base import as_begun, decay_of_all_weights, stored_settings
 from seqsmith.dialects.flags import Flags, encoding, report_idle, typed, with_defaults
 from seqsmith.dialects.marian.flags import COMMON, hardware, period, read_flags
 from seqsmith.dialects.marian.outputs import Outputs, keep_aside, our_metric
@@ -96,6 +96,7 @@ def _report(typed_in: Flags, flags: Flags) -> None:
         "devices": flags["cpu-threads"] and "--cpu-threads is given",
         "mini-batch": (flags["mini-batch-fit"] or flags["mini-batch-words"]) and "batches are sized in tokens",
         "mini-batch-words": flags["mini-batch-fit"] and "--mini-batch-fit sizes the batches",
+        "optimizer-delay": not flags["mini-batch-fit"] and "an update is split into passes by its size in tokens",
         "valid-script-path valid-script-args": "translation" not in flags["valid-metrics"]
         and "translation is not among --valid-metrics",
         "valid-translation-output": not decodes and "no metric needs translations",
@@ -138,13 +139,13 @@ def _updates(name: str, text: str) -> int:
     return count
 
 
-def _optimisation(flags: Flags) -> Flat:
+def _optimisation(flags: Flags, run: Path) -> Flat:
     for name, only in (("optimizer", "adam"), ("early-stopping-on", "first")):
         if flags[name] != only:
             raise UserError(f"--{name} {flags[name]} is not supported here, only {only}")
     values = [typed("--optimizer-params", value, float) for value in flags["optimizer-params"] or []]
     *betas, eps, decay = values + [0.9, 0.999, 1e-8, 0][len(values) :]
-    optimizer = {"name": "adamw", "lr": flags["learn-rate"], "betas": betas, "eps": eps, "weight_decay": decay}
+    optimizer = decay_of_all_weights("adamw", decay, run) | {"lr": flags["learn-rate"], "betas": betas, "eps": eps}
     decays = [_updates("lr-decay-inv-sqrt", text) for text in flags["lr-decay-inv-sqrt"]]
     schedule = {"name": "inverse-sqrt", "timescale": decays[0], "hold": decays[-1]}
     schedule = schedule if decays[0] else {"name": "constant", "cooldown": 0}
@@ -196,6 +197,13 @@ class _Run(Outputs):
         if flags["mini-batch-fit"] and not settings.batch_tokens:
             fitting = tokens_within(chosen["memory"] << 20, settings, dataset, choose_device(settings.device))
             chosen["batch_tokens"] = min(facts.target_tokens, math.ceil(fitting * _copies(flags)))
+        elif (words := flags["mini-batch-words"]) and not flags["mini-batch-fit"]:
+            # Marian counts source words, and batch_tokens counts target tokens.
+            wanted = math.ceil(words * facts.target_tokens / facts.source_tokens)
+            if chosen.setdefault("batch_tokens", wanted) not in (wanted, math.ceil(words * _copies(flags))):
+                raise UserError(
+                    f"{settings.out} was begun with another batch size. Repeat it, or give another --model."
+                )
         tokens = chosen.get("batch_tokens") or chosen["batch_examples"] * facts.target_tokens / facts.examples
 
         def updates(count: int, unit: str) -> int:
@@ -208,15 +216,15 @@ class _Run(Outputs):
         sized["steps"] = min((updates(*one) - made * (one[1] == "u") for one in _limits(flags)), default=ENDLESS)
         if sized["steps"] < 1:
             raise UserError(f"{flags['model']} has already had {made} updates, and --after asks for no more")
-        return sized | ({"batch_tokens": chosen["batch_tokens"]} if flags["mini-batch-fit"] else {})
+        return sized | ({} if settings.batch_examples else {"batch_tokens": chosen["batch_tokens"]})
 
 
 def _copies(flags: Flags) -> float:
-    """Each device takes a mini-batch for each update."""
+    """Return how many parts an update has. With --mini-batch-fit, each of them is as large as fits."""
     return flags["optimizer-delay"] * (1 if flags["cpu-threads"] else len(flags["devices"] or [0]))
 
 
-def _batching(typed_in: Flags, flags: Flags, device: str | None) -> Flat:
+def _batching(typed_in: Flags, flags: Flags, device: str | None, run: Path) -> Flat:
     chosen: Flat = {"recompute": flags["gradient-checkpointing"]}
     if flags["mini-batch-fit"] or "workspace" in typed_in:
         chosen["memory"] = flags["workspace"]
@@ -224,7 +232,12 @@ def _batching(typed_in: Flags, flags: Flags, device: str | None) -> Flat:
             chosen["memory"] += torch.cuda.mem_get_info(where)[1] >> 20
     if not flags["mini-batch-fit"]:
         name = "batch_tokens" if flags["mini-batch-words"] else "batch_examples"
-        chosen[name] = math.ceil((flags["mini-batch-words"] or flags["mini-batch"]) * _copies(flags))
+        # An earlier version multiplied the size by the parts of an update, and its runs keep the size that they had.
+        multiplied = math.ceil((flags["mini-batch-words"] or flags["mini-batch"]) * _copies(flags))
+        if stored_settings(run).get(name) == multiplied:
+            chosen[name] = multiplied
+        elif name == "batch_examples":
+            chosen[name] = flags["mini-batch"]
     return chosen
 
 
@@ -250,8 +263,8 @@ def train(words: Sequence[str]) -> None:
     settings = {
         **options.to_settings(flags),
         **{f"model.{ours}": flags[f"transformer-dropout{theirs}"] for ours, theirs in dropouts.items()},
-        **_optimisation(flags),
-        **_batching(typed_in, flags, devices.get("device")),
+        **_optimisation(flags, run),
+        **_batching(typed_in, flags, devices.get("device"), run),
         **devices,
         "out": run,
         "train": flags["train-sets"],

@@ -1,6 +1,7 @@
 """What we export computes, in the other library and from raw text, what we compute; and it opens here again."""
 
 import json
+import sys
 
 import ctranslate2
 import numpy as np
@@ -105,7 +106,8 @@ def test_every_preset_exports_after_growth(grown, cli, tmp_path, task, changes, 
         assert_close(logits(again, example_of(again)), logits(model, example), rtol=1e-3, atol=1e-3)
 
 
-def test_marian_gets_what_it_can_hold_and_refuses_the_rest(grown, train, cli, tmp_path):
+def test_marian_gets_what_it_can_hold_and_refuses_the_rest(grown, train, cli, tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "pymarian", None)  # so that it is not found, even where it is installed
     run = grown("translation", PRE_NORM | {"model.embedding_norm": True})
     status, _, err = cli("export", run, "--format", "marian", "--out", tmp_path / "marian")
     assert status == 0 and "not checked" in err

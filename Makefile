@@ -28,7 +28,7 @@ test-lowest: setup
 	tests/install.sh lowest
 
 docs: setup
-	$(BIN)/python -c 'from seqsmith.settings.reference import manual_page; print(manual_page(), end="")' > docs/settings.md
+	$(BIN)/python -c 'from seqsmith.config.reference import manual_page; print(manual_page(), end="")' > docs/settings.md
 
 lint: setup
 	$(BIN)/ruff check

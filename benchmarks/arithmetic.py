@@ -7,11 +7,11 @@ from tempfile import TemporaryDirectory
 
 import torch
 
-from seqsmith.corpus.dataset import Loader
-from seqsmith.corpus.request import read_request
+from seqsmith.data.dataset import Loader
 from seqsmith.model.transformer import Transformer
-from seqsmith.training.observer import Observer
-from seqsmith.training.planning import plan_start
+from seqsmith.training.callbacks import Callback
+from seqsmith.training.plan import plan_start
+from seqsmith.training.request import read_request
 from seqsmith.training.run_folder import RunFolder
 
 
@@ -42,6 +42,6 @@ def work_per_token(plan) -> float:
 if __name__ == "__main__":
     with TemporaryDirectory() as scratch:
         plan = plan_start(
-            read_request(sys.argv[1], {"validation.held_out": 0}), None, RunFolder(Path(scratch)), Observer()
+            read_request(sys.argv[1], {"validation.held_out": 0}), None, RunFolder(Path(scratch)), Callback()
         )
         print(matrix_rate(plan.settings.device), work_per_token(plan))

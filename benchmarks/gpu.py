@@ -54,7 +54,7 @@ def main() -> None:
     parser.add_argument("--device", default="cuda")
     parser.add_argument("--skip-tests", action="store_true")
     options = parser.parse_args()
-    tests = [sys.executable, "-m", "pytest", "-q", "tests/test_cuda_path.py", "-k", "gpu"]
+    tests = [sys.executable, "-m", "pytest", "-q", "tests/training/test_cuda_path.py", "-k", "gpu"]
     failed = not options.skip_tests and subprocess.run(tests, cwd=HERE.parent).returncode
     with tempfile.TemporaryDirectory() as scratch:
         for name, ours, class_name, config in workloads(folder := Path(scratch), options.device):

@@ -8,8 +8,8 @@ from pathlib import Path
 
 from measure import run
 
-from seqsmith.corpus.dataset import Loader, Preparation
-from seqsmith.corpus.request import read_request
+from seqsmith.data.dataset import DatasetBuilder, Loader
+from seqsmith.training.request import read_request
 
 
 def batch_speed(task: str, text: Path, folder: Path) -> None:
@@ -18,7 +18,7 @@ def batch_speed(task: str, text: Path, folder: Path) -> None:
 
     from seqsmith.model.packed import Batch
 
-    preparation = Preparation(read_request(None, {"task": task, "train": text}))
+    preparation = DatasetBuilder(read_request(None, {"task": task, "train": text}))
     dataset = preparation.dataset(preparation.vocabulary(), folder / "tokens")
     for batch_tokens in (2048, 65_536):
         loader, cursor, tokens, began = Loader(dataset, batch_tokens, seed=1), [0], 0, time.process_time()

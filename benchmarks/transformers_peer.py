@@ -15,8 +15,8 @@ import torch
 import transformers
 from torch.nn.utils.rnn import pad_sequence
 
-from seqsmith.corpus.dataset import Loader, Preparation
-from seqsmith.corpus.request import read_request
+from seqsmith.data.dataset import DatasetBuilder, Loader
+from seqsmith.training.request import read_request
 
 
 def clock(device: str) -> float:
@@ -48,7 +48,7 @@ def inputs(examples):
 def main() -> None:
     name, config, steps, untimed = sys.argv[1], json.loads(sys.argv[2]), int(sys.argv[3]), int(sys.argv[4])
     settings = read_request("settings.yaml", {})
-    preparation = Preparation(settings)
+    preparation = DatasetBuilder(settings)
     dataset = preparation.dataset(preparation.vocabulary(), Path("tokens"))
     _, examples, _ = Loader(dataset, steps * settings.batch_tokens, seed=1).load(0, [0])
     batches, room = [], 0

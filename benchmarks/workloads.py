@@ -8,7 +8,7 @@ from pathlib import Path
 import measure
 from xopen import xopen
 
-from seqsmith.shards.workers import available_cores
+from seqsmith.utils.workers import available_cores
 
 ADAM = {
     "optimizer": {"name": "adamw", "lr": 0.002, "betas": [0.9, 0.98], "weight_decay": 0, "clip": 0},

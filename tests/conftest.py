@@ -6,8 +6,8 @@ from helpers import MICRO, prepared, seqsmith_process, write_pairs
 
 import seqsmith
 from seqsmith.cli.main import run
-from seqsmith.demo import generate_pairs
-from seqsmith.files import exclusive
+from seqsmith.data.demo import generate_pairs
+from seqsmith.utils.files import exclusive
 
 
 @pytest.fixture(scope="session")

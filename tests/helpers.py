@@ -13,13 +13,13 @@ import torch
 from safetensors.torch import load_file
 
 from seqsmith.checkpoint import find_checkpoint
-from seqsmith.corpus.dataset import Preparation
-from seqsmith.corpus.request import read_request
-from seqsmith.data.example import Example
+from seqsmith.config import ModelSettings
+from seqsmith.config.presets import preset_shape
+from seqsmith.data.dataset import DatasetBuilder
 from seqsmith.model.packed import Batch
 from seqsmith.model.transformer import Transformer
-from seqsmith.settings.presets import preset_shape
-from seqsmith.settings.schema import ModelSettings
+from seqsmith.training.request import read_request
+from seqsmith.utils.sequences import Example
 
 CPU = torch.device("cpu")
 TASKS = ("translation", "lm", "denoising", "mlm")
@@ -28,6 +28,13 @@ COMMAND = [sys.executable, "-m", "seqsmith"]
 # Small enough for an update to take a few milliseconds.
 MICRO = {"model.layers": 1, "model.width": 32, "batch_tokens": 128, "steps": 6, "precision": "fp32"}
 MICRO |= {"validation.metrics": ["loss"]}
+SHAPES = [
+    {},
+    {"preset": "marian-base"},
+    {"norm_place": "pre", "norm": "layer", "positions": "sinusoidal", "gated": False, "activation": "relu"},
+    {"tied": "none", "decoder_layers": 1},
+    {"preset": "bart-base"},
+]
 
 
 def shared(name):
@@ -58,7 +65,7 @@ def seqsmith_process(*arguments, stdin=b""):
 
 
 def prepared(cache, **settings):
-    preparation = Preparation(read_request(None, settings))
+    preparation = DatasetBuilder(read_request(None, settings))
     return preparation.dataset(preparation.vocabulary(), cache)
 
 

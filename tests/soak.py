@@ -19,9 +19,9 @@ from tempfile import TemporaryDirectory
 import torch
 from helpers import MICRO, final_tensors, flags, flip_byte, records, same_tensors, write_pairs
 
-from seqsmith import entry  # noqa: F401
 from seqsmith.cli import main, training  # noqa: F401
-from seqsmith.demo import generate_pairs
+from seqsmith.data.demo import generate_pairs
+from seqsmith.training import run as _run  # noqa: F401
 
 TASKS = ("translation", "lm", "denoising", "mlm")
 BUSY = {"log_every": 3, "valid_every": 8, "save_every": 4, "weight_smoothing": 0.1, "model.dropout": 0.2}

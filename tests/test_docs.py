@@ -11,8 +11,8 @@ from helpers import MICRO, bert_folder, flags, other_domain, records, write, zh_
 
 import seqsmith
 from seqsmith.cli import inference, vocab
-from seqsmith.settings.reading import read_yaml
-from seqsmith.settings.reference import manual_page
+from seqsmith.config import read_yaml
+from seqsmith.config.reference import manual_page
 
 ROOT = Path(__file__).parents[1]
 PAGES = {page.stem: page for page in sorted([ROOT / "README.md", *(ROOT / "docs").glob("*.md")])}

@@ -16,11 +16,11 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 import seqsmith
-from seqsmith import UserError
-from seqsmith.formats.tfrecord import read_id_pairs
-from seqsmith.settings.reading import read_yaml
-from seqsmith.text.documents import read_texts
-from seqsmith.text.pairs import read_quoted
+from seqsmith.config import read_yaml
+from seqsmith.data.readers.documents import read_texts
+from seqsmith.data.readers.pairs import read_quoted
+from seqsmith.data.readers.tfrecord import read_id_pairs
+from seqsmith.utils import UserError
 from seqsmith.vocab import load_vocabulary
 
 HERE = Path(__file__).parent

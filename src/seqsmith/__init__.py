@@ -3,16 +3,16 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from seqsmith.errors import UserError
+from seqsmith.utils import UserError
 
 if TYPE_CHECKING:
-    from seqsmith.averaging import average
-    from seqsmith.entry import continue_training, dry_run, train
-    from seqsmith.exporting.export import export
+    from seqsmith.api import continue_training, dry_run, train
+    from seqsmith.checkpoint.average import average
+    from seqsmith.compat.colossalai.mask import mask
+    from seqsmith.compat.colossalai.split import split
+    from seqsmith.convert.export import export
+    from seqsmith.inference.model import TrainedModel, load
     from seqsmith.reporting.page import report
-    from seqsmith.shards.mask import mask
-    from seqsmith.shards.split import split
-    from seqsmith.trained import TrainedModel, load
 
 __all__ = [
     "TrainedModel",
@@ -31,16 +31,16 @@ __version__ = "0.1.0"
 
 # Imported on first use, because PyTorch takes a second to load and most commands never need it.
 _HOMES = {
-    "TrainedModel": "trained",
-    "load": "trained",
-    "train": "entry",
-    "continue_training": "entry",
-    "dry_run": "entry",
-    "average": "averaging",
-    "export": "exporting.export",
+    "TrainedModel": "inference.model",
+    "load": "inference.model",
+    "train": "api",
+    "continue_training": "api",
+    "dry_run": "api",
+    "average": "checkpoint.average",
+    "export": "convert.export",
     "report": "reporting.page",
-    "split": "shards.split",
-    "mask": "shards.mask",
+    "split": "compat.colossalai.split",
+    "mask": "compat.colossalai.mask",
 }
 
 

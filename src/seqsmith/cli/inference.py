@@ -10,14 +10,14 @@ from cyclopts import Parameter
 
 import seqsmith
 from seqsmith.cli.options import Input, Json, Model, Test, with_settings
-from seqsmith.cli.streaming import input_batches, write_lines
-from seqsmith.console import log
-from seqsmith.corpus.sources import read_test_records, test_settings
-from seqsmith.settings.reading import Flat, build
-from seqsmith.settings.schema import EngineName, Settings
+from seqsmith.cli.streams import input_batches, write_lines
+from seqsmith.config import Flat, Settings, build
+from seqsmith.config.schema import EngineName
+from seqsmith.data.readers import read_test_records, test_settings
+from seqsmith.utils import log
 
 if TYPE_CHECKING:
-    from seqsmith.trained import TrainedModel
+    from seqsmith.inference.model import TrainedModel
 
 Engine = Annotated[EngineName, Parameter(help="What translates. For ctranslate2 the model is converted once.")]
 Int8 = Annotated[bool, Parameter(negative=False, help="With ctranslate2: compute in 8-bit integers.")]

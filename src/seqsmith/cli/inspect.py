@@ -5,14 +5,14 @@ import tempfile
 from pathlib import Path
 
 from seqsmith.cli.options import TRAINING_FLAGS, Config, Json, with_settings
-from seqsmith.cli.streaming import write_lines
-from seqsmith.console import printable
-from seqsmith.corpus.dataset import Loader, Preparation
-from seqsmith.corpus.findings import summary
-from seqsmith.corpus.request import read_request
-from seqsmith.data.example import Example
-from seqsmith.dialects.eole.config import is_eole
-from seqsmith.settings.reading import Flat
+from seqsmith.cli.streams import write_lines
+from seqsmith.compat.eole.config import is_eole
+from seqsmith.config import Flat
+from seqsmith.data.dataset import DatasetBuilder, Loader
+from seqsmith.data.findings import summary
+from seqsmith.training.request import read_request
+from seqsmith.utils.console import printable
+from seqsmith.utils.sequences import Example
 from seqsmith.vocab import Vocabulary
 
 _MEASURED_TOKENS = 200_000
@@ -44,16 +44,16 @@ def inspect(config: Config = None, /, *, json: Json = False, settings: Flat) -> 
     write_lines(map(printable, report))
 
 
-def _preparation(config: Path | None, settings: Flat, scratch: Path) -> tuple[Preparation, Vocabulary | None]:
+def _preparation(config: Path | None, settings: Flat, scratch: Path) -> tuple[DatasetBuilder, Vocabulary | None]:
     """With the vocabulary of the model that is continued, if one is. That, or an Eole file, loads PyTorch."""
     if config and is_eole(config):
-        from seqsmith.dialects.eole.training import translated
+        from seqsmith.compat.eole.training import translated
 
         request, _ = translated(config, {"device": "cpu"} | settings)
     else:
         request = read_request(config, settings)
     if not request.origin:
-        return Preparation(request), None
+        return DatasetBuilder(request), None
     from seqsmith.training.continuing import Origin
 
     origin = Origin(request)

@@ -12,8 +12,9 @@ from importlib import import_module
 from cyclopts import App, CycloptsError, Group, Parameter
 
 from seqsmith import __version__
-from seqsmith.console import printable, stderr_lost
-from seqsmith.errors import Interrupted, UserError
+from seqsmith.utils import UserError
+from seqsmith.utils.console import printable, stderr_lost
+from seqsmith.utils.errors import Interrupted
 
 app = App(
     name="seqsmith",
@@ -32,10 +33,10 @@ app = App(
 # Each is imported only when it is run.
 _COMMANDS = {
     "Train": [
-        ("demo", "demo:demo", "Train and try a small model on generated text."),
+        ("demo", "tools:demo", "Train and try a small model on generated text."),
         ("train", "training:train", "Train a model from raw text, or resume a run."),
         ("continue", "training:continue_", "Train a model further on new data."),
-        ("report", "about:report", "Write an HTML page about runs."),
+        ("report", "tools:report", "Write an HTML page about runs."),
     ],
     "Use a model": [
         ("translate", "inference:translate", "Translate lines from stdin to stdout."),
@@ -43,25 +44,25 @@ _COMMANDS = {
         ("fill", "inference:fill", "Restore what [MASK] stands for in each line."),
         ("score", "inference:score", "Print a log-probability for each line."),
         ("evaluate", "inference:evaluate", "Measure a model on a test set."),
-        ("average", "models:average", "Write the mean of several checkpoints."),
-        ("export", "models:export", "Write a model for transformers, CTranslate2 or Marian."),
+        ("average", "tools:average", "Write the mean of several checkpoints."),
+        ("export", "tools:export", "Write a model for transformers, CTranslate2 or Marian."),
     ],
     "Prepare data": [
         ("inspect", "inspect:inspect", "Audit the data of a training command."),
         ("vocab", "vocab:app", "Learn or grow a vocabulary, or turn text into ids and back."),
-        ("split", "shards:split", "Write documents as shards of a sentence per line."),
-        ("mask", "shards:mask", "Write shards as whole-word-masked HDF5."),
+        ("split", "tools:split", "Write documents as shards of a sentence per line."),
+        ("mask", "tools:mask", "Write shards as whole-word-masked HDF5."),
     ],
     "Other tools' commands": [
-        ("marian", "dialects:marian", "Train with Marian's flags."),
-        ("marian-decoder", "dialects:marian_decoder", "Translate with marian-decoder's flags."),
-        ("marian-vocab", "dialects:marian_vocab", "Print a Marian vocabulary of stdin."),
-        ("eole", "dialects:eole", "Run build_vocab or train on an Eole file."),
-        ("bart", "dialects:bart", "Pre-train with the flags of transformers-bart-pretrain."),
+        ("marian", "compat:marian", "Train with Marian's flags."),
+        ("marian-decoder", "compat:marian_decoder", "Translate with marian-decoder's flags."),
+        ("marian-vocab", "compat:marian_vocab", "Print a Marian vocabulary of stdin."),
+        ("eole", "compat:eole", "Run build_vocab or train on an Eole file."),
+        ("bart", "compat:bart", "Pre-train with the flags of transformers-bart-pretrain."),
     ],
     "Set up": [
-        ("schema", "about:schema", "Print a JSON Schema of the settings file."),
-        ("completion", "about:completion", "Print a shell completion script."),
+        ("schema", "tools:schema", "Print a JSON Schema of the settings file."),
+        ("completion", "tools:completion", "Print a shell completion script."),
     ],
 }
 _DIALECTS = [name for name, _, _ in _COMMANDS["Other tools' commands"]]
@@ -74,7 +75,7 @@ for place, (title, commands) in enumerate(_COMMANDS.items()):
 def run(arguments: Sequence[str]) -> int:
     try:
         if arguments and arguments[0] in _DIALECTS:
-            getattr(import_module("seqsmith.cli.dialects"), arguments[0].replace("-", "_"))(*arguments[1:])
+            getattr(import_module("seqsmith.cli.compat"), arguments[0].replace("-", "_"))(*arguments[1:])
         else:
             app(arguments, exit_on_error=False, print_error=False)
     except BrokenPipeError:

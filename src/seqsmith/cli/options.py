@@ -8,7 +8,8 @@ from typing import Annotated, Any, Literal, get_args, get_origin
 from cyclopts import Group, Parameter
 from pydantic.fields import FieldInfo
 
-from seqsmith.settings.reading import FIELDS, SECTIONS, Flat, flag
+from seqsmith.config import Flat, flag
+from seqsmith.config.loading import FIELDS, SECTIONS
 
 Command = Callable[..., None]
 

@@ -7,8 +7,8 @@ from cyclopts import Parameter
 
 import seqsmith
 from seqsmith.cli.options import TRAINING_FLAGS, Config, Model, with_settings
-from seqsmith.cli.streaming import write_lines
-from seqsmith.settings.reading import Flat
+from seqsmith.cli.streams import write_lines
+from seqsmith.config import Flat
 
 DryRun = Annotated[
     bool, Parameter(negative=False, help="Print the plan and its estimates, and leave the run folder alone.")

@@ -7,21 +7,20 @@ from typing import Annotated
 from cyclopts import App, Parameter, validators
 
 from seqsmith.cli.options import Input, Vocab, with_settings
-from seqsmith.cli.streaming import input_batches, write_lines
-from seqsmith.console import log
-from seqsmith.errors import UserError
-from seqsmith.files import os_errors, write_atomic
-from seqsmith.formats.finding import open_vocabulary
-from seqsmith.settings import defaults
-from seqsmith.settings.checks import check_vocabulary
-from seqsmith.settings.reading import FIELDS, Flat, build
-from seqsmith.settings.schema import Settings
-from seqsmith.text.documents import read_texts
-from seqsmith.text.paths import check_files, expand, names
-from seqsmith.text.sample import Sample
-from seqsmith.text.tally import Tally, report_files
-from seqsmith.vocab import Vocabulary, given_vocabulary, growing, learn_vocabulary
+from seqsmith.cli.streams import input_batches, write_lines
+from seqsmith.config import Flat, Settings, build, defaults
+from seqsmith.config.checks import check_vocabulary
+from seqsmith.config.loading import FIELDS
+from seqsmith.convert.locate import open_vocabulary
+from seqsmith.data.audit import Tally, report_files
+from seqsmith.data.readers.documents import read_texts
+from seqsmith.data.readers.paths import check_files, expand, names
+from seqsmith.data.sample import Sample
+from seqsmith.utils import UserError, log
+from seqsmith.utils.files import os_errors, write_atomic
+from seqsmith.vocab import Vocabulary, given_vocabulary, learn_vocabulary
 from seqsmith.vocab.bert import as_vocab_txt
+from seqsmith.vocab.grow import GROWTH_CHARACTERS, grow_vocabulary, read_terms
 from seqsmith.vocab.onmt import OnmtVocabulary
 from seqsmith.vocab.tokenizer_json import TokenizerVocabulary
 
@@ -66,13 +65,13 @@ def grow(
 
     seqsmith vocab grow runs/general --train new.en new.de --add 2000 --out grown.model
     """
-    chosen, sample = build(settings), Sample(growing.SAMPLE_CHARACTERS)
+    chosen, sample = build(settings), Sample(GROWTH_CHARACTERS)
     if bool(train) != bool(add) or not (add or chosen.terms):
         raise UserError("give new text in --train with a number of pieces in --add, or a list in --terms, or both")
-    old, terms = _open(vocab, settings), growing.read_terms(chosen.terms)
+    old, terms = _open(vocab, settings), read_terms(chosen.terms)
     for text in _texts(train, chosen) if train else ():
         sample.add(text)
-    new = growing.grow(old, sample, add, terms)
+    new = grow_vocabulary(old, sample, add, terms)
     _write(new, out)
     if texts := [text for (text,) in sample.within(200_000)]:
         before, after = ([token for tokens in one.encode(texts) for token in tokens] for one in (old, new))

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from seqsmith.data.example import Ints, positions_within, starts_of
+from seqsmith.utils.sequences import Ints, positions_within, starts_of
 
 _Words = NDArray[Any]  # of uint64, which NumPy's types lose track of in arithmetic
 _GOLDEN = np.uint64(0x9E3779B97F4A7C15)  # 2**64 / the golden ratio

@@ -10,9 +10,7 @@ from pathlib import Path
 
 import numpy as np
 
-from seqsmith.data.example import Ids, Ints, starts_of
-
-Fields = tuple[Ids, ...]
+from seqsmith.utils.sequences import Fields, Ints, starts_of
 
 
 def _token_type(vocab_size: int) -> str:

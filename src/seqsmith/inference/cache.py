@@ -5,7 +5,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from seqsmith.model.attention import Attend, KeysValues, Shuffle, attention
+from seqsmith.model.attention import Attend, KeysValues, Padder, attention
 from seqsmith.model.packed import Packed, coarse, round_up
 from seqsmith.model.transformer import Transformer
 
@@ -17,7 +17,7 @@ class Padding:
         count, width = len(packed.lengths), coarse(int(packed.lengths.max()), 16)
         self._shape = count, heads, width
         firsts, widths = np.arange(count) * heads * width, np.full(count, width)
-        self._shuffle = Shuffle(packed, firsts, widths, heads, count * heads * width)
+        self._shuffle = Padder(packed, firsts, widths, heads, count * heads * width)
         bias = torch.from_numpy(np.where(np.arange(width) < packed.lengths[:, None, None, None], 0, -np.inf))
         self.bias = bias.to(dtype).to(packed.tokens.device).repeat(1, heads, 1, 1)
 
@@ -44,7 +44,7 @@ class _Cache:
         return output.view(by_head.shape).transpose(1, 2).flatten(0, 1)
 
 
-class Ancestry:
+class BeamMask:
     """Which of its sentence's slots each hypothesis descends from. All layers share it.
 
     In a narrow beam, keys and values stay in the slots where they were written, because moving them as the beam is
@@ -56,7 +56,7 @@ class Ancestry:
     _GROWTH = 32  # slots at a time, so that few shapes occur
 
     def __init__(self, model: Transformer, sentences: int) -> None:
-        self.sentences, self._heads, self.fresh = sentences, model.shape.heads, slice(0, 0)
+        self.sentences, self._heads, self.fresh = sentences, model.config.heads, slice(0, 0)
         self._hidden = self.bias = torch.empty(sentences, 0, dtype=model.dtype, device=model.device)
         self._wide = False
 
@@ -91,26 +91,26 @@ class Ancestry:
         return rows
 
 
-class PastCache(_Cache):
+class KVCache(_Cache):
     """Self-attention over each hypothesis's prompt, if it has one, and the tokens that it has produced."""
 
-    def __init__(self, ancestry: Ancestry) -> None:
+    def __init__(self, beam_mask: BeamMask) -> None:
         super().__init__()
-        self._ancestry = ancestry
+        self._beam_mask = beam_mask
 
     def recording(self, attend: Attend, padding: Padding) -> Attend:
         """Attention for whole prompts, which leaves their keys and values here."""
 
         def record(query: Tensor, keys_values: KeysValues | None, rate: float) -> Tensor:
             assert keys_values is not None
-            self._kept = [_by_head(kept, self._ancestry.sentences).flatten(2, 3) for kept in padding(keys_values)]
+            self._kept = [_by_head(kept, self._beam_mask.sentences).flatten(2, 3) for kept in padding(keys_values)]
             return attend(query, keys_values, rate)
 
         return record
 
     def __call__(self, query: Tensor, keys_values: KeysValues | None, rate: float) -> Tensor:
         assert keys_values is not None
-        bias, fresh = self._ancestry.bias, self._ancestry.fresh
+        bias, fresh = self._beam_mask.bias, self._beam_mask.fresh
         self._kept = self._kept or [query.new_empty(*bias.shape[:2], 0, query.shape[2])] * 2
         if room := bias.shape[3] - self._kept[0].shape[2]:
             self._kept = [functional.pad(kept, (0, 0, 0, room)) for kept in self._kept]
@@ -119,7 +119,7 @@ class PastCache(_Cache):
         return self._attend(query, bias)
 
 
-class SourceCache(_Cache):
+class CrossAttentionCache(_Cache):
     """Cross-attention. A sentence's keys are projected once, and its whole beam shares them."""
 
     def __init__(self, padding: Padding) -> None:

@@ -3,9 +3,9 @@
 from collections import defaultdict
 from collections.abc import Sequence
 
-from seqsmith.console import log
-from seqsmith.inference.beam import Forbid
-from seqsmith.settings.schema import DecodingSettings
+from seqsmith.config import DecodingSettings
+from seqsmith.inference.search import Forbid
+from seqsmith.utils import log
 from seqsmith.vocab import Vocabulary
 
 

@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from seqsmith.data.example import Ids
-from seqsmith.inference.cache import Ancestry, Padding, PastCache, SourceCache
+from seqsmith.inference.cache import BeamMask, CrossAttentionCache, KVCache, Padding
 from seqsmith.model.packed import Packed
 from seqsmith.model.transformer import Transformer
+from seqsmith.utils.sequences import Ids
 from seqsmith.vocab import Vocabulary
 
 
@@ -25,7 +25,7 @@ class Decoder(Protocol):
 
 
 def start_tokens(model: Transformer, vocab: Vocabulary) -> list[int]:
-    return [vocab.eos, vocab.bos] if model.shape.eos_start else [vocab.bos]
+    return [vocab.eos, vocab.bos] if model.config.eos_start else [vocab.bos]
 
 
 def distribution(model: Transformer, hidden: Tensor) -> Tensor:
@@ -38,22 +38,22 @@ class SourceDecoder:
 
     def __init__(self, model: Transformer, sources: Sequence[Ids], start: Sequence[int]) -> None:
         source = Packed.of(sources, model.device)
-        padding = Padding(source, model.shape.heads, model.dtype)
+        padding = Padding(source, model.config.heads, model.dtype)
         self._model, self._position = model, 0
         self._start = [source.tokens.new_full((len(sources),), token) for token in start]
         self._memory: Tensor | None = model.encode(source)
-        self._ancestry = Ancestry(model, len(sources))
-        self._caches = [(PastCache(self._ancestry), SourceCache(padding)) for _ in model.decoder.blocks]
+        self._beam_mask = BeamMask(model, len(sources))
+        self._caches = [(KVCache(self._beam_mask), CrossAttentionCache(padding)) for _ in model.decoder.blocks]
 
     def advance(self, tokens: Tensor | None) -> Tensor:
         for fed in self._start if tokens is None else [tokens]:
-            self._ancestry.advance()
+            self._beam_mask.advance()
             hidden = self._model.decode(fed, fed.new_full((1,), self._position), self._caches, self._memory)
             self._memory, self._position = None, self._position + 1
         return distribution(self._model, hidden)
 
     def select(self, hypotheses: Tensor, sentences: Tensor | None) -> None:
-        rows = self._ancestry.select(hypotheses, sentences)
+        rows = self._beam_mask.select(hypotheses, sentences)
         for past, source in self._caches:
             if rows is not None:
                 past.select(rows)
@@ -66,27 +66,27 @@ class PromptDecoder:
 
     def __init__(self, model: Transformer, prompts: Sequence[list[int]], window: int) -> None:
         self._model, self._window, self._contexts = model, window, list(prompts)
-        self._ancestry = Ancestry(model, len(prompts))
-        self._caches = [PastCache(self._ancestry) for _ in model.decoder.blocks]
+        self._beam_mask = BeamMask(model, len(prompts))
+        self._caches = [KVCache(self._beam_mask) for _ in model.decoder.blocks]
 
     def advance(self, tokens: Tensor | None) -> Tensor:
         model, window = self._model, self._window
         if tokens is not None:
             self._contexts = [[*context, token] for context, token in zip(self._contexts, tokens.tolist(), strict=True)]
             if max(map(len, self._contexts)) <= window:
-                self._ancestry.advance()
+                self._beam_mask.advance()
                 positions = tokens.new_tensor([len(context) - 1 for context in self._contexts])
                 return distribution(model, model.decode(tokens, positions, [(past, None) for past in self._caches]))
         self._contexts = [context[-(window // 2) :] if len(context) > window else context for context in self._contexts]
         prompts = Packed.of(self._contexts, model.device)
-        groups, padding = model.groups(prompts, prompts, causal=True), Padding(prompts, model.shape.heads, model.dtype)
-        self._ancestry.restart(padding)
+        groups, padding = model.groups(prompts, prompts, causal=True), Padding(prompts, model.config.heads, model.dtype)
+        self._beam_mask.restart(padding)
         attends = [(past.recording(groups, padding), None) for past in self._caches]
         lasts = torch.from_numpy(prompts.lengths.cumsum() - 1).to(model.device)
         return distribution(model, model.decode(prompts.tokens, prompts.positions, attends)[lasts])
 
     def select(self, hypotheses: Tensor, sentences: Tensor | None) -> None:
         self._contexts = [self._contexts[row] for row in hypotheses.tolist()]
-        if (rows := self._ancestry.select(hypotheses, sentences)) is not None:
+        if (rows := self._beam_mask.select(hypotheses, sentences)) is not None:
             for past in self._caches:
                 past.select(rows)

@@ -1,5 +1,6 @@
 """Attention over padded sequences, and the moves between those and flat rows."""
 
+from functools import cache
 from typing import Any, Protocol
 
 import numpy as np
@@ -7,9 +8,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from seqsmith.data.example import Ints, positions_within
 from seqsmith.model.layers import dropout
 from seqsmith.model.packed import Packed, to_device
+from seqsmith.utils.sequences import Ints, positions_within
 
 KeysValues = tuple[Tensor, Tensor]
 
@@ -31,7 +32,7 @@ def attention(query: Tensor, key: Tensor, value: Tensor, bias: Tensor, rate: flo
     return dropout(weights, rate) @ value
 
 
-class Shuffle:
+class Padder:
     """Moves vectors from flat rows into padded slots and back."""
 
     def __init__(self, packed: Packed, firsts: Ints, widths: Ints, heads: int, slots: int) -> None:
@@ -75,3 +76,35 @@ class _Move(torch.autograd.Function):
     def _gather(x: Tensor, index: Tensor, holes: Tensor | None) -> Tensor:
         moved = x.index_select(0, index)
         return moved if holes is None else moved.index_fill_(0, holes, 0)
+
+
+@cache
+def has_varlen(device: torch.device, dtype: torch.dtype, head_size: int) -> bool:
+    if device.type != "cuda" or dtype == torch.float32 or head_size % 8 or head_size > 128:
+        return False
+    return torch.backends.cuda.is_flash_attention_available() and torch.cuda.get_device_capability(device) >= (8, 0)
+
+
+def _bounds(packed: Packed) -> tuple[Tensor, int]:
+    """The filler rows are one more sequence, because the kernel leaves rows outside any sequence unset."""
+    offsets = np.concatenate([[0], packed.lengths.cumsum(), [len(packed.tokens)]], dtype=np.int32)
+    # Compiled code is specialised on a size of 1, and on two sizes being equal when it first sees them.
+    return to_device(offsets, packed.tokens.device), max(2, int(np.diff(offsets).max()))
+
+
+class VarlenAttention:
+    """Attention of each sequence in `queries` over its partner in `keys`. It has no dropout."""
+
+    def __init__(self, queries: Packed, keys: Packed, causal: bool) -> None:
+        from torch.nn.attention import varlen  # which takes a second to import
+
+        self._kernel, self._window = varlen.varlen_attn, (-1, 0 if causal else -1)
+        self._query_offsets, self._longest_query = own = _bounds(queries)
+        self._key_offsets, self._longest_key = own if keys is queries else _bounds(keys)
+
+    def __call__(self, query: Tensor, keys_values: KeysValues | None, rate: float) -> Tensor:
+        assert keys_values is not None
+        bounds = self._query_offsets, self._key_offsets, self._longest_query, self._longest_key
+        output = self._kernel(query, keys_values[0], keys_values[1], *bounds, window_size=self._window)
+        assert isinstance(output, Tensor)
+        return output

@@ -9,7 +9,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from seqsmith.data.example import Example, Ids, Ints, flattened, positions_within, starts_of
+from seqsmith.utils.sequences import Example, Ids, Ints, flattened, positions_within, starts_of
 
 # The CPU math library compiles and keeps a kernel per shape, so rows come in few sizes.
 ROW_MULTIPLE = 64

@@ -1,20 +1,18 @@
 """Embeddings, stacks of blocks and the output layer."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from seqsmith.config import ModelSettings
 from seqsmith.model import loss
-from seqsmith.model.attention import Attend
+from seqsmith.model.attention import Attend, VarlenAttention, has_varlen
+from seqsmith.model.bins import BinnedAttention
 from seqsmith.model.block import ACTIVATIONS, Block, Sublayer, make_norm
-from seqsmith.model.groups import LengthGroups
-from seqsmith.model.layers import Linear, dropout
+from seqsmith.model.layers import DropoutRates, Linear, dropout, rotation, sinusoids
 from seqsmith.model.packed import Batch, Packed
-from seqsmith.model.positions import rotation, sinusoids
-from seqsmith.model.varlen import Varlen, has_varlen
-from seqsmith.settings.schema import ModelSettings
 
 VOCABULARY_TENSORS = ("embedding", "source_embedding", "output_embedding", "output_bias")  # a row for each token
 Attends = Sequence[tuple[Attend, Attend | None]]  # the self-attention and the cross-attention of each block
@@ -34,36 +32,36 @@ def _labelled(states: Tensor, batch: Batch) -> Tensor:
 class Stack(nn.Module):
     """From token vectors to hidden states."""
 
-    def __init__(self, shape: ModelSettings, layers: int, cross: bool) -> None:
+    def __init__(self, config: ModelSettings, rates: DropoutRates, layers: int, cross: bool) -> None:
         super().__init__()
-        self.shape = shape
-        self.position_embedding = _table(shape.max_positions, shape.width) if shape.positions == "learned" else None
-        self.embedding_norm = make_norm(shape) if shape.embedding_norm else nn.Identity()
-        self.blocks = nn.ModuleList(Block(shape, cross) for _ in range(layers))
-        self.norm = nn.Identity() if shape.norm_place == "post" else make_norm(shape)
+        self.config, self.rates = config, rates
+        self.position_embedding = _table(config.max_positions, config.width) if config.positions == "learned" else None
+        self.embedding_norm = make_norm(config) if config.embedding_norm else nn.Identity()
+        self.blocks = nn.ModuleList(Block(config, rates, cross) for _ in range(layers))
+        self.norm = nn.Identity() if config.norm_place == "post" else make_norm(config)
 
     def forward(
         self, vectors: Tensor, positions: Tensor, dtype: torch.dtype, attends: Attends, memory: Tensor | None = None
     ) -> Tensor:
-        shape, turn = self.shape, None
-        x = vectors.float() * shape.width**0.5 if shape.scale_embeddings else vectors.float()
-        if shape.positions == "rotary":
-            turn = rotation(positions, shape.width // shape.heads, shape.rope_base, dtype)
+        config, turn = self.config, None
+        x = vectors.float() * config.width**0.5 if config.scale_embeddings else vectors.float()
+        if config.positions == "rotary":
+            turn = rotation(positions, config.width // config.heads, config.rope_base, dtype)
         elif self.position_embedding is not None:
             x = x + functional.embedding(positions, self.position_embedding)
         else:
-            x = x + sinusoids(positions, shape.width, shape.positions)
-        x = dropout(self.embedding_norm(x).to(dtype), shape.dropout * self.training)
+            x = x + sinusoids(positions, config.width, config.positions)
+        x = dropout(self.embedding_norm(x).to(dtype), self.rates.dropout * self.training)
         for block, (own, cross) in zip(self.blocks, attends, strict=True):
             x = block(x, turn, own, cross, memory)
         return self.norm(x)
 
 
 class OutputTransform(nn.Module):
-    def __init__(self, shape: ModelSettings) -> None:
+    def __init__(self, config: ModelSettings) -> None:
         super().__init__()
-        self.activation = ACTIVATIONS[shape.activation]
-        self.dense, self.norm = Linear(shape.width, shape.width, shape.bias), make_norm(shape)
+        self.activation = ACTIVATIONS[config.activation]
+        self.dense, self.norm = Linear(config.width, config.width, config.bias), make_norm(config)
 
     def forward(self, x: Tensor) -> Tensor:
         return self.norm(self.activation(self.dense(x)))
@@ -73,31 +71,32 @@ class Transformer(nn.Module):
     """Its weights are unset until `initialise` or `load_state_dict`. It computes in `dtype`."""
 
     def __init__(
-        self, shape: ModelSettings, vocab_size: int, dtype: torch.dtype = torch.float32, source_size: int | None = None
+        self, config: ModelSettings, vocab_size: int, dtype: torch.dtype = torch.float32, source_size: int | None = None
     ) -> None:
         super().__init__()
-        self.shape, self.dtype, self.source_size = shape, dtype, source_size or vocab_size
-        self.local_heads = shape.heads  # fewer, once processes share the layers out
+        self.config, self.dtype, self.source_size = config, dtype, source_size or vocab_size
+        self.rates = DropoutRates(config.dropout, config.attention_dropout, config.ffn_dropout)
+        self.local_heads = config.heads  # fewer, once processes share the layers out
         self.chunk_loss = loss.chunk_loss  # which may be replaced by its compiled form
-        both = shape.stacks == "encoder-decoder"
+        both = config.stacks == "encoder-decoder"
         # A tied matrix is stored once, so every tensor has exactly one name.
-        self.embedding = _table(vocab_size, shape.width)
-        self.source_embedding = _table(self.source_size, shape.width) if both and shape.tied != "all" else None
-        self.output_embedding = _table(vocab_size, shape.width) if shape.tied == "none" else None
-        self.output_bias = nn.Parameter(torch.empty(vocab_size)) if shape.output_bias else None
-        if shape.stacks != "decoder":
-            self.encoder = Stack(shape, shape.layers, cross=False)
-        if shape.stacks != "encoder":
-            self.decoder = Stack(shape, shape.decoder_layers or shape.layers, cross=both)
-        self.output_transform = OutputTransform(shape) if shape.output_transform else nn.Identity()
+        self.embedding = _table(vocab_size, config.width)
+        self.source_embedding = _table(self.source_size, config.width) if both and config.tied != "all" else None
+        self.output_embedding = _table(vocab_size, config.width) if config.tied == "none" else None
+        self.output_bias = nn.Parameter(torch.empty(vocab_size)) if config.output_bias else None
+        if config.stacks != "decoder":
+            self.encoder = Stack(config, self.rates, config.layers, cross=False)
+        if config.stacks != "encoder":
+            self.decoder = Stack(config, self.rates, config.decoder_layers or config.layers, cross=both)
+        self.output_transform = OutputTransform(config) if config.output_transform else nn.Identity()
 
     @classmethod
-    def outline(
-        cls, shape: ModelSettings, vocab_size: int, source_size: int, dtype: torch.dtype = torch.float32
+    def on_meta_device(
+        cls, config: ModelSettings, vocab_size: int, source_size: int, dtype: torch.dtype = torch.float32
     ) -> "Transformer":
         """Its weights have shapes, and take no memory."""
         with torch.device("meta"):
-            return cls(shape, vocab_size, dtype, source_size)
+            return cls(config, vocab_size, dtype, source_size)
 
     @property
     def device(self) -> torch.device:
@@ -110,25 +109,21 @@ class Transformer(nn.Module):
     def hidden_matrices(self) -> set[str]:
         return {f"{name}.weight" for name, module in self.named_modules() if isinstance(module, Linear)}
 
-    def frozen(self, dtype: torch.dtype | None = None, weights: Mapping[str, Tensor] | None = None) -> "Transformer":
-        """A copy for inference, with its own or the given weights already in the type that it computes in."""
-        copy = self.outline(self.shape, len(self.embedding), self.source_size, dtype or self.dtype)
-        cast = {name: weight.to(copy.dtype) for name, weight in (weights or self.state_dict()).items()}
-        copy.load_state_dict(cast, assign=True)
-        return copy.eval().requires_grad_(False)
+    def blocks(self) -> list[Block]:
+        return [module for module in self.modules() if isinstance(module, Block)]
 
     @torch.no_grad()
     def initialise(self) -> None:
-        init, hidden = self.shape.init, self.hidden_matrices()
+        init, hidden = self.config.init, self.hidden_matrices()
         for name, weight in self.named_parameters():
             if weight.ndim == 1:
                 weight.fill_(not name.endswith("bias"))
             elif init == "xavier":
                 nn.init.xavier_uniform_(weight)
             elif init == "normal":
-                weight.normal_(std=self.shape.init_std)
+                weight.normal_(std=self.config.init_std)
             elif init == "uniform":
-                weight.uniform_(-1, 1).mul_(self.shape.init_std * 3**0.5)
+                weight.uniform_(-1, 1).mul_(self.config.init_std * 3**0.5)
             else:
                 weight.normal_(std=(_MATRIX_SIZE if name in hidden else _EMBEDDING_SIZE) * weight.shape[1] ** -0.5)
         for module in self.modules():
@@ -140,13 +135,13 @@ class Transformer(nn.Module):
 
     @property
     def uses_varlen(self) -> bool:
-        dropping = self.training and self.shape.attention_dropout
-        return not dropping and has_varlen(self.device, self.dtype, self.shape.width // self.shape.heads)
+        dropping = self.training and self.rates.attention_dropout
+        return not dropping and has_varlen(self.device, self.dtype, self.config.width // self.config.heads)
 
     def groups(self, queries: Packed, keys: Packed, causal: bool) -> Attend:
         if self.uses_varlen:
-            return Varlen(queries, keys, causal)
-        return LengthGroups(queries, keys, self.local_heads, causal, self.dtype, shared=self.training)
+            return VarlenAttention(queries, keys, causal)
+        return BinnedAttention(queries, keys, self.local_heads, causal, self.dtype, shared=self.training)
 
     def encode(self, source: Packed) -> Tensor:
         table = self.embedding if self.source_embedding is None else self.source_embedding
@@ -155,14 +150,14 @@ class Transformer(nn.Module):
 
     def decode(self, tokens: Tensor, positions: Tensor, attends: Attends, memory: Tensor | None = None) -> Tensor:
         vectors = functional.embedding(tokens, self.embedding)
-        if self.shape.zero_start:
+        if self.config.zero_start:
             vectors = vectors * (positions > 0)[:, None]
         return self.output_transform(self.decoder(vectors, positions, self.dtype, attends, memory))
 
     def hidden(self, batch: Batch) -> Tensor:
         """The state that predicts each label, then filler rows."""
         source, target, memory, cross = batch.source, batch.target, None, None
-        if self.shape.stacks == "encoder":
+        if self.config.stacks == "encoder":
             return self.output_transform(_labelled(self.encode(target), batch))
         if source is not None:
             memory, cross = self.encode(source), self.groups(target, source, causal=False)

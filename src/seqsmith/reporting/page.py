@@ -8,13 +8,14 @@ from os import PathLike
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from seqsmith.console import duration
-from seqsmith.corpus.findings import summary
-from seqsmith.errors import UserError
-from seqsmith.files import read_json_lines, read_small, write_atomic, written_by_run
+from seqsmith.config import Flat, build, read_yaml
+from seqsmith.config.loading import shareable
+from seqsmith.config.schema import ranking
+from seqsmith.data.findings import summary
 from seqsmith.reporting.chart import COLOURS, Series, chart
-from seqsmith.settings.reading import Flat, build, read_yaml, shareable
-from seqsmith.settings.schema import ranking
+from seqsmith.utils import UserError
+from seqsmith.utils.console import duration
+from seqsmith.utils.files import read_json_lines, read_small, write_atomic, written_by_run
 
 REPORT, SAMPLES = "report.html", "samples.jsonl"
 _MOST_SAMPLED_STEPS = 8

@@ -1,6 +1,6 @@
 """One file for each objective: how text becomes stored examples, and those become batches."""
 
-from seqsmith.settings.schema import Settings
+from seqsmith.config import Settings
 from seqsmith.tasks.base import Task
 from seqsmith.tasks.denoising import Denoising
 from seqsmith.tasks.lm import LanguageModelling

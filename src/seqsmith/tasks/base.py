@@ -7,10 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from seqsmith.data.example import Example, Ints
-from seqsmith.data.store import Fields
-from seqsmith.settings.schema import Settings
-from seqsmith.text.record import Texts
+from seqsmith.config import Settings
+from seqsmith.utils.sequences import Example, Fields, Ints, Texts
 from seqsmith.vocab import Vocabulary
 
 Sides = Sequence[list[int]]  # one text's ids, or a source's and a target's

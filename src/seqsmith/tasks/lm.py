@@ -5,10 +5,9 @@ from itertools import pairwise
 
 import numpy as np
 
-from seqsmith.data.example import Example, Ints
-from seqsmith.data.store import Fields
-from seqsmith.settings.schema import Settings
+from seqsmith.config import Settings
 from seqsmith.tasks.base import Sides, Task, even_cuts
+from seqsmith.utils.sequences import Example, Fields, Ints
 from seqsmith.vocab import Vocabulary
 
 

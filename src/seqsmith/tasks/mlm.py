@@ -6,14 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from seqsmith.data.example import Example, Ints, flattened, framed, starts_of
-from seqsmith.data.store import Fields
-from seqsmith.settings.schema import Settings
+from seqsmith.config import Settings
 from seqsmith.tasks.base import Sides, Task, text_seed
 from seqsmith.tasks.tokens import mask_token
-from seqsmith.tasks.words import NOTHING, SENTENCE, marked_tokens, masking, row_bounds
-from seqsmith.text.record import Texts
+from seqsmith.tasks.whole_words import NOTHING, SENTENCE, marked_tokens, masking, row_bounds
 from seqsmith.text.words import read_dictionary
+from seqsmith.utils.sequences import Example, Fields, Ints, Texts, flattened, framed, starts_of
 from seqsmith.vocab import Vocabulary
 
 RATE = 0.15

@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from seqsmith.errors import UserError
-from seqsmith.settings.schema import NoiseSettings
+from seqsmith.config.schema import NoiseSettings
 from seqsmith.text.sentences import split_sentences
+from seqsmith.utils import UserError
 from seqsmith.vocab import Vocabulary
 from seqsmith.vocab.base import MASK_NAMES
 

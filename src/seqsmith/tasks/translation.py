@@ -6,10 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from seqsmith.data.example import Example, flattened, framed
-from seqsmith.data.store import Fields
-from seqsmith.settings.schema import Settings
+from seqsmith.config import Settings
 from seqsmith.tasks.base import Sides, Task
+from seqsmith.utils.sequences import Example, Fields, flattened, framed
 from seqsmith.vocab import Vocabulary
 
 _HAN = re.compile("[\u3400-\u9fff]")

@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from seqsmith.errors import UserError
-from seqsmith.text.lines import read_lines
 from seqsmith.text.sentences import is_unspaced
+from seqsmith.utils import UserError
+from seqsmith.utils.lines import read_lines
 
 Dictionary = tuple[tuple[str, int | None], ...]  # words, each with its frequency if one is given
 

@@ -6,19 +6,18 @@ from pathlib import Path
 from typing import Any
 
 from seqsmith.checkpoint import MODEL, TRAINING, Checkpoint, Tensors
-from seqsmith.corpus.dataset import Dataset, Preparation
-from seqsmith.corpus.replay import ancestors_hashes, keep_previous, old_dataset, preparation_of
-from seqsmith.corpus.request import with_reading_defaults
-from seqsmith.errors import UserError
-from seqsmith.files import verify
-from seqsmith.opening import open_model
-from seqsmith.settings.presets import differences
-from seqsmith.settings.reading import Flat, build, everything, flag, given
-from seqsmith.settings.schema import Settings
-from seqsmith.settings.tasks import STACKS, is_paired, suits
-from seqsmith.text.sample import Hashes
-from seqsmith.training import schedule
-from seqsmith.training.carrying import carried
+from seqsmith.checkpoint.resize import resize_embeddings
+from seqsmith.config import Flat, Settings, build, everything, flag, given
+from seqsmith.config.presets import differences
+from seqsmith.config.tasks import STACKS, is_paired, suits
+from seqsmith.convert.loading import open_model
+from seqsmith.data.dataset import Dataset, DatasetBuilder
+from seqsmith.data.replay import ancestors_hashes, keep_previous, old_dataset, preparation_of
+from seqsmith.data.sample import Hashes
+from seqsmith.training.optim import schedule
+from seqsmith.training.request import with_reading_defaults
+from seqsmith.utils import UserError
+from seqsmith.utils.files import verify
 from seqsmith.vocab import Vocabulary, given_vocabulary
 
 # By the start of a setting's name.
@@ -54,7 +53,7 @@ class Origin:
         self.settings, self.vocab = self.checkpoint.settings_in(self.run), self.checkpoint.vocab
 
     @contextmanager
-    def prepared(self, request: Settings, folder: Path) -> Iterator[tuple[Preparation, Dataset | None, Hashes]]:
+    def prepared(self, request: Settings, folder: Path) -> Iterator[tuple[DatasetBuilder, Dataset | None, Hashes]]:
         """Yield how the new corpus is prepared, the old data if it is at hand, and the hashes of what was trained on.
 
         The old validation set and the hashes are written to `folder`.
@@ -135,7 +134,7 @@ class Origin:
         training = self.checkpoint.tensors(TRAINING)
         if self._no_moments(settings):
             training = {name: tensor for name, tensor in training.items() if name.startswith("raw/")}
-        return carried(self.vocab, vocab, self.checkpoint.tensors(MODEL), training)
+        return resize_embeddings(self.vocab, vocab, self.checkpoint.tensors(MODEL), training)
 
     def plan(self, settings: Settings, vocab: Vocabulary, previous: bool) -> Iterator[str]:
         """What is kept and what is reset."""

@@ -5,20 +5,19 @@ import shutil
 
 import torch
 
-from seqsmith.corpus.dataset import Dataset, Loader
-from seqsmith.device import DTYPES
-from seqsmith.errors import UserError
+from seqsmith.config import Settings, build, given
+from seqsmith.data.dataset import Dataset, Loader
+from seqsmith.model.attention import has_varlen
 from seqsmith.model.transformer import Transformer
-from seqsmith.model.varlen import has_varlen
-from seqsmith.settings.reading import build, given
-from seqsmith.settings.schema import Settings
 from seqsmith.training.micro_batches import PROBE_TOKENS, fitted_tokens
+from seqsmith.utils import UserError
+from seqsmith.utils.devices import DTYPES
 
 _USABLE = 0.85  # of a device's free memory
 
 
 def parameter_count(settings: Settings, dataset: Dataset) -> int:
-    model = Transformer.outline(settings.model, dataset.vocab.size, dataset.vocab.source.size)
+    model = Transformer.on_meta_device(settings.model, dataset.vocab.size, dataset.vocab.source.size)
     return sum(weight.numel() for weight in model.parameters())
 
 

@@ -7,13 +7,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from seqsmith.data.example import Example
-from seqsmith.device import DTYPES
-from seqsmith.errors import UserError
+from seqsmith.config import Settings
 from seqsmith.model.loss import chunk_rows
 from seqsmith.model.packed import Batch
 from seqsmith.model.transformer import Transformer
-from seqsmith.settings.schema import Settings
+from seqsmith.utils import UserError
+from seqsmith.utils.devices import DTYPES
+from seqsmith.utils.sequences import Example
 
 PROBE_TOKENS = 2048
 _HEADROOM = 1.25  # for what the backward pass makes on the way, and for an allocator's gaps

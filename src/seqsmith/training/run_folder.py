@@ -10,10 +10,13 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from seqsmith.checkpoint import CONFIG, Checkpoint, first_intact, read_state, saved_steps
-from seqsmith.console import log, printable
-from seqsmith.corpus.dataset import Dataset
-from seqsmith.errors import UserError
-from seqsmith.files import (
+from seqsmith.config import Settings
+from seqsmith.config.loading import to_yaml
+from seqsmith.data.dataset import Dataset
+from seqsmith.data.readers.paths import STORE_NAME, expand
+from seqsmith.utils import UserError, log
+from seqsmith.utils.console import printable
+from seqsmith.utils.files import (
     LEDGER,
     RUN_FILES,
     exclusive,
@@ -25,9 +28,6 @@ from seqsmith.files import (
     write_atomic,
     written_by_run,
 )
-from seqsmith.settings.reading import to_yaml
-from seqsmith.settings.schema import Settings
-from seqsmith.text.paths import STORE_NAME, expand
 from seqsmith.vocab import FILENAMES
 
 

@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator, Sequence
 
-from seqsmith.inference.translator import translate
-from seqsmith.text.record import Record
-from seqsmith.trained import MASK, TrainedModel
+from seqsmith.data.readers.record import Record
+from seqsmith.inference.model import MASK, TrainedModel
+from seqsmith.inference.translate import translate
 
 _COUNT, _WORDS, _NEW_TOKENS = 3, 24, 16
 

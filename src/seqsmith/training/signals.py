@@ -6,15 +6,15 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from types import FrameType
 
-from seqsmith.console import stderr_lost
-from seqsmith.errors import Interrupted
-from seqsmith.training.group import Group
+from seqsmith.distributed.group import ProcessGroup
+from seqsmith.utils.console import stderr_lost
+from seqsmith.utils.errors import Interrupted
 
 _SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 
 class StopRequest:
-    def __init__(self, group: Group) -> None:
+    def __init__(self, group: ProcessGroup) -> None:
         self._group = group
         self.signal_number: int | None = None
         self._at_once = False

@@ -8,22 +8,23 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from seqsmith.errors import Diverged, UserError
-from seqsmith.evaluation import likelihood, score_records
-from seqsmith.inference.translator import translate
-from seqsmith.settings.schema import ranking
-from seqsmith.text.record import Record
-from seqsmith.trained import TrainedModel
-from seqsmith.training.group import Group
+from seqsmith.config.schema import ranking
+from seqsmith.data.readers.record import Record
+from seqsmith.distributed.group import ProcessGroup
+from seqsmith.evaluation.likelihood import likelihood, score_records
+from seqsmith.inference.model import TrainedModel
+from seqsmith.inference.translate import translate
 from seqsmith.training.state import TrainingState
+from seqsmith.utils import UserError
+from seqsmith.utils.errors import Diverged
 
 _FROM_TRANSLATIONS = {"bleu", "chrf", "script"}
 
 
-def validate(model: TrainedModel, valid: Sequence[Record], group: Group) -> tuple[dict[str, Any], list[str]]:
+def validate(model: TrainedModel, valid: Sequence[Record], group: ProcessGroup) -> tuple[dict[str, Any], list[str]]:
     """The scores, and a translation of each pair if a metric needs them."""
     settings, outputs = model.settings.validation, []
-    scored = group.shared_out(partial(score_records, model.transformer, model.task), valid)
+    scored = group.scatter_map(partial(score_records, model.transformer, model.task), valid)
     scores: dict[str, Any] = likelihood(model.task, valid, scored)
     if not math.isfinite(scores["loss"]):
         raise Diverged("the validation loss is not finite")
@@ -32,8 +33,8 @@ def validate(model: TrainedModel, valid: Sequence[Record], group: Group) -> tupl
         work = partial(
             translate, model.engine, model.settings.model, model.vocab, settings=model.decoding(beam=settings.beam)
         )
-        outputs = [ranked[0].text for ranked in group.shared_out(work, sources)]
-        scores |= group.from_first(lambda: model.text_scores(outputs, references, settings.metrics))
+        outputs = [ranked[0].text for ranked in group.scatter_map(work, sources)]
+        scores |= group.broadcast(lambda: model.text_scores(outputs, references, settings.metrics))
     return scores, outputs
 
 

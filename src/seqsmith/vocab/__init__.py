@@ -5,36 +5,37 @@ import re
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
-from seqsmith.errors import UserError
-from seqsmith.files import link_target, read_small
-from seqsmith.settings.schema import OnmtSettings, Settings, VocabKind
+from seqsmith.config import Settings
+from seqsmith.config.schema import OnmtSettings, VocabKind
+from seqsmith.utils import UserError
+from seqsmith.utils.files import link_target, read_small
 from seqsmith.vocab.base import RESERVED, Vocabulary
 from seqsmith.vocab.bert import from_vocab_txt
-from seqsmith.vocab.codes import CodesVocabulary
 from seqsmith.vocab.lists import MarianVocabulary, PlainVocabulary, eole_order
 from seqsmith.vocab.onmt import OnmtVocabulary
-from seqsmith.vocab.pieces import PieceVocabulary
-from seqsmith.vocab.sides import ONE_SIDED, ListedPieces, TwoVocabularies, sides_of
-from seqsmith.vocab.subwords import SubwordVocabulary
+from seqsmith.vocab.paired import ONE_SIDED, OpusVocabulary, PairedVocabulary, sides_of
+from seqsmith.vocab.sentencepiece import SentencePieceVocabulary
+from seqsmith.vocab.subword_nmt import SubwordNmtVocabulary
+from seqsmith.vocab.tensor2tensor import Tensor2TensorVocabulary
 from seqsmith.vocab.tokenizer_json import TokenizerVocabulary
 from seqsmith.vocab.words import WordVocabulary
 
 __all__ = ["FILENAMES", "Vocabulary", "given_vocabulary", "learn_vocabulary", "load_vocabulary"]
 
-FILENAMES = (*ONE_SIDED, TwoVocabularies.filename)
+FILENAMES = (*ONE_SIDED, PairedVocabulary.filename)
 SMALLEST_SIZE = RESERVED + 4
 
 # A format is known by its content, whatever the file is called.
 _STARTS: dict[bytes, type[Vocabulary]] = {
-    b"#version": CodesVocabulary,
-    b"'<pad>": SubwordVocabulary,
-    b'"<pad>_': SubwordVocabulary,
+    b"#version": SubwordNmtVocabulary,
+    b"'<pad>": Tensor2TensorVocabulary,
+    b'"<pad>_': Tensor2TensorVocabulary,
 }
 _JSON_KEYS: dict[str, type[Vocabulary]] = {
     "words": WordVocabulary,
     "codes": OnmtVocabulary,
-    "sides": TwoVocabularies,
-    "segmenter": ListedPieces,
+    "sides": PairedVocabulary,
+    "segmenter": OpusVocabulary,
 }
 
 
@@ -45,7 +46,7 @@ def _parse(path: Path, data: bytes) -> Vocabulary:
     if path.name == PlainVocabulary.filename:  # ours, whose tokens may be anything
         return PlainVocabulary(data)
     if b"\x15" in data[:64] and data.startswith(b"\n"):  # protobuf's tags of a piece and of its score
-        return PieceVocabulary(data)
+        return SentencePieceVocabulary(data)
     if b"\r" in data.strip() and b"\n" not in data.strip() and not start.startswith(b'{"'):
         raise ValueError("its lines end in CR alone: save it with LF or CRLF")
     if re.match(rb'{\s*("|$)', start):
@@ -100,7 +101,7 @@ def given_vocabulary(settings: Settings, load: Callable[[Path], Vocabulary] = lo
     if not chosen.source_path:
         return target
     source = _given(chosen.source_path, chosen.source_size or chosen.size, settings, load)
-    return TwoVocabularies.of(source.source, sides_of(target)[1])
+    return PairedVocabulary.of(source.source, sides_of(target)[1])
 
 
 def learn_vocabulary(texts: Iterable[str], kind: VocabKind, size: int, onmt: OnmtSettings | None = None) -> Vocabulary:
@@ -112,4 +113,4 @@ def learn_vocabulary(texts: Iterable[str], kind: VocabKind, size: int, onmt: Onm
         )
     if kind == "onmt":
         return OnmtVocabulary.learn(texts, size, onmt or OnmtSettings())
-    return WordVocabulary.learn(texts, size) if kind == "words" else PieceVocabulary.learn(texts, size, kind)
+    return WordVocabulary.learn(texts, size) if kind == "words" else SentencePieceVocabulary.learn(texts, size, kind)

@@ -9,7 +9,7 @@ from typing import ClassVar, NamedTuple, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from seqsmith.data.example import Ints, flattened, starts_of
+from seqsmith.utils.sequences import Ints, flattened, starts_of
 
 # The control tokens of vocabularies that we learn, in id order. The last serves the masking objectives
 # and the first other libraries, so that a model keeps its vocabulary when its use changes.

@@ -12,11 +12,11 @@ from typing import Any
 import numpy as np
 from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
 
-from seqsmith.data.example import Ints, positions_within, starts_of
-from seqsmith.errors import UserError
-from seqsmith.files import read_small
-from seqsmith.text.lines import read_lines
 from seqsmith.text.words import code_points, distinct_points
+from seqsmith.utils import UserError
+from seqsmith.utils.files import read_small
+from seqsmith.utils.lines import read_lines
+from seqsmith.utils.sequences import Ints, positions_within, starts_of
 
 SPECIALS = ("[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]")
 _UNSEEN, _SPACE, _IN_RUN = -1, -2, -3

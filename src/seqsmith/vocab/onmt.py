@@ -10,12 +10,12 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any, Self
 
-from seqsmith.errors import UserError
-from seqsmith.files import read_small
-from seqsmith.settings.schema import OnmtSettings
-from seqsmith.text.lines import read_lines
-from seqsmith.vocab.codes import WORD_END, read_merges
+from seqsmith.config.schema import OnmtSettings
+from seqsmith.utils import UserError
+from seqsmith.utils.files import read_small
+from seqsmith.utils.lines import read_lines
 from seqsmith.vocab.lists import EOLE_SPECIALS, ListVocabulary, by_frequency, eole_order, read_entries
+from seqsmith.vocab.subword_nmt import WORD_END, read_merges
 
 _CASE_MARKS = ("｟mrk_case_modifier_C｠", "｟mrk_begin_case_region_U｠", "｟mrk_end_case_region_U｠")
 # pyonmttok deletes these, which would join the words around them.

@@ -9,8 +9,8 @@ import numpy as np
 from numpy.typing import NDArray
 from tokenizers import Tokenizer, decoders
 
-from seqsmith.data.example import starts_of
 from seqsmith.text.sentences import close_up
+from seqsmith.utils.sequences import starts_of
 from seqsmith.vocab.base import BYTE_OF, Located, Vocabulary
 from seqsmith.vocab.bert import CharacterTable, is_bert
 

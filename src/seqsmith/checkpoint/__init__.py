@@ -1,0 +1,153 @@
+"""The checkpoint format: a sealed folder of safetensors, JSON and YAML, with no pickle.
+
+model.safetensors      the weights to use: the moving average, if the run keeps one
+training.safetensors   only for going on: the optimizer's state, and the raw weights behind an average
+checkpoint.json        the format version, and where training stood
+config.yaml            the run's settings, with files by their names alone
+vocab.model            or whichever file the vocabulary is
+SHA256SUMS
+"""
+
+import json
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from itertools import chain, islice
+from pathlib import Path
+from typing import Any, Self
+
+import torch
+from safetensors.torch import load_file
+from torch import Tensor
+
+from seqsmith.config import Settings, build, given, read_yaml
+from seqsmith.config.checks import check_model
+from seqsmith.config.loading import PATH_SETTINGS, nested, read_run_config, shareable, yaml_text
+from seqsmith.model.build import Placement, build_model
+from seqsmith.model.transformer import Transformer
+from seqsmith.utils import UserError, log
+from seqsmith.utils.files import FORMAT_VERSION, Damaged, atomic_folder, link_target, verify
+from seqsmith.vocab import Vocabulary, load_vocabulary
+
+MODEL, TRAINING, MANIFEST, CONFIG = (
+    "model.safetensors",
+    "training.safetensors",
+    "checkpoint.json",
+    "config.yaml",
+)
+
+Tensors = dict[str, Tensor]
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    path: Path
+    settings: Settings
+    vocab: Vocabulary
+    state: dict[str, Any]
+    imported: Tensors | None = None  # the weights of another tool's model, which has no files of ours
+
+    @classmethod
+    def open(cls, path: Path, for_training: bool = False) -> Self:
+        """Checks the files that will be read. To use a model, the training state may have been deleted."""
+        checked = verify(path, skip=() if for_training else (TRAINING,))
+        if not checked.keys() >= {MODEL, MANIFEST, CONFIG}:
+            raise Damaged(f"{path} is damaged: its checksums do not cover a whole checkpoint")
+        manifest = json.loads((path / MANIFEST).read_bytes())
+        if manifest["format_version"] > FORMAT_VERSION:
+            raise UserError(f"{path} has format version {manifest['format_version']}: upgrade seqsmith to open it")
+        return cls(path, build(read_yaml(path / CONFIG)), load_vocabulary(path), manifest["state"])
+
+    def settings_in(self, run: Path) -> Settings:
+        """Return the settings with the full paths of their files, which only the run's own config.yaml has."""
+        own = given(self.settings)
+        with suppress(UserError):
+            found = read_run_config(run)
+            names = own.keys() & {*PATH_SETTINGS, "validation.script"} | {"cache"}
+            own |= {name: found[name] for name in names if name in found}
+        return build(own)
+
+    def write(self, weights: Tensors, training: Tensors, values: Iterator[Tensor] | None = None) -> None:
+        """`values` gives each tensor in turn, whole and on the host, where they are not so already."""
+        values = values or chain(weights.values(), training.values())
+        with atomic_folder(self.path) as folder:
+            manifest = {"format_version": FORMAT_VERSION, "state": self.state}
+            (folder / MANIFEST).write_text(json.dumps(manifest, indent=1))
+            (folder / CONFIG).write_bytes(yaml_text(nested(shareable(self.settings))).encode())
+            (folder / self.vocab.filename).write_bytes(self.vocab.data)
+            for name, tensors in ((MODEL, weights), (TRAINING, training)):
+                _write_tensors(folder / name, tensors, values)
+
+    def tensors(self, name: str) -> Tensors:
+        """The training state is empty where there is none."""
+        if self.imported is not None:
+            return self.imported if name == MODEL else {}
+        return load_file(self.path / name) if name == MODEL or (self.path / name).exists() else {}
+
+    def model(self, device: torch.device, dtype: torch.dtype) -> Transformer:
+        check_model(self.settings)
+        sizes = self.vocab.size, self.vocab.source.size
+        try:
+            return build_model(self.settings.model, sizes, dtype, Placement(device), self.tensors(MODEL))
+        except RuntimeError as error:
+            raise UserError(f"{self.path / MODEL} does not fit the settings beside it. {error}") from None
+
+
+def _write_tensors(path: Path, tensors: Tensors, values: Iterator[Tensor]) -> None:
+    """In safetensors' format, but a tensor at a time: its library wants them all at once, which undoes sharding."""
+    header, end = {}, 0
+    for name, tensor in tensors.items():
+        start, end = end, end + 4 * tensor.numel()
+        header[name] = {"dtype": "F32", "shape": list(tensor.shape), "data_offsets": [start, end]}
+    text = json.dumps(header).encode()
+    text += b" " * (-len(text) % 8)
+    with path.open("wb") as file:
+        file.write(len(text).to_bytes(8, "little") + text)
+        for value in islice(values, len(tensors)):
+            file.write(value.numpy().astype("<f4", order="C", copy=False).data)
+
+
+def saved_steps(checkpoints: Path) -> dict[int, Path]:
+    """The step-N folders of a run, newest first."""
+    matches = (re.fullmatch(r"step-(\d+)", path.name) for path in checkpoints.glob("step-*"))
+    return {step: checkpoints / f"step-{step}" for step in sorted((int(m[1]) for m in matches if m), reverse=True)}
+
+
+def first_intact(paths: list[Path], for_training: bool = False) -> Checkpoint:
+    for path in paths[:-1]:
+        try:
+            return Checkpoint.open(path, for_training)
+        except Damaged as damage:
+            log.warning(f"{damage}. Falling back to an earlier checkpoint.")
+    return Checkpoint.open(paths[-1], for_training)
+
+
+def read_state(path: Path) -> dict[str, Any]:
+    """Return where training stood at a checkpoint, without reading its tensors. It is empty if that is damaged."""
+    with suppress(Damaged, OSError):
+        if MANIFEST in verify(path, skip=(MODEL, TRAINING)):
+            return json.loads((path / MANIFEST).read_bytes())["state"]
+    return {}
+
+
+def find_checkpoint(model: Path) -> Checkpoint:
+    """Open a checkpoint, or the best one of a run. Links are not relied on, because archives lose them."""
+    model = (model.is_file() and link_target(model)) or model
+    if (model / MANIFEST).exists():
+        return Checkpoint.open(model)
+    linked = model.name in ("best", "last") and model.parent.name == "checkpoints"
+    if not (saved := saved_steps(model.parent if linked else model / "checkpoints")):
+        problem = "holds no checkpoint" if model.exists() else "does not exist"
+        raise UserError(f"{model} {problem}. A model is a run, a checkpoint, a Hugging Face folder or name, or a .npz.")
+    paths = list(saved.values())
+    best = None if linked and model.name == "last" else _best_step(paths)
+    return first_intact(sorted(paths, key=lambda path: path.name != f"step-{best}"))
+
+
+def _best_step(newest_first: list[Path]) -> int | None:
+    for path in newest_first:
+        if state := read_state(path):
+            return state["best_step"]
+        log.warning(f"{path} is damaged. Falling back to the best checkpoint that an earlier one knew.")
+    return None

@@ -1,0 +1,113 @@
+"""The settings of `split` and `mask`. They keep the names that ColossalAI's scripts gave them."""
+
+import json
+import shutil
+import uuid
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, Literal
+
+from pydantic import Field
+
+from seqsmith.config.schema import MAX_SEQ_LEN, Encoding, File, FileOrName, Section, optional
+from seqsmith.data.readers.paths import expand
+from seqsmith.utils import UserError, log
+from seqsmith.utils.console import progress_bar
+from seqsmith.utils.files import exclusive, make_folder, os_errors, sync, write_atomic
+
+
+class ShardSettings(Section):
+    input_path: File = Field(description="A file, a folder or a glob.")
+    output_path: File = Field(description="The folder to write. The same command again completes it.")
+    encoding: Encoding = Field(default="utf-8", description="Encoding of the input.")
+    worker: int | None = optional("Processes to use; by default one for each core.", gt=0, le=4096)
+    scheduler: str | None = optional("The address of a Dask scheduler whose workers see the same files.")
+
+    def input_files(self) -> list[Path]:
+        """Less any shards of an earlier run that lie among them."""
+        if self.worker and self.scheduler:
+            raise UserError("--worker would have no effect, because the cluster at --scheduler has its own workers")
+        found = expand([self.input_path], say_skipped=True)
+        files = [file for file in found if not file.resolve().is_relative_to(self.output_path.resolve())]
+        # Only shards that were written here may be passed over. Anything else is the user's text.
+        if len(files) < len(found) and not (self.output_path / ".seqsmith-shards").exists():
+            files = []
+        if not files:
+            raise UserError("--output_path holds the input, so the shards would be read as input too")
+        return files
+
+
+class SplitSettings(ShardSettings):
+    shard: int = Field(default=100, gt=0, le=1_000_000, description="How many shards to write.")
+    text_key: str | None = optional("The field of a JSON record that holds its text, if not content or text.")
+
+
+class MaskSettings(ShardSettings):
+    tokenizer_path: FileOrName = Field(description="A Hugging Face tokenizer's folder or name, or any vocabulary.")
+    seq_len: int = Field(default=512, gt=2, le=MAX_SEQ_LEN, description="Tokens in a row, CLS and SEP included.")
+    max_predictions_per_seq: int = Field(default=80, gt=0, description="The most tokens chosen in a row.")
+    dupe_factor: int = Field(default=1, gt=0, le=1000, description="Copies of each row, each masked afresh.")
+    seed: int = Field(default=1, ge=0, lt=2**63, description="Seeds the masks and the order of rows.")
+    dictionary: File | None = optional("More Chinese words, one a line, in jieba's format.")
+    backend: Literal["python", "c++"] | None = optional("Accepted for ColossalAI's sake: there is one back end.")
+
+
+# Our own files stay in one hidden folder, because other tools take every file here for a shard.
+_PRIVATE = ".seqsmith-shards"
+
+
+@contextmanager
+def writing_shard(path: Path) -> Iterator[Path]:
+    # A name of its own each time: a cluster may run one job twice at once.
+    partial = path.parent / _PRIVATE / "partial" / uuid.uuid4().hex
+    with os_errors("write", path):
+        try:
+            yield partial
+            sync(partial)
+            partial.replace(path)
+        finally:
+            partial.unlink(missing_ok=True)
+
+
+@contextmanager
+def shard_folder(folder: Path, suffix: str, settings: dict[str, Any], origins: Mapping[str, str]) -> Iterator[set[str]]:
+    """Yields the names of the shards still to be made. `origins` has a digest of each shard's input, by name."""
+    private = folder / _PRIVATE
+    make_folder(private)
+    with exclusive(private / "lock", f"another command is still writing to {folder}"):
+        manifest, present = private / "manifest.json", {path.name for path in folder.glob(f"*{suffix}")}
+        try:
+            earlier = json.loads(manifest.read_bytes())
+        except (FileNotFoundError, ValueError):
+            earlier = {"settings": settings, "origins": {}}
+        changed = [f"--{name} {old}" for name, old in earlier["settings"].items() if settings.get(name) != old]
+        for name in sorted(present):
+            if changed or name not in origins or earlier["origins"].get(name) != origins[name]:
+                how = f"with {', '.join(changed)}" if changed else "from other input"
+                raise UserError(f"{folder / name} was made {how}. Nothing was changed: give another --output_path.")
+        write_atomic(manifest, json.dumps({"settings": settings, "origins": origins}, indent=1))
+        shutil.rmtree(private / "partial", ignore_errors=True)
+        (private / "partial").mkdir(exist_ok=True)
+        if present:
+            log.info(f"Skipping {len(present)} of {len(origins)} shards, which are finished.")
+        try:
+            yield origins.keys() - present
+        finally:
+            shutil.rmtree(private / "partial", ignore_errors=True)
+
+
+@contextmanager
+def counting(what: str, total: int) -> Iterator[Callable[[int], None]]:
+    """Shows how many are done: on a bar, or without a terminal in a line for each tenth."""
+    tenths = 0
+
+    def update(done: int) -> None:
+        nonlocal tenths
+        show(done, what)
+        if total and done * 10 // total > tenths:
+            tenths = done * 10 // total
+            log.info(f"{what}: {done}/{total}")
+
+    with progress_bar(total) as show:
+        yield update

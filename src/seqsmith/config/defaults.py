@@ -1,0 +1,173 @@
+"""Chooses the settings that a user leaves out, from the corpus and the device."""
+
+import math
+from dataclasses import dataclass
+
+from seqsmith.config.loading import Flat, build, given
+from seqsmith.config.presets import preset_shape
+from seqsmith.config.schema import Settings, VocabKind
+from seqsmith.config.tasks import STACKS
+from seqsmith.utils import UserError
+
+ENDLESS = 10**9  # steps, for a run that only early stopping ends
+REPLAY = 0.5
+# The defaults that follow the length of the run, and so are chosen again when that changes.
+BY_LENGTH = {"schedule.warmup", "optimizer.lr", "optimizer.weight_decay", "model.dropout"}
+BY_LENGTH |= {"valid_every", "save_every", "log_every"}
+
+
+@dataclass(frozen=True)
+class CorpusFacts:
+    source_tokens: int
+    target_tokens: int
+    examples: int
+    long_source: int  # tokens; all but one source in a thousand are no longer
+
+
+def _clamp(value: float, low: float, high: float) -> float:
+    return max(low, min(high, value))
+
+
+def _round(value: float, digits: int = 2) -> float:
+    return float(f"{value:.{digits}g}")
+
+
+def fill(settings: Settings, defaults: Flat) -> Settings:
+    return build(defaults | given(settings))
+
+
+def vocab_size(kind: VocabKind, characters: int) -> int:
+    """Distinct words grow about as the square root of the text, and so does the vocabulary."""
+    if kind == "words":  # the user has already chosen the segmentation
+        return 64_000
+    return 64 * round(_clamp(2.5 * math.sqrt(characters), 1024, 32_000) / 64)
+
+
+def held_out(examples: int, characters: int) -> int:
+    """Enough for a steady score, and little enough to be quick and not to be missed."""
+    few_documents = max(10, 400_000 * examples // max(1, characters))
+    return min(examples // 20, few_documents, int(_clamp(examples / 100, 500, 2000)))
+
+
+def resolve(settings: Settings, corpus: CorpusFacts, accelerated: bool, origin: Settings | None = None) -> Settings:
+    """Each choice may build on the earlier ones, whether they were made here or by the user."""
+    chosen = given(settings)
+    if not origin:
+        _choose_shape(chosen, STACKS[settings.task], corpus.target_tokens, accelerated)
+    # A model that changes its task has nearly everything to learn about the new one.
+    adapting = origin is not None and origin.task == settings.task
+    _choose_length(chosen, corpus, accelerated, adapting)
+    if chosen.get("optimizer.name") == "adam":  # Added to the gradient, the usual decay would be far too strong.
+        chosen.setdefault("optimizer.weight_decay", 0.0)
+    if origin:
+        _choose_safe_rate(chosen, origin, adapting)
+    _choose_optimizer(chosen)
+    _choose_regularisation(chosen, corpus.target_tokens)
+    if settings.task == "translation":
+        known = (origin or settings).decoding
+        ratio = _round(max(2, 2 * corpus.target_tokens / corpus.source_tokens))
+        chosen.setdefault("decoding.length_ratio", max(ratio, known.length_ratio or 0))
+        chosen.setdefault("decoding.piece_length", max(8, corpus.long_source, known.piece_length or 0))
+    return build(chosen)
+
+
+def updates_in(epochs: float, chosen: Flat, corpus: CorpusFacts) -> int:
+    examples = chosen.get("batch_examples")
+    updates = corpus.examples / examples if examples else corpus.target_tokens / chosen["batch_tokens"]
+    return math.ceil(epochs * updates / (1 - chosen.get("replay", 0)))
+
+
+def _preset(tokens: int, accelerated: bool) -> str:
+    if tokens < 100_000:
+        return "tiny"
+    if tokens < (5_000_000 if accelerated else 100_000_000):
+        return "small"
+    return "big" if accelerated and tokens > 500_000_000 else "base"
+
+
+def _choose_shape(chosen: Flat, stacks: str, tokens: int, accelerated: bool) -> None:
+    choose = chosen.setdefault
+    shape = preset_shape(choose("preset", _preset(tokens, accelerated)), stacks)
+    max_positions = shape.pop("max_positions", 0)
+    for name, value in shape.items():
+        choose(f"model.{name}", value)
+    width = chosen["model.width"]
+    choose("model.heads", max([1, *(heads for heads in (2, 4, width // 64) if heads and width % (2 * heads) == 0)]))
+    choose("model.ffn", width * (2 if chosen["model.gated"] else 4))
+    if chosen["model.positions"] == "learned":
+        choose("model.max_positions", max(max_positions, chosen["max_length"]))
+    if chosen["model.init"] in ("normal", "uniform"):
+        choose("model.init_std", 0.02)
+
+
+def _choose_length(chosen: Flat, corpus: CorpusFacts, accelerated: bool, adapting: bool) -> None:
+    """Larger corpora bear larger batches, and need fewer passes."""
+    choose, tokens = chosen.setdefault, corpus.target_tokens
+    total = tokens * _clamp(10 * (500_000 / tokens) ** 0.1, 3, 20)
+    if not accelerated:  # further passes gain less and less, and on a CPU they cost hours
+        total = min(total, max(4_000_000, tokens))
+    if adapting:  # for a shorter run, in larger batches, whose noise disturbs less of what is known
+        total = max(total / 2, tokens / (1 - chosen["replay"]))
+    if "batch_examples" in chosen:
+        average = math.ceil(chosen["batch_examples"] * tokens / corpus.examples)
+        if choose("batch_tokens", average) != average:
+            raise UserError("--batch-examples and --batch-tokens both set the size of an update: give one")
+    batch = choose("batch_tokens", 1 << round(math.log2(_clamp(total**0.5 * (1 + adapting), 512, 65_536))))
+    if "epochs" in chosen:
+        chosen["steps"] = min(chosen.get("steps", ENDLESS), updates_in(chosen["epochs"], chosen, corpus))
+    steps = choose("steps", int(_round(max(200, total / batch))))
+    choose("micro_batch_tokens", 16_384 if accelerated else 4096)
+    choose("valid_every", int(_round(_clamp(steps / (4 if adapting else 8), 100, 5000))))
+    choose("save_every", min(chosen["valid_every"], 1000))
+    choose("log_every", int(_round(_clamp(steps / 50, 1, 100), digits=1)))
+
+
+def _peak_from_scratch(chosen: Flat) -> float:
+    peak = (0.02 if chosen["optimizer.name"] == "muon" else 0.003) * min(1, 256 / chosen["model.width"]) ** 0.5
+    return peak / (3 if chosen["model.norm_place"] == "post" else 1) * min(1, 300 / chosen["steps"]) ** 0.25
+
+
+def _choose_safe_rate(chosen: Flat, origin: Settings, adapting: bool) -> None:
+    """Muon harms a model that was trained with Adam, and published models nearly all were."""
+    name = chosen.setdefault("optimizer.name", origin.optimizer.name or "adamw")
+    chosen.setdefault("schedule.warmup", min(500, max(1, chosen["steps"] // 15)))
+    if chosen.get("schedule.name") == "noam" or "schedule.factor" in chosen:
+        return
+    if origin.optimizer.lr is None:  # an imported model, whose large weights want far less than a new one
+        safe = (0.2 if name == "muon" else 0.04) / chosen["model.width"]
+    else:
+        safe = _peak_from_scratch(chosen) * (0.2 if adapting else 0.6)
+        safe = min(safe, origin.optimizer.lr) if name == origin.optimizer.name else safe
+    chosen.setdefault("optimizer.lr", _round(safe))
+    if adapting or origin.optimizer.lr is None:  # decay would wear away whatever the new text does not call on
+        chosen.setdefault("optimizer.weight_decay", 0.01)
+
+
+def _choose_optimizer(chosen: Flat) -> None:
+    choose, steps, width = chosen.setdefault, chosen["steps"], chosen["model.width"]
+    implied = "constant" if "schedule.cooldown" in chosen else "noam" if "schedule.factor" in chosen else "linear"
+    schedule = choose("schedule.name", implied)
+    if schedule == "constant":
+        choose("schedule.cooldown", 0.2)
+    muon = choose("optimizer.name", "adamw" if schedule == "noam" else "muon") == "muon"  # noam's rates are Adam's
+    # Post-norm layers diverge at the rates, and after the short warm-up, that suit the others.
+    fragile = chosen["model.norm_place"] == "post"
+    choose("schedule.warmup", min(4000, steps // (15 if muon and not fragile else 5)))
+    if schedule == "noam":
+        peak = chosen.get("schedule.factor", 1) / math.sqrt(width * max(1, chosen["schedule.warmup"]))
+        choose("optimizer.lr", peak)
+        if not math.isclose(chosen["optimizer.lr"], peak) and "schedule.factor" in chosen:
+            raise UserError("--optimizer.lr and --schedule.factor both set the peak rate, and disagree: give one")
+    choose("optimizer.lr", _round(_peak_from_scratch(chosen)))
+    choose("optimizer.betas", (0.85, 0.96) if muon else (0.9, 0.98))
+    choose("optimizer.eps", 1e-9)
+    choose("optimizer.clip", 1.0)
+
+
+def _choose_regularisation(chosen: Flat, tokens: int) -> None:
+    """Regularisation answers repetition: how often each example is seen."""
+    repeats = chosen["steps"] * chosen["batch_tokens"] * (1 - chosen.get("replay", 0)) / tokens
+    chosen.setdefault("model.dropout", round(_clamp(0.05 * math.log2(repeats / 2), 0, 0.3), 2))
+    # Weights remember about 1 / (rate * decay) updates. That is set to one epoch, or to half of a short run.
+    decay = max(2, repeats) / (chosen["optimizer.lr"] * chosen["steps"])
+    chosen.setdefault("optimizer.weight_decay", _round(min(decay, 0.5 if chosen["optimizer.name"] == "muon" else 0.1)))

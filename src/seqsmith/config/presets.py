@@ -1,0 +1,112 @@
+"""Model shapes by name. Heads and the feed-forward size follow the width unless they are given."""
+
+from typing import Any
+
+from seqsmith.config.loading import Flat
+from seqsmith.config.schema import Settings
+
+_COMMON = {
+    "embedding_norm": False,
+    "scale_embeddings": True,
+    "output_transform": False,
+    "output_bias": False,
+    "tied": "all",
+    "zero_start": False,
+}
+# The block of T5Gemma and Gemma 2, which transformers and CTranslate2 both know.
+_MODERN = _COMMON | {
+    "activation": "gelu",
+    "gated": True,
+    "norm": "rms",
+    "norm_place": "sandwich",
+    "norm_eps": 1e-6,
+    "positions": "rotary",
+    "bias": False,
+    "init": "small",
+}
+_CLASSIC = _COMMON | {
+    "stacks": "encoder-decoder",
+    "layers": 6,
+    "width": 512,
+    "gated": False,
+    "norm": "layer",
+    "norm_place": "post",
+    "norm_eps": 1e-5,
+    "bias": True,
+    "init": "xavier",
+}
+
+_PRESETS: dict[str, dict[str, Any]] = {
+    "tiny": _MODERN | {"layers": 2, "width": 128},
+    "small": _MODERN | {"layers": 3, "width": 256},
+    "base": _MODERN | {"layers": 6, "width": 512},
+    "big": _MODERN | {"layers": 6, "width": 1024},
+    "marian-base": {
+        **_CLASSIC,
+        "activation": "swish",
+        "norm_eps": 1e-6,
+        "positions": "sinusoidal-marian",
+        "output_bias": True,
+        "zero_start": True,
+    },
+    "eole-lm": {
+        **_CLASSIC,
+        "stacks": "decoder",
+        "activation": "relu",
+        "norm_place": "pre",
+        "positions": "sinusoidal-interleaved",
+        "bias": False,
+        "output_bias": True,
+        "tied": "none",
+    },
+    "bart-base": {
+        **_CLASSIC,
+        "width": 768,
+        "activation": "gelu",
+        "embedding_norm": True,
+        "scale_embeddings": False,
+        "positions": "learned",
+        "max_positions": 1024,
+        "init": "normal",
+    },
+    "bert-base": {
+        **_CLASSIC,
+        "stacks": "encoder",
+        "layers": 12,
+        "width": 768,
+        "activation": "gelu",
+        "norm_eps": 1e-12,
+        "embedding_norm": True,
+        "scale_embeddings": False,
+        "positions": "learned",
+        "max_positions": 512,
+        "output_transform": True,
+        "output_bias": True,
+        "init": "normal",
+    },
+}
+# Of a lone stack. In the short runs that the small presets get, a shallower one learns more in the same time.
+_LONE_LAYERS = {"tiny": 3, "small": 4, "base": 12, "big": 12}
+
+
+def preset_shape(name: str, stacks: str) -> dict[str, Any]:
+    """The modern presets serve every task."""
+    shape = _PRESETS[name]
+    if "stacks" in shape:
+        return dict(shape)
+    if stacks == "encoder":  # no stock masked language model has sandwich norms; without them it is EuroBERT
+        shape = shape | {"norm_place": "pre"}
+    return shape | {"stacks": stacks, "layers": shape["layers"] if stacks == "encoder-decoder" else _LONE_LAYERS[name]}
+
+
+def differences(one: Settings, other: Settings) -> dict[str, tuple[Any, Any]]:
+    """Of their architectures, by name."""
+    old, new = _architecture(one), _architecture(other)
+    pairs = {name: (old.get(name, "none"), new.get(name, "none")) for name in sorted(old.keys() | new.keys())}
+    return {name: pair for name, pair in pairs.items() if pair[0] != pair[1]}
+
+
+def _architecture(settings: Settings) -> Flat:
+    """The settings that say what the weights mean, as opposed to how they were trained."""
+    shape = settings.model.model_dump(exclude={"init", "init_std", "dropout", "attention_dropout", "ffn_dropout"})
+    return {f"model.{name}": value for name, value in shape.items() if value}

@@ -1,0 +1,131 @@
+"""Runs an export in its own library beside the model that it came from, on a few made-up lines."""
+
+import subprocess
+import sys
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import numpy as np
+import torch
+
+from seqsmith.convert.ctranslate2 import library
+from seqsmith.convert.hf.tokenizer import takes_raw_text
+from seqsmith.convert.marian.options import companion
+from seqsmith.inference.model import TrainedModel
+from seqsmith.model.packed import Batch
+from seqsmith.utils import UserError
+from seqsmith.utils.sequences import Example
+from seqsmith.vocab import Vocabulary
+from seqsmith.vocab.paired import sides_of
+from seqsmith.vocab.sentencepiece import SentencePieceVocabulary
+
+_TOLERANCE = 0.02  # nats, on one token
+_QUANTISED_TOLERANCE = 0.5
+_CPU = torch.device("cpu")
+
+
+def _lines(vocab: Vocabulary) -> list[str]:
+    """Of the vocabulary's own pieces, so that they suit any language."""
+    usable = [token for token, text in enumerate(vocab.surfaces) if token not in vocab.controls and len(text) > 1]
+    draws = np.random.default_rng(0).choice(usable or sorted(set(range(vocab.size)) - vocab.controls), (8, 6))
+    lines = (" ".join(line.replace("\ufffd", "").split()) for line in vocab.decode(draws.tolist()))
+    return [line for line in lines if line]
+
+
+def _examples(model: TrainedModel) -> list[Example]:
+    columns = [_lines(model.vocab.source), _lines(model.vocab)][: 1 + (model.settings.task == "translation")]
+    room = model.task.room
+    encoded = ([side[:room] for side in sides] for sides in model.task.encode(list(zip(*columns, strict=False))))
+    return [example for sides in encoded if all(sides) for example in model.task.scored(sides)]
+
+
+def _verdict(ours: list[torch.Tensor], theirs: list[Any], what: str, exact: bool = True) -> str:
+    pairs = zip(ours, theirs, strict=True)
+    gaps = torch.cat([(own - torch.as_tensor(other)).abs().flatten() for own, other in pairs])
+    gap, how = (float(gaps.max()), "") if exact else (float(gaps.mean()), " on average")
+    if not gap < (_TOLERANCE if exact else _QUANTISED_TOLERANCE):
+        raise UserError(f"the export's {what} differ from the model's by {gap:.3g}{how}, so it was not kept")
+    return f"its {what} are within {gap:.1g} of the model's{how}"
+
+
+def _log_probabilities(model: TrainedModel, examples: list[Example]) -> list[torch.Tensor]:
+    return [model.transformer.log_probabilities(Batch.of([example], _CPU))[0] for example in examples]
+
+
+@torch.inference_mode()
+def in_transformers(model: TrainedModel, folder: Path, class_name: str) -> str:
+    import transformers
+
+    bars = transformers.utils.logging
+    shown = bars.is_progress_bar_enabled()
+    bars.disable_progress_bar()
+    try:
+        with torch.random.fork_rng([]):
+            stock, loading = getattr(transformers, class_name).from_pretrained(folder, output_loading_info=True)
+    finally:
+        if shown:
+            bars.enable_progress_bar()
+    if loading["missing_keys"]:
+        raise UserError(f"transformers finds {min(loading['missing_keys'])} missing, so the export was not kept")
+    examples, theirs = _examples(model), []
+    for example in examples:
+        inputs = {"input_ids": torch.tensor(np.array([example.target]))}
+        if example.source is not None:
+            inputs = {"input_ids": torch.tensor(np.array([example.source])), "decoder_input_ids": inputs["input_ids"]}
+            inputs["decoder_input_ids"][0, 0] = stock.generation_config.decoder_start_token_id
+        table = stock(**inputs, attention_mask=torch.ones_like(inputs["input_ids"])).logits[0].log_softmax(-1)
+        theirs.append(table[np.arange(len(table)) if example.rows is None else example.rows, np.array(example.labels)])
+    verdict = _verdict(_log_probabilities(model, examples), theirs, "log-probabilities")
+    if not takes_raw_text(model.vocab):
+        return verdict
+    lines, source = _lines(model.vocab.source), model.vocab.source
+    ids = transformers.AutoTokenizer.from_pretrained(folder)(lines, add_special_tokens=False)["input_ids"]
+    for line, own, other in zip(lines, source.encode(lines), ids, strict=True):
+        # The same pieces in another order, as `00 0` and `0 00`, are a tie that each library breaks in its own way.
+        if sorted(own) != sorted(other):
+            raise UserError(f"the exported tokenizer segments {line!r} differently, so the export was not kept")
+    return verdict + ", and its tokenizer gives the same pieces"
+
+
+@torch.inference_mode()
+def in_ctranslate2(model: TrainedModel, folder: Path, exact: bool) -> str:
+    examples, vocab, stacks = _examples(model), model.vocab, model.settings.model.stacks
+    options = {"compute_type": "float32"}  # which every CPU has
+    if stacks == "encoder":
+        encoder = library().Encoder(str(folder), **options)
+        ours = [model.transformer.encode(Batch.of([one], _CPU).target)[: len(one.target)] for one in examples]
+        found = (encoder.forward_batch([np.asarray(one.target).tolist()]).last_hidden_state for one in examples)
+        return _verdict(ours, [np.array(states)[0] for states in found], "hidden states", exact)
+    texts = [[vocab.piece(int(token)) for token in (*one.target, one.labels[-1])] for one in examples]
+    if stacks == "decoder":
+        results = library().Generator(str(folder), **options).score_batch(texts)
+    else:
+        sources = [[vocab.source.piece(int(token)) for token in np.asarray(one.source)] for one in examples]
+        results = library().Translator(str(folder), **options).score_batch(sources, [text[1:-1] for text in texts])
+    theirs = [result.log_probs[-len(one.labels) :] for one, result in zip(examples, results, strict=True)]
+    return _verdict(_log_probabilities(model, examples), theirs, "log-probabilities", exact)
+
+
+def in_marian(model: TrainedModel, folder: Path) -> str:
+    """In a process of its own, because Marian ends the process on an error."""
+    sides, options = sides_of(model.vocab), companion(folder / "model.npz")
+    pairs = list(zip(*map(_lines, sides), strict=False))
+    encoded, files = model.task.encode(pairs), []
+    with TemporaryDirectory() as scratch:
+        for side, vocab in enumerate(sides):
+            raw = isinstance(vocab, SentencePieceVocabulary)
+            lines = (
+                pair[side] if raw else " ".join(map(vocab.piece, ids[side]))
+                for pair, ids in zip(pairs, encoded, strict=True)
+            )
+            files.append(Path(scratch, str(side)))
+            files[-1].write_bytes("".join(f"{line}\n" for line in lines).encode())
+        flags = ["-m", "model.npz", "-v", *options["vocabs"], "-t", *files, "--cpu-threads", "1", "--workspace", "256"]
+        done = subprocess.run(
+            [sys.executable, "-m", "pymarian", "score", *flags], cwd=folder, capture_output=True, text=True
+        )
+    if done.returncode or len(done.stdout.split()) != len(pairs):
+        raise UserError(f"Marian cannot use the export, so it was not kept: {done.stderr.strip()[-300:]}")
+    ours = torch.tensor(model.score(*zip(*pairs, strict=True)))
+    return _verdict([ours], [list(map(float, done.stdout.split()))], "log-probabilities")

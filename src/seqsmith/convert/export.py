@@ -1,0 +1,52 @@
+"""The export appears only once it is whole and, where that can be seen, right."""
+
+from importlib.util import find_spec
+from os import PathLike
+from pathlib import Path
+from typing import get_args
+
+from seqsmith.config.schema import Format, Quantization
+from seqsmith.convert import checks
+from seqsmith.convert import ctranslate2 as ctranslate2
+from seqsmith.convert.hf import writing as hf
+from seqsmith.convert.hf.tokenizer import takes_raw_text
+from seqsmith.convert.loading import as_portable, open_model
+from seqsmith.convert.marian import npz as marian
+from seqsmith.inference.model import from_checkpoint
+from seqsmith.utils import UserError, log
+from seqsmith.utils.files import atomic_folder, refuse_taken
+from seqsmith.vocab.sentencepiece import SentencePieceVocabulary
+
+_LIBRARIES = {"hf": "transformers", "ctranslate2": "ctranslate2", "marian": "pymarian"}
+
+
+def export(
+    model: str | PathLike[str], format: Format, out: str | PathLike[str], quantization: Quantization | None = None
+) -> Path:
+    """Write `model` to the new folder `out`, for transformers (hf), CTranslate2 or Marian."""
+    if format not in _LIBRARIES:
+        raise UserError(f"--format is one of {', '.join(_LIBRARIES)}, not {format}")
+    if quantization and (format != "ctranslate2" or quantization not in get_args(Quantization)):
+        raise UserError(f"--quantization is for ctranslate2, and is one of {', '.join(get_args(Quantization))}")
+    refuse_taken(out := Path(out).absolute())
+    checkpoint, library = open_model(model), _LIBRARIES[format]
+    ours, portable = from_checkpoint(checkpoint, "cpu", "fp32"), as_portable(checkpoint)
+    with atomic_folder(out) as folder:
+        if format == "hf":
+            target, raw = hf.write_model(portable, folder), takes_raw_text(ours.vocab)
+            verdict = find_spec(library) and checks.in_transformers(ours, folder, target)
+        elif format == "marian":
+            marian.write_model(portable, folder)
+            target, raw = "Marian", isinstance(ours.vocab.source, SentencePieceVocabulary)
+            verdict = find_spec(library) and checks.in_marian(ours, folder)
+        else:
+            ctranslate2.write_model(portable, folder, quantization)
+            target, raw = "CTranslate2", False
+            verdict = checks.in_ctranslate2(ours, folder, exact=quantization is None)
+    log.info(f"Wrote {out}, for {target}.")
+    log.info(
+        f"Checked in {library}: {verdict}." if verdict else f"It was not checked, because {library} is not installed."
+    )
+    if not raw:
+        log.info(f"It takes text in pieces, as `seqsmith vocab encode {out} --pieces --source` prints them.")
+    return out

@@ -1,0 +1,105 @@
+"""A folder of transformers', as a model of ours."""
+
+import re
+from pathlib import Path
+from pickle import UnpicklingError
+
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import load_file
+
+from seqsmith.config import flatten
+from seqsmith.convert.hf.config import Config, family_of, read_json, to_settings
+from seqsmith.convert.hf.families import Family
+from seqsmith.convert.hf.generation import read_generation
+from seqsmith.convert.hf.tokenizer import read_vocabulary
+from seqsmith.convert.portable import PortableModel, imported_settings, usage
+from seqsmith.convert.weight_map import Tensors
+from seqsmith.model.layers import sinusoids
+from seqsmith.model.transformer import VOCABULARY_TENSORS
+from seqsmith.utils import UserError
+
+# Buffers, copies, and the heads of other tasks.
+_IGNORED = (
+    r"position_ids|inv_freq|\.attn\.(masked_)?bias|pooler|seq_relationship|classification_head|decoder\.bias|shared"
+)
+
+
+def _weight_files(folder: Path) -> list[Path]:
+    for name in ("model.safetensors", "pytorch_model.bin"):
+        if (folder / name).exists():
+            return [folder / name]
+        if (index := folder / f"{name}.index.json").exists() and isinstance(
+            shards := read_json(index).get("weight_map"), dict
+        ):
+            return sorted({folder / Path(str(shard)).name for shard in shards.values()})
+    raise UserError("it has neither model.safetensors nor pytorch_model.bin")
+
+
+def _tensors(folder: Path, family: Family) -> Tensors:
+    tensors: Tensors = {}
+    for file in _weight_files(folder):
+        try:
+            # With weights_only, a pickle can hold tensors and nothing that runs.
+            tensors |= torch.load(file, "cpu", weights_only=True) if file.suffix == ".bin" else load_file(file)
+        except (SafetensorError, UnpicklingError, RuntimeError, EOFError, TypeError, OSError) as error:
+            raise UserError(f"{file.name} cannot be read as plain tensors: {str(error)[:200]}") from None
+    prefix = "" if any(name.startswith(family.prefix) for name in tensors) else family.prefix
+    old_names = {"gamma": "weight", "beta": "bias"}
+    return {prefix + re.sub("(gamma|beta)$", lambda old: old_names[old[0]], name): one for name, one in tensors.items()}
+
+
+def _fill_in(tensors: Tensors, model: PortableModel, family: Family, config: Config) -> None:
+    """What transformers makes for itself when it loads, and so need not save."""
+    name, shape, tied = family.weights.name, model.architecture, config.get("tie_word_embeddings", family.tied)
+    shared = tensors.get(family.shared, tensors.get(name("embedding")))
+    if shared is not None:
+        tensors.setdefault(name("embedding"), shared)
+        if tied:
+            tensors[name("output_embedding")] = shared
+        if len(model.stacks) == 2 and (tied or not family.tables_apart):
+            tensors.setdefault(name("source_embedding"), shared)
+    if len(model.stacks) == 2 and shape.output_bias:
+        tensors.setdefault(name("output_bias"), torch.zeros(1, model.vocab.size))
+    sized = shared is not None and shared.shape[-1] == shape.width  # before anything is made as large as it declares
+    for stack in model.stacks if sized and family.own_sinusoids else ():
+        table = sinusoids(torch.arange(min(shape.max_positions, 16_384)), shape.width, "sinusoidal")
+        tensors.setdefault(name(f"{stack}.position_embedding"), table)
+    if family.segments:  # with one segment, its embedding is a constant
+        positions, segments = name("encoder.position_embedding"), family.segment_table
+        if segments not in tensors:
+            raise UserError(f"the tensor {segments} is missing")
+        if positions in tensors and tensors[positions].shape[-1] == tensors[segments].shape[-1]:
+            tensors[positions] = tensors[positions].float() + tensors[segments][0]
+        del tensors[segments]
+        if not tied and family.untied_bias in tensors:
+            tensors[name("output_bias")] = tensors[family.untied_bias]
+
+
+def _drop_added_padding(tensors: Tensors, family: Family, size: int) -> None:
+    for name in {family.shared, *map(family.weights.name, VOCABULARY_TENSORS)} & tensors.keys():
+        tensors[name] = tensors[name][:, :size] if name.endswith("bias") else tensors[name][:size]
+
+
+def read_model(folder: Path) -> PortableModel:
+    config = read_json(folder / "config.json")
+    family, vocab = family_of(config), read_vocabulary(folder, config)
+    chosen, tensors = to_settings(config, family), _tensors(folder, family)
+    chosen |= usage(flatten(own)) if isinstance(own := config.get("seqsmith"), dict) else {"task": family.task}
+    start = config.get("decoder_start_token_id", family.start_token)
+    if chosen["model.stacks"] == "encoder-decoder" and start == vocab.eos != vocab.bos:
+        chosen["model.eos_start"] = True
+    if family.zero_padding and start == vocab.size == config.get("vocab_size", 0) - 1:
+        _drop_added_padding(tensors, family, vocab.size)
+        chosen["model.zero_start"] = True
+    model = PortableModel(imported_settings(chosen | {"model.tied": "none"}), vocab, {})
+    _fill_in(tensors, model, family, config)
+    model.weights = family.weights.ours(tensors, model.shapes(), _IGNORED)
+    if family.zero_padding and not model.weights["embedding"][vocab.bos].any():
+        model.architecture.zero_start = True
+    model.tie_equal()
+    model.drop_zero_output_bias()
+    model.recognise_sinusoids()
+    if model.settings.task != "mlm":
+        read_generation(folder, config, model)
+    return model

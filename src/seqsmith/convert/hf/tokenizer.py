@@ -1,0 +1,168 @@
+"""A folder's tokenizer as a vocabulary of ours, and the other way round."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
+
+from seqsmith.config import Settings
+from seqsmith.convert.hf.config import Config, read_json
+from seqsmith.convert.hf.families import FAMILIES
+from seqsmith.utils import UserError
+from seqsmith.utils.files import read_small
+from seqsmith.vocab import FILENAMES, Vocabulary, load_vocabulary
+from seqsmith.vocab.base import MASK_NAMES, SPACE_MARK
+from seqsmith.vocab.bert import from_vocab_txt
+from seqsmith.vocab.lists import in_id_order
+from seqsmith.vocab.paired import OpusVocabulary, PairedVocabulary, sides_of
+from seqsmith.vocab.sentencepiece import SentencePieceVocabulary
+from seqsmith.vocab.tokenizer_json import TokenizerVocabulary
+
+_NEVER_MATCHED = -1000.0  # a unigram score, for pieces that no text may encode to
+_ENCODERS = [name for name, family in FAMILIES.items() if family.task == "mlm"]
+_INPUTS = ["input_ids", "attention_mask"]
+
+
+def _frame(tokenizer: Any, before: list[int], after: list[int]) -> None:
+    names = {f"token{token}": token for token in (*before, *after)}
+    specials = [{"id": name, "ids": [one], "tokens": [tokenizer.id_to_token(one)]} for name, one in names.items()]
+    single = [*(f"token{token}" for token in before), "$A", *(f"token{token}" for token in after)]
+    pair = [*single, "$B:1", *(f"token{token}:1" for token in after)]
+    tokenizer.post_processor = processors.TemplateProcessing(single=single, pair=pair, special_tokens=specials)
+
+
+def _published(folder: Path) -> Any:
+    if not (folder / "tokenizer.json").exists() and (folder / "merges.txt").exists():
+        tokenizer = Tokenizer(models.BPE.from_file(str(folder / "vocab.json"), str(folder / "merges.txt")))
+        tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.ByteLevel(False), decoders.ByteLevel()
+        usual = ("<s>", "<pad>", "</s>", "<unk>", "<mask>", "<|endoftext|>")
+        tokenizer.add_special_tokens([name for name in usual if tokenizer.token_to_id(name) is not None])
+        return tokenizer
+    if (folder / "tokenizer.json").exists():
+        return Tokenizer.from_str(
+            read_small(folder / "tokenizer.json", "a vocabulary", megabytes=256).decode("utf-8-sig")
+        )
+    if (folder / "vocab.txt").exists():
+        return from_vocab_txt(folder / "vocab.txt")
+    return Tokenizer.from_buffer(load_vocabulary(folder).data)
+
+
+def read_vocabulary(folder: Path, config: Config) -> Vocabulary:
+    """An export of ours has its vocabulary beside the tokenizer that was made from it."""
+    if own := [name for name in FILENAMES if name != "tokenizer.json" and (folder / name).exists()]:
+        return load_vocabulary(folder / own[0])
+    try:
+        if (folder / "source.spm").exists():
+            tokens = in_id_order(read_json(folder / "vocab.json"))
+            sides = (load_vocabulary(folder / f"{side}.spm") for side in ("source", "target"))
+            return PairedVocabulary.of(*(OpusVocabulary.of(side, tokens) for side in sides))
+        tokenizer, rows = _published(folder), config.get("vocab_size", 0)
+        added = read_json(file) if (file := folder / "added_tokens.json").exists() else {}
+        tokenizer.add_tokens(
+            [piece for piece in sorted(added, key=added.__getitem__) if tokenizer.token_to_id(piece) is None]
+        )
+        # The table may have rows that no token has. They still take part in the softmax.
+        spare = range(tokenizer.get_vocab_size(), min(rows, tokenizer.get_vocab_size() + 10_000))
+        tokenizer.add_special_tokens([f"<unused row {row}>" for row in spare])
+        eos, start = config.get("eos_token_id"), config.get("decoder_start_token_id")
+        eos, bos = (
+            eos[0] if isinstance(eos, list) else eos,
+            config.get("bos_token_id") if start in (None, eos) else start,
+        )
+        framed = len(tokenizer.encode("").ids) == 2 and config.get("model_type") in _ENCODERS
+        if eos is not None and not framed:
+            roles = [eos if bos is None else bos, eos]
+            tokenizer.add_special_tokens(list(map(tokenizer.id_to_token, roles)))
+            _frame(tokenizer, roles[:1], roles[1:])
+        return TokenizerVocabulary(tokenizer.to_str().encode())
+    except UserError:
+        raise
+    except Exception as error:  # `tokenizers` raises nothing more specific
+        raise UserError(f"the tokenizer in {folder} cannot be used: {error}") from error
+
+
+def _from_sentencepiece(vocab: SentencePieceVocabulary, pieces: list[str], masks: bool) -> Any:
+    proto = vocab.proto()
+    spec, fallback = proto.normalizer_spec, proto.trainer_spec.byte_fallback
+    plain = {entry.piece: entry.score for entry in proto.pieces if entry.type == entry.NORMAL}
+    if proto.trainer_spec.model_type == proto.trainer_spec.BPE:
+        ranked = sorted(plain, key=lambda piece: -plain[piece])
+        halves = ((piece[:cut], piece[cut:]) for piece in ranked for cut in range(1, len(piece)))
+        merges = [(left, right) for left, right in halves if left in plain and right in plain]
+        ids = {piece: token for token, piece in enumerate(pieces)}
+        model: Any = models.BPE(
+            ids, merges, unk_token=vocab.piece(vocab.unk or 0), fuse_unk=True, byte_fallback=fallback
+        )
+    elif proto.trainer_spec.model_type == proto.trainer_spec.UNIGRAM:
+        model = models.Unigram([(piece, plain.get(piece, _NEVER_MATCHED)) for piece in pieces], vocab.unk, fallback)
+    else:
+        raise UserError("of SentencePiece models, only BPE and unigram ones can be written for transformers")
+    tokenizer, steps = Tokenizer(model), list[Any]()
+    if spec.precompiled_charsmap:
+        steps.append(normalizers.Precompiled(spec.precompiled_charsmap))
+    if spec.remove_extra_whitespaces:
+        steps += [normalizers.Replace(Regex(" {2,}"), " "), normalizers.Replace(Regex(r"\A | \z"), "")]
+    own = [entry.piece for entry in proto.pieces if entry.type == entry.USER_DEFINED]
+    if (masks or own) and not spec.remove_extra_whitespaces:  # the text after such a token gets no space of its own
+        tokenizer.pre_tokenizer = pre_tokenizers.Metaspace(
+            SPACE_MARK, "first" * spec.add_dummy_prefix or "never", False
+        )
+    else:
+        steps += [*[normalizers.Prepend(SPACE_MARK)] * spec.add_dummy_prefix, normalizers.Replace(" ", SPACE_MARK)]
+    tokenizer.normalizer = normalizers.Sequence(steps)
+    undoing = [decoders.Replace(SPACE_MARK, " "), decoders.ByteFallback(), decoders.Fuse()]
+    tokenizer.decoder = decoders.Sequence([*undoing, decoders.Strip(" ", int(spec.add_dummy_prefix), 0)])
+    tokenizer.add_tokens([AddedToken(piece, normalized=False) for piece in own])
+    return tokenizer
+
+
+def takes_raw_text(vocab: Vocabulary) -> bool:
+    """Whether the tokenizer that is written segments as ours does. If not, it takes our pieces, between spaces."""
+    return isinstance(sides_of(vocab)[1], SentencePieceVocabulary | TokenizerVocabulary | OpusVocabulary)
+
+
+def padding_token(vocab: Vocabulary) -> int:
+    named = (vocab.find(name) for name in ("<pad>", "[PAD]", "<blank>"))
+    return next((token for token in named if token in vocab.controls and token is not None), vocab.eos)
+
+
+def write_tokenizer(folder: Path, vocab: Vocabulary, settings: Settings, pad: int) -> None:
+    """`pad` may be the id just past the vocabulary's."""
+    (source, target), pieces, masks = sides_of(vocab), list(vocab.pieces), settings.task in ("mlm", "denoising")
+    if pad == vocab.size:
+        pieces = [*("<unused pad>" if piece == "<pad>" else piece for piece in pieces), "<pad>"]
+    roles: Config = {"eos_token": pieces[vocab.eos], "pad_token": pieces[pad], "model_input_names": _INPUTS}
+    if not isinstance(vocab, TokenizerVocabulary):
+        (folder / vocab.filename).write_bytes(vocab.data)
+    if isinstance(source, OpusVocabulary) and isinstance(target, OpusVocabulary):
+        for name, side in (("source", source), ("target", target)):
+            (folder / f"{name}.spm").write_bytes(side.segmenter.data)
+        (folder / "vocab.json").write_text(json.dumps({piece: token for token, piece in enumerate(pieces)}))
+        (folder / "tokenizer_config.json").write_text(json.dumps(roles | {"tokenizer_class": "MarianTokenizer"}))
+        return
+    if source is not target:
+        raise UserError(
+            "a stock transformers tokenizer cannot hold one vocabulary for the source and another for the target"
+        )
+    if isinstance(vocab, SentencePieceVocabulary):
+        tokenizer = _from_sentencepiece(vocab, pieces, masks)
+    elif isinstance(vocab, TokenizerVocabulary):
+        tokenizer = Tokenizer.from_str(vocab.tokenizer.to_str())
+    else:
+        ids = {piece: token for token, piece in enumerate(pieces)}
+        tokenizer = Tokenizer(models.WordLevel(ids, pieces[vocab.eos if vocab.unk is None else vocab.unk]))
+        tokenizer.pre_tokenizer = pre_tokenizers.Split(" ", "removed")
+
+    roles["bos_token"] = pieces[vocab.bos]
+    if masks and (mask := next((name for name in (settings.noise.mask_token, *MASK_NAMES) if name in pieces), None)):
+        roles["mask_token"] = mask
+        tokenizer.add_special_tokens([AddedToken(mask, lstrip=True, normalized=False, special=True)])
+    tokenizer.add_special_tokens([pieces[token] for token in (vocab.bos, vocab.eos, pad)])
+    before = [vocab.bos] if settings.task != "translation" or settings.model.source_bos else []
+    _frame(tokenizer, before, [] if settings.task == "lm" else [vocab.eos])
+    tokenizer.save(str(folder / "tokenizer.json"))
+    # Where no mask needs writing, a control token's name in the text stays text, as it does here.
+    options = {"tokenizer_class": "PreTrainedTokenizerFast", "split_special_tokens": not masks}
+    options |= {"clean_up_tokenization_spaces": False, "model_max_length": settings.max_length}
+    (folder / "tokenizer_config.json").write_text(json.dumps(roles | options, indent=1))

@@ -1,0 +1,49 @@
+"""From what a user calls a model to its files, and to its vocabulary. It loads no weights."""
+
+from pathlib import Path
+
+from seqsmith.config.schema import Format, is_hub_name
+from seqsmith.convert.hf.config import read_json
+from seqsmith.convert.hf.tokenizer import read_vocabulary
+from seqsmith.convert.marian.options import read_vocabularies, vocabulary_files
+from seqsmith.utils import UserError, log
+from seqsmith.vocab import Vocabulary, load_vocabulary
+
+_DESCRIPTIONS = ["config.json", "generation_config.json", "tokenizer*.json", "vocab.*", "merges.txt", "*.spm"]
+_DESCRIPTIONS += ["added_tokens.json", "*.index.json"]
+
+
+def _download(name: str, weights: bool) -> Path:
+    from huggingface_hub import snapshot_download
+
+    log.info(f"{name} is not a path here, so it is taken from Hugging Face.")
+    try:
+        for files in (["model*.safetensors"], ["pytorch_model*.bin"]) if weights else ([],):
+            folder = Path(snapshot_download(name, allow_patterns=_DESCRIPTIONS + files, ignore_patterns=["*/*"]))
+            if not files or any(folder.glob(files[0])):
+                break
+    except Exception as error:  # of the hub's own kinds, and of its HTTP client's
+        reason = str(error).strip().partition("\n")[0]
+        raise UserError(f"{name} does not exist here, and Hugging Face did not give it: {reason}") from None
+    return folder
+
+
+def locate(name: Path, weights: bool = True) -> tuple[Path, Format | None]:
+    """Its file or folder, and whose format that is, if it is not ours."""
+    path = _download(str(name), weights) if is_hub_name(name) else name.expanduser() if str(name)[:2] == "~/" else name
+    if path.suffix.lower() == ".npz" and path.is_file():
+        return path, "marian"
+    if not path.is_dir() or (path / "checkpoint.json").exists() or (path / "checkpoints").exists():
+        return path, None
+    if (path / "config.json").exists():
+        return path, "ctranslate2" if (path / "model.bin").exists() else "hf"
+    models = [path / "model.npz"] if (path / "model.npz").exists() else list(path.glob("*.npz"))
+    return (models[0], "marian") if len(models) == 1 else (path, None)
+
+
+def open_vocabulary(name: Path) -> Vocabulary:
+    """A vocabulary file, or that of any model."""
+    path, kind = locate(name, weights=False)
+    if kind == "marian":
+        return read_vocabularies(vocabulary_files(path), path.parent)
+    return read_vocabulary(path, read_json(path / "config.json")) if kind == "hf" else load_vocabulary(path)

@@ -1,1 +1,0 @@
-"""From the files that the settings name to an audited token store."""

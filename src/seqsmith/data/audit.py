@@ -1,0 +1,190 @@
+"""What was read from a file, what was kept, and what was dropped for which reason."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from seqsmith.data.readers.paths import FileGroup
+from seqsmith.data.readers.record import Record
+from seqsmith.tasks.base import Sides
+from seqsmith.utils import UserError, log
+from seqsmith.utils.sequences import Ints, Texts
+from seqsmith.vocab import Vocabulary
+from seqsmith.vocab.lists import ListVocabulary
+from seqsmith.vocab.paired import sides_of
+
+Audit = dict[str, Any]
+
+_REASONS = {
+    "empty": "with an empty side",
+    "too_long": "longer than --max-length",
+    "columns": "without exactly two tab-separated columns",
+    "header": "that is a header row",
+    "no_text": "with no text in its content, text or --text-key field",
+    "bad_unicode": "with an escape that is half a character",
+    "in_validation": "that the validation data also holds",
+}
+UNUSABLE = {
+    "too_long": "are longer than --max-length. Raise it, or give shorter lines.",
+    "columns": "do not have two tab-separated columns. Give a source and a target file, or a two-column TSV.",
+    "no_text": "have no text in a content or text field. Name the field with --text-key.",
+}
+LINES_NAMED = 5
+
+
+@dataclass
+class Tally:
+    """Of one source. Always, read = kept + all that was dropped."""
+
+    kept: int = 0
+    dropped: Counter[str] = field(default_factory=Counter)
+    first_dropped: dict[str, list[int]] = field(default_factory=dict)
+    sliced: int = 0
+    sliced_tokens: int = 0
+    examples: int = 0  # in the store: less what is held out, and one for each window
+    drift: dict[str, int] | None = None
+    mismatch: str | None = None
+    # Of a TSV that is read as plain text: rows with quotes around both cells, and with a cell that doubles its quotes.
+    wrapped: int = 0
+    doubled: int = 0
+
+    def drop(self, reason: str, line: int) -> None:
+        self.dropped[reason] += 1
+        if self.dropped[reason] <= LINES_NAMED:
+            self.first_dropped.setdefault(reason, []).append(line)
+
+    def count(self, record: Record) -> None:
+        """For text that is taken whatever its length."""
+        if record.fault and not record.continued:
+            self.drop(record.fault, record.line)
+        self.kept += not (record.fault or record.continued)
+
+    def report(self) -> Audit:
+        return {"read": self.kept + self.dropped.total()} | vars(self)
+
+
+def combined(reports: Sequence[Audit]) -> Audit:
+    totals: Audit = {name: sum(report[name] for report in reports) for name in ("read", "kept")}
+    return totals | {"dropped": sum((report["dropped"] for report in reports), Counter[str]())}
+
+
+def check_usable(sources: Sequence[FileGroup], tallies: Sequence[Tally], max_length: int) -> None:
+    """Losing most of a corpus means a wrong file or setting, not noise. Blank lines hold no text to lose."""
+    totals, files = combined([tally.report() for tally in tallies]), [str(file) for one in sources for file in one]
+    where = ", ".join(files[:4]) + ", ..." * (len(files) > 4)
+    for reason, problem in UNUSABLE.items():
+        if (count := totals["dropped"][reason]) > totals["kept"]:
+            problem = problem.replace("--max-length", f"--max-length {max_length} tokens")
+            line = next(tally.first_dropped[reason][0] for tally in tallies if reason in tally.first_dropped)
+            raise UserError(f"{where}: from line {line} on, {count} of {totals['read']} records {problem}")
+    if not totals["kept"]:
+        raise UserError(f"{where}: the corpus is empty, or has no usable text")
+
+
+def report_files(files: Sequence[Path], tallies: Sequence[Tally]) -> None:
+    """For commands that read monolingual text without an audit: refuse it, or say what was dropped."""
+    check_usable([(file,) for file in files], tallies, max_length=0)
+    for file, tally in zip(files, tallies, strict=True):
+        for finding in drops(tally.report(), paired=False):
+            log.warning(f"{file}: {finding}")
+
+
+def drops(report: Audit, paired: bool) -> Iterator[str]:
+    for reason, count in report["dropped"].items():
+        if paired or reason != "empty":  # a blank line of monolingual text is no loss
+            lines = ", ".join(map(str, report["first_dropped"][reason])) + ", ..." * (count > LINES_NAMED)
+            yield f"dropped {count:,} {_REASONS[reason]}, at line{'s' * (count > 1)} {lines}"
+
+
+class Overlap:
+    """How much of the validation data the training data also holds."""
+
+    def __init__(self, valid: Sequence[Texts]) -> None:
+        paired = any(len(texts) == 2 for texts in valid)
+        self._parts = (
+            {"pairs": slice(2), "sources": slice(1), "targets": slice(1, 2)} if paired else {"texts": slice(1)}
+        )
+        self._unseen = {kind: {texts[part] for texts in valid} for kind, part in self._parts.items()}
+        self._sizes = {kind: len(unseen) for kind, unseen in self._unseen.items()}
+
+    def look_in(self, training: Sequence[Texts]) -> None:
+        for kind, part in self._parts.items():
+            self._unseen[kind].difference_update(texts[part] for texts in training)
+
+    def close(self) -> dict[str, int]:
+        return {kind: self._sizes[kind] - len(unseen) for kind, unseen in self._unseen.items()}
+
+
+class Lengths:
+    """Tokens per sequence, EOS included."""
+
+    def __init__(self, max_length: int) -> None:
+        self._counts = np.zeros(max_length + 1, dtype=np.int64)
+
+    def add(self, lengths: Ints) -> None:
+        np.add.at(self._counts, lengths, 1)
+
+    def close(self) -> Audit:
+        counts = np.trim_zeros(self._counts, "b")
+        tokens = int(counts @ np.arange(len(counts)))
+        median, long = np.searchsorted(counts.cumsum(), counts.sum() * np.array([0.5, 0.999])).tolist()
+        return {
+            "tokens": tokens,
+            "median": median,
+            "p99.9": long,
+            "max": len(counts) - 1,
+            "histogram": counts.tolist(),
+        }
+
+
+class Coverage:
+    """What an imported vocabulary does not keep. Ours keep everything."""
+
+    _ROUND_TRIPS = 2000
+
+    def __init__(self, vocab: Vocabulary) -> None:
+        self._vocab = vocab
+        self._tokens, self._unknown = [0, 0], [0, 0]  # of the source, or the only text, and of the target
+        self._tried = self._altered = 0
+        self._lacking: Counter[str] = Counter()
+        self._is_unknown = cache(lambda side, character: side.unk in side.encode([character])[0])
+
+    def add(self, records: Sequence[Texts], encoded: Sequence[Sides]) -> None:
+        sides = self._vocab.source, self._vocab
+        columns = zip(sides, zip(*records, strict=True), zip(*encoded, strict=True), strict=False)
+        for side, (vocab, texts, sequences) in enumerate(columns):
+            self._add(side, vocab, texts, sequences)
+
+    def _add(self, side: int, vocab: Vocabulary, texts: Sequence[str], sequences: Sequence[list[int]]) -> None:
+        self._tokens[side] += sum(map(len, sequences))
+        if (unk := vocab.unk) is not None:
+            for text, tokens in zip(texts, sequences, strict=True):
+                if unk in tokens:
+                    self._unknown[side] += tokens.count(unk)
+                    self._lacking.update(self._lacked(vocab, text))
+        decoded = vocab.decode(sequences[: self._ROUND_TRIPS // 2] if self._tried < self._ROUND_TRIPS else [])
+        self._tried += len(decoded)
+        self._altered += sum(
+            "".join(back.split()) != "".join(text.split()) for back, text in zip(decoded, texts, strict=False)
+        )
+
+    def _lacked(self, vocab: Vocabulary, text: str) -> list[str]:
+        """A list lacks whole tokens, and any other vocabulary characters."""
+        own = sides_of(vocab)[1]
+        if isinstance(own, ListVocabulary):
+            return own.missing(text)
+        return [character for character in text if self._is_unknown(own, character)]
+
+    def close(self) -> Audit:
+        return {
+            "size": self._vocab.size,
+            "unknown_rate": sum(self._unknown) / max(1, sum(self._tokens)),
+            "unknown_by_side": list(zip(self._unknown, self._tokens, strict=True)),
+            "unknown_characters": dict(self._lacking.most_common(10)),
+            "altered_rate": self._altered / max(1, self._tried),
+        }

@@ -1,0 +1,90 @@
+"""An audit in words."""
+
+from collections.abc import Iterator
+
+from seqsmith.data.audit import UNUSABLE, Audit, drops
+from seqsmith.data.readers.paths import names
+from seqsmith.utils import UserError
+
+_MISMATCHES = {
+    "copied": "its source and its target are the same text. Was one file given for both sides?",
+    "sorted source": "its source is in sorted order and its target is not, so the lines no longer belong together.",
+    "sorted target": "its target is in sorted order and its source is not, so the lines no longer belong together.",
+    "unrelated": "the lengths of its sources and its targets are unrelated, so the lines seem not to belong together.",
+}
+# The shares of a file's lines, or of a side's tokens, past which a fault is more than noise.
+_MOST_SLIPPED, _MOST_UNREADABLE, _MOST_UNKNOWN = 0.01, 0.1, 0.25
+
+
+def summary(audit: Audit) -> Iterator[str]:
+    unit = audit["unit"]
+    blank = f" ({audit['dropped']['empty']:,} were blank)" if unit != "pair" and "empty" in audit["dropped"] else ""
+    held_out = f"; {audit['held_out']:,} are held out for validation" if audit["held_out"] else ""
+    yield f"Data: read {audit['read']:,} {unit}s and kept {audit['kept']:,}{blank}{held_out}."
+    for side, lengths in audit["lengths"].items():
+        yield f"  {side}: {lengths['tokens']:,} tokens, median length {lengths['median']}, longest {lengths['max']}"
+    yield f"  vocabulary: {audit['vocabulary']['size']:,} entries"
+    if valid := audit["valid"]:
+        yield f"  validation: {valid['examples']:,} {unit}s"
+
+
+def findings(audit: Audit) -> Iterator[str]:
+    """What the user should look at."""
+    valid, vocabulary = audit["valid"], audit["vocabulary"]
+    for report in _reports(audit):
+        yield from (f"{names(report['files'])}: {finding}" for finding in _in_files(report, audit["unit"] == "pair"))
+    if not valid:
+        yield "nothing is held out and there is no --valid, so the run is not validated"
+    elif not valid["left_out"] and (shared := [f"{n} of its {kind}" for kind, n in valid["overlap"].items() if n]):
+        yield f"the scores are not on unseen text: the training data holds the validation data, {', '.join(shared)}"
+    if vocabulary["unknown_rate"]:
+        worst = ", ".join(f"{character!r} ({n})" for character, n in vocabulary["unknown_characters"].items())
+        yield f"{vocabulary['unknown_rate']:.3%} of tokens are unknown to the vocabulary" + f": {worst}" * bool(worst)
+    if vocabulary["altered_rate"]:
+        yield f"the vocabulary changes more than white space in {vocabulary['altered_rate']:.1%} of sampled lines"
+
+
+def _reports(audit: Audit) -> list[Audit]:
+    return [*audit["corpora"], *(audit["valid"]["corpora"] if audit["valid"] else [])]
+
+
+def _in_files(report: Audit, paired: bool) -> Iterator[str]:
+    if not (report["kept"] or "in_validation" in report["dropped"]):
+        yield "nothing in it can be used"
+    yield from drops(report, paired)
+    if report["sliced"]:
+        yield f"sliced {report['sliced']:,} to --max-length, which leaves out {report['sliced_tokens']:,} tokens"
+    if report["doubled"] or report["wrapped"] > 0.9 * report["read"]:
+        yield "it has a spreadsheet's quotes around cells, which are kept as text. To drop them, give --quoted."
+    if report["drift"] or report["mismatch"]:
+        yield _misalignment(report)
+
+
+def _misalignment(report: Audit) -> str:
+    if not (drift := report["drift"]):
+        return _MISMATCHES[report["mismatch"]]
+    return (
+        f"the sides drift apart near line {drift['line']}, and about {drift['lines']:,} pairs do not match. "
+        f"The {'target' if drift['shift'] < 0 else 'source'} seems to lack {abs(drift['shift'])} line(s) there."
+    )
+
+
+def refuse_unsound(audit: Audit, length_chosen: bool) -> None:
+    """Refuse data that would give a poor model. If the user chose --max-length, what it drops is no fault."""
+    escape = "To train on it as it is, give --no-strict."
+    for report in _reports(audit):
+        where, dropped = names(report["files"]), report["dropped"]
+        if report["mismatch"] or (report["drift"] and report["drift"]["lines"] > _MOST_SLIPPED * report["read"]):
+            raise UserError(f"{where}: {_misalignment(report)} {escape}")
+        for reason, problem in UNUSABLE.items():
+            count = 0 if reason == "too_long" and length_chosen else dropped.get(reason, 0)
+            if count > max(4, _MOST_UNREADABLE * report["read"]):
+                line = report["first_dropped"][reason][0]
+                raise UserError(f"{where}: from line {line} on, {count} of {report['read']} records {problem} {escape}")
+    for unknown, tokens in audit["vocabulary"]["unknown_by_side"]:
+        if unknown > max(20, _MOST_UNKNOWN * tokens):
+            worst = ", ".join(map(repr, audit["vocabulary"]["unknown_characters"]))
+            raise UserError(
+                f"{unknown / tokens:.0%} of the tokens are unknown to the vocabulary, most often {worst}. Segment the "
+                f"text as the vocabulary expects, give another, or grow a continued model's with --add-tokens. {escape}"
+            )

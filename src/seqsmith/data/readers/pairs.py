@@ -1,0 +1,117 @@
+"""Sentence pairs from two aligned files or one TSV."""
+
+import re
+from collections.abc import Iterator, Sequence
+from itertools import chain, islice, zip_longest
+from pathlib import Path
+
+from seqsmith.data.readers.record import Record
+from seqsmith.utils import UserError
+from seqsmith.utils.lines import MAX_LINE, Overlong, corpus_fragments, whole_lines
+
+_LANGUAGES = (
+    "arabic|chinese|czech|dutch|english|finnish|french|german|hindi|italian|japanese|korean|polish|portuguese"
+    "|russian|spanish|swedish|turkish|ukrainian|ar|cs|de|en|es|fi|fr|hi|it|ja|ko|nl|pl|pt|ru|sv|tr|uk|zh"
+    "|ara|ces|deu|eng|fra|ita|jpn|kor|nld|por|rus|spa|zho"
+)
+_COLUMN_NAME = re.compile(
+    rf"(source|target|src|tgt|trg|input|output|text|translation|reference|{_LANGUAGES})"
+    r"([ _-](text|sentence|[a-z]{2}))?",
+    re.IGNORECASE,
+)
+_CELL = r"""("(?:[^"]++|"")*+"|(?!")[^\t]*)"""
+_QUOTED_ROW = re.compile(f"{_CELL}\t{_CELL}\\s*")
+_OPEN_ROW = re.compile(f'(?:{_CELL}\t)?"(?:[^"]++|"")*+')
+_MOST_BREAKS = 100  # in a quoted cell, where each becomes a space
+_TARGET_NAME = re.compile("target|tgt|trg|output|translation|reference", re.IGNORECASE)
+
+
+def read_pairs(files: Sequence[Path], encoding: str) -> Iterator[Record]:
+    """One record for each line, usable or not, without the white space around each side."""
+    if len(files) not in (1, 2):
+        raise UserError(
+            "pairs come from a source and a target file, or from two-column .tsv files, not from: "
+            f"{', '.join(map(str, files))}. Several corpora go under `corpora` in a YAML file."
+        )
+    return (
+        _with_header(_from_tsv(files[0], encoding), files[0], certain=False)
+        if len(files) == 1
+        else _from_two(files, encoding)
+    )
+
+
+def _pair(line: int, source: str, target: str) -> Record:
+    if isinstance(source, Overlong) or isinstance(target, Overlong):
+        return Record(line, ("", ""), "too_long")
+    source, target = source.strip(), target.strip()
+    return Record(line, (source, target), None if source and target else "empty")
+
+
+def _from_two(files: Sequence[Path], encoding: str) -> Iterator[Record]:
+    sides = zip_longest(*(whole_lines(corpus_fragments(file, encoding)) for file in files))
+    for number, (source, target) in enumerate(sides, 1):
+        if source is None or target is None:
+            count, blank = number - 1, True
+            for left, right in chain([(source, target)], sides):
+                line = right if left is None else left
+                count, blank = count + 1, blank and not (line.strip() or isinstance(line, Overlong))
+            if blank:  # blank lines at the end of one file misalign nothing
+                return
+            counts = (number - 1, count) if source is None else (count, number - 1)
+            raise UserError(
+                f"{files[0]} has {counts[0]} lines and {files[1]} has {counts[1]}. "
+                "The two sides must match line by line."
+            )
+        yield _pair(number, source, target)
+
+
+def _from_tsv(file: Path, encoding: str) -> Iterator[Record]:
+    """Quotes are text: reading them as CSV does would let one stray quote swallow the lines after it."""
+    for number, line in enumerate(whole_lines(corpus_fragments(file, encoding)), 1):
+        source, tab, target = line.partition("\t")
+        if isinstance(line, Overlong):
+            yield _pair(number, line, line)
+        elif "\t" in target.rstrip() or (source.strip() and not tab):
+            yield Record(number, ("", ""), "columns")
+        else:
+            yield _pair(number, source, target)
+
+
+def _with_header(rows: Iterator[Record], file: Path, certain: bool) -> Iterator[Record]:
+    """Column names may come after a title, but not after a pair. If `certain`, the first pair is such a row."""
+    for row in rows:
+        if not row.fault:
+            if not (certain or (len(set(row.texts)) == 2 and all(map(_COLUMN_NAME.fullmatch, row.texts)))):
+                yield from chain([row], rows)
+                return
+            if _TARGET_NAME.match(row.texts[0]):
+                raise UserError(
+                    f"{file}, line {row.line}: the header puts the target first, and the source must come first"
+                )
+            row, certain = row._replace(fault="header"), False
+        yield row
+
+
+def quoting(texts: Sequence[str]) -> tuple[bool, bool]:
+    """Signs of a spreadsheet's quoting in a row: all cells are in quotes, and one doubles those inside."""
+    inner = [text[1:-1] for text in texts if text[:1] == '"' and re.fullmatch(_CELL, text)]
+    return len(inner) == len(texts), any('"' in text for text in inner)
+
+
+def read_quoted(file: Path, encoding: str) -> Iterator[Record]:
+    """A TSV as a spreadsheet saves it: a header row, and quotes around a cell with a quote, a tab or a line break."""
+    return _with_header(_from_quoted(file, encoding), file, certain=True)
+
+
+def _from_quoted(file: Path, encoding: str) -> Iterator[Record]:
+    lines = enumerate(whole_lines(corpus_fragments(file, encoding)), 1)
+    for number, line in lines:
+        row, more = line, islice(lines, _MOST_BREAKS)
+        while _OPEN_ROW.fullmatch(row) and len(row) < MAX_LINE and (following := next(more, None)):
+            row = f"{row} {following[1]}"
+        if cells := _QUOTED_ROW.fullmatch(row):
+            yield _pair(number, *(one[1:-1].replace('""', '"') if one[:1] == '"' else one for one in cells.groups()))
+        elif _OPEN_ROW.fullmatch(line):
+            raise UserError(f"{file}, line {number}: a quote opens a cell, and is not closed at the end of one")
+        else:
+            yield Record(number, ("", ""), "columns") if line.strip() else _pair(number, line, line)

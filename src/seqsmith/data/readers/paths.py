@@ -1,0 +1,106 @@
+"""From the paths that a user gives to files, and what a file's name says about it."""
+
+import glob
+import re
+import stat
+from collections.abc import Sequence
+from pathlib import Path
+
+from seqsmith.utils import UserError, log
+from seqsmith.utils.files import is_run, os_errors
+
+FileGroup = tuple[Path, ...]  # one file, or the two sides of a parallel text
+
+STORE_NAME = re.compile(r"\.?[0-9a-f]{32}(\.\w+)?")  # of a token store, or of one that is half written
+
+_COMPRESSED = r"(\.(gz|xz|zst|bz2))?$"
+_KINDS = {
+    "json": re.compile(rf"\.(json|jsonl|ndjson){_COMPRESSED}", re.IGNORECASE),
+    "tsv": re.compile(rf"\.tsv{_COMPRESSED}", re.IGNORECASE),
+    "tfrecord": re.compile(r"\.tfrec", re.IGNORECASE),  # which may go on as .tfrecord-00001-of-00010
+    "hdf5": re.compile(r"\.(h5|hdf5)$", re.IGNORECASE),
+    "text": re.compile(rf"(\.txt)?{_COMPRESSED}", re.IGNORECASE),
+}
+
+
+def kind(path: Path) -> str:
+    return next(name for name, ending in _KINDS.items() if ending.search(path.name))
+
+
+def bare_name(path: Path) -> str:
+    return _KINDS[kind(path)].sub("", path.name, count=1)
+
+
+def names(files: Sequence[Path]) -> str:
+    return (" and " if len(files) == 2 else ", ").join(map(str, files))
+
+
+def expand(paths: Sequence[Path], say_skipped: bool = False) -> list[Path]:
+    """Return the files that paths, folders and globs stand for, each once and in a fixed order.
+
+    Hidden files, runs and token stores are skipped unless they are named. `say_skipped` logs which were.
+    """
+    files: list[Path] = []
+    skipped: dict[Path, str] = {}
+    for path in paths:
+        with os_errors("read", path):
+            pattern = not path.exists() and glob.has_magic(str(path))
+            found = [
+                file for match in (_matches(path, skipped) if pattern else [path]) for file in _walk(match, skipped)
+            ]
+        if not found:
+            problem = f"no file matches {path}" if pattern else f"the folder {path} holds no files"
+            raise UserError(f"{problem}, except {_listed(skipped)}" if skipped else problem)
+        files += found
+    if skipped and say_skipped:
+        log.info(f"Not read as text: {_listed(skipped)}.")
+    return list(dict.fromkeys(files))
+
+
+def _listed(skipped: dict[Path, str]) -> str:
+    listed = [f"{path} ({reason})" for path, reason in sorted(skipped.items(), key=lambda item: item[1])]
+    return ", ".join(listed if len(listed) <= 20 else [*listed[:20], f"and {len(listed) - 20} more"])
+
+
+def _skips(path: Path, skipped: dict[Path, str]) -> bool:
+    """Return whether a folder or a glob leaves `path` out, and if so add it to `skipped` with the reason."""
+    if path.name.startswith(".seqsmith") or (STORE_NAME.fullmatch(path.name) and path.name.startswith(".")):
+        return True  # a lock or the like, which holds no text
+    if path.name.startswith("."):
+        skipped[path] = "hidden"
+    elif path.is_dir() and is_run(path):
+        skipped[path] = "a run"
+    elif STORE_NAME.fullmatch(path.name) and (path / "offsets").exists():
+        skipped[path] = "a token store"
+    return path in skipped
+
+
+def _matches(pattern: Path, skipped: dict[Path, str]) -> list[Path]:
+    literal = next(depth for depth, part in enumerate(pattern.parts) if glob.has_magic(part))
+    matches = []
+    for match in map(Path, sorted(glob.glob(str(pattern), recursive=True))):  # noqa: PTH207
+        matched = (one for one in (*reversed(match.parents), match) if len(one.parts) > literal)
+        if not any(_skips(one, skipped) for one in matched if not one.name.startswith(".")):
+            matches.append(match)
+    return matches
+
+
+def _walk(path: Path, skipped: dict[Path, str]) -> list[Path]:
+    if not path.is_dir():
+        return [path]
+    return [file for entry in sorted(path.iterdir()) if not _skips(entry, skipped) for file in _walk(entry, skipped)]
+
+
+def check_files(paths: Sequence[Path], text_key: str | None) -> list[int]:
+    """For files that are read more than once. Returns their sizes."""
+    if text_key and "json" not in map(kind, paths):
+        raise UserError("--text-key would have no effect, because no file is named .json or .jsonl")
+    sizes = []
+    for path in paths:
+        with os_errors("read", path):
+            status = path.stat()
+        if not stat.S_ISREG(status.st_mode):
+            what = "a folder" if stat.S_ISDIR(status.st_mode) else "a pipe or a device, which cannot be read twice"
+            raise UserError(f"{path} is {what}. Give a file; it may be compressed.")
+        sizes.append(status.st_size)
+    return sizes

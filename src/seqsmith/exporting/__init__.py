@@ -1,1 +1,0 @@
-"""Writes a model for another tool, and checks it in that tool."""

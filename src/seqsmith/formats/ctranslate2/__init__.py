@@ -1,1 +1,0 @@
-"""CTranslate2's model folders, and translating with them."""

@@ -1,1 +1,0 @@
-"""Every setting, declared once, and how the ones that a user leaves out are chosen."""

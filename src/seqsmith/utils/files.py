@@ -1,0 +1,211 @@
+"""Writes that happen whole or not at all, and checksums that notice later damage."""
+
+import hashlib
+import json
+import os
+import shutil
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import contextmanager, suppress
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+from seqsmith.utils.errors import UserError
+
+FORMAT_VERSION = 2  # of runs and checkpoints
+CHECKSUMS = "SHA256SUMS"
+LEDGER = ".seqsmith"  # in a run folder: the names of the files and folders that the run wrote, one a line
+RUN_FILES = (
+    *("config.yaml", "data.json", "metrics.jsonl", "train.log", "valid.output", "samples.jsonl", "report.html"),
+    *("checkpoints", "tensorboard", "previous"),
+)
+
+
+class Damaged(UserError):
+    """A sealed folder no longer holds what was written."""
+
+
+@contextmanager
+def os_errors(verb: str, path: Path | str) -> Iterator[None]:
+    """Turn a missing file, a full disk and the like into a message with the path and the reason."""
+    try:
+        yield
+    except OSError as error:
+        raise UserError(f"cannot {verb} {path}: {error.strerror or error}") from error
+
+
+def read_small(path: Path, what: str, megabytes: int) -> bytes:
+    """A file that is read whole. The limit makes a corpus given in its place a quick error."""
+    with os_errors("read", path), path.open("rb") as file:
+        # In blocks, because one read would allocate the whole limit.
+        content = b"".join(islice(iter(lambda: file.read(1 << 20), b""), megabytes + 1))
+    if len(content) > megabytes << 20:
+        raise UserError(f"{path} is too large for {what}: the limit is {megabytes} MB")
+    return content
+
+
+def read_json_lines(path: Path) -> list[Any]:
+    """Of a log of ours. A line that a kill cut short, or that is damaged, must not stop anything."""
+    records = []
+    with os_errors("read", path):
+        for line in path.read_bytes().splitlines() if path.exists() else []:
+            with suppress(ValueError):
+                records.append(json.loads(line))
+    return [record for record in records if isinstance(record, dict) and isinstance(record.get("step"), int)]
+
+
+def append_json_lines(path: Path, records: Iterable[Any]) -> None:
+    with os_errors("write", path), path.open("a", encoding="utf-8") as file:
+        file.write("".join(json.dumps(record, ensure_ascii=False) + "\n" for record in records))
+
+
+def make_folder(path: Path) -> None:
+    with os_errors("write", path):
+        path.mkdir(parents=True, exist_ok=True)
+
+
+def sha256(path: Path) -> str:
+    with os_errors("read", path), path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def _partial(path: Path) -> Path:
+    return path.with_name(f".{path.name}.partial")
+
+
+def write_atomic(path: Path, content: bytes | str) -> None:
+    partial = _partial(path)
+    with os_errors("write", path):
+        try:
+            partial.write_bytes(content.encode(errors="backslashreplace") if isinstance(content, str) else content)
+            sync(partial)
+            partial.replace(path)
+        finally:
+            partial.unlink(missing_ok=True)
+
+
+def link_atomic(path: Path, target: str) -> None:
+    """Make `path` a link to the folder `target`. On a disk without links it is a file that holds the target's path."""
+    partial = _partial(path)
+    with os_errors("write", path):
+        if path.is_dir() and not path.is_symlink():  # a copy that followed links leaves a folder here
+            remove_folder(path)
+        partial.unlink(missing_ok=True)
+        try:
+            partial.symlink_to(target, target_is_directory=True)
+        except OSError:
+            partial.write_bytes(os.fsencode(target))
+        partial.replace(path)
+
+
+def link_target(path: Path) -> Path | None:
+    """Return what a link leads to, also if it is a file that stands for one, as archives and some disks leave it."""
+    if path.is_symlink():
+        return path.parent / path.readlink()
+    with suppress(OSError, ValueError):
+        if path.is_file() and 0 < path.stat().st_size < 1024:
+            target = path.parent / os.fsdecode(path.read_bytes())
+            if target.is_dir() or target.parent.name == "checkpoints":
+                return target
+    return None
+
+
+@contextmanager
+def exclusive(lock: Path, refusal: str | None = None) -> Iterator[None]:
+    """Hold a lock, which the system frees however the process ends. If it is taken: wait, or refuse."""
+    from filelock import FileLock, Timeout
+
+    held = FileLock(lock, blocking=not refusal)
+    with os_errors("write", lock):
+        try:
+            held.acquire()
+        except Timeout:
+            raise UserError(refusal) from None
+    try:
+        yield
+    finally:
+        held.release()
+
+
+def written_by_run(folder: Path) -> set[str]:
+    """Return the names of the files and folders in `folder` that a run wrote there."""
+    with suppress(OSError, ValueError):
+        if names := (folder / LEDGER).read_text("utf-8").split():
+            return set(names)
+    # A run of format version 1 has no ledger, and a copy of a run may have lost its hidden files.
+    saved = any(folder.glob("checkpoints/step-*/checkpoint.json"))
+    if any(folder.glob("tensorboard/events.out.tfevents.*.seqsmith")) or (
+        saved and (folder / "metrics.jsonl").exists()
+    ):
+        return {name for name in RUN_FILES if (folder / name).exists()}
+    return {"checkpoints"} if saved else set()
+
+
+def is_run(folder: Path) -> bool:
+    return not written_by_run(folder).isdisjoint(("config.yaml", "checkpoints"))
+
+
+def refuse_taken(out: Path) -> None:
+    if out.exists() and (not out.is_dir() or any(out.iterdir())):
+        raise UserError(f"--out {out} exists, and would be overwritten")
+
+
+def remove_folder(path: Path) -> None:
+    """Rename first, so that a half-deleted folder never bears its name."""
+    doomed = path.with_name(f".{path.name}.removed")
+    shutil.rmtree(doomed, ignore_errors=True)
+    path.rename(doomed)
+    shutil.rmtree(doomed, ignore_errors=True)
+
+
+@contextmanager
+def atomic_folder(path: Path) -> Iterator[Path]:
+    """Yields a folder to fill. It gets checksums and its real name only once all of it is on disk."""
+    partial = _partial(path)
+    shutil.rmtree(partial, ignore_errors=True)
+    try:
+        with os_errors("write", path):
+            partial.mkdir(parents=True)
+            yield partial
+            files = sorted(partial.iterdir())
+            (partial / CHECKSUMS).write_text("".join(f"{sha256(file)}  {file.name}\n" for file in files))
+            for written in (*files, partial / CHECKSUMS, partial):
+                sync(written)
+            if path.exists():
+                remove_folder(path)
+            partial.rename(path)
+            sync(path.parent)
+    finally:
+        shutil.rmtree(partial, ignore_errors=True)
+
+
+def verify(folder: Path, skip: Collection[str] = ()) -> dict[str, str]:
+    """Check a sealed folder, less the files in `skip`, and return its checksums by file name."""
+    try:
+        lines = (folder / CHECKSUMS).read_text(encoding="ascii").split("\n")
+        recorded = {name: digest for digest, name in (line.split("  ") for line in lines if line)}
+    except (FileNotFoundError, ValueError):
+        recorded = {}
+    if not recorded:
+        raise Damaged(f"{folder} is damaged: {CHECKSUMS} is missing or unreadable")
+    present = {file.name for file in folder.iterdir() if file.is_file()}
+    for name, digest in recorded.items():
+        if name not in skip and (name not in present or sha256(folder / name) != digest):
+            problem = "does not match its checksum" if name in present else "is missing"
+            raise Damaged(f"{folder} is damaged: {name} {problem}")
+    return recorded
+
+
+def is_intact(folder: Path) -> bool:
+    try:
+        return bool(verify(folder))
+    except (Damaged, OSError):
+        return False

@@ -1,0 +1,48 @@
+"""One example as the model sees it, and arithmetic on sequences that are laid end to end."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+Ints = NDArray[np.int64]
+Ids = Sequence[int] | NDArray[np.integer]
+Texts = tuple[str, ...]  # a line or a document; or a source and a target
+Fields = tuple[Ids, ...]  # an example as the token store holds it
+
+
+class Example(NamedTuple):
+    source: Ids | None  # for an encoder-decoder, the encoder's input
+    target: Ids  # the input of the stack that predicts: the decoder, or a lone encoder
+    labels: Ids
+    rows: Ints | None = None  # which rows of the input predict the labels, if not all
+
+    @property
+    def length(self) -> int:
+        return max(len(side) for side in (self.source, self.target) if side is not None)
+
+
+def starts_of(lengths: Ints) -> Ints:
+    """Where each of several sequences begins when they are laid end to end."""
+    return lengths.cumsum() - lengths
+
+
+def positions_within(lengths: Ints) -> Ints:
+    """0, 1, ... within each of several sequences laid end to end."""
+    return np.arange(lengths.sum()) - starts_of(lengths).repeat(lengths)
+
+
+def flattened(sequences: Sequence[Ids]) -> tuple[Ints, Ints]:
+    """The sequences end to end, and their lengths."""
+    lengths = np.fromiter(map(len, sequences), np.int64, len(sequences))
+    return np.concatenate(sequences, dtype=np.int64, casting="unsafe"), lengths  # an empty list is float
+
+
+def framed(tokens: Ints, lengths: Ints, bos: int, eos: int) -> list[Ints]:
+    """Flat tokens back as sequences, each between BOS and EOS."""
+    starts, ends = starts_of(lengths + 2), (lengths + 2).cumsum()
+    result, inside = np.full(ends[-1], eos), np.ones(ends[-1], dtype=bool)
+    inside[starts] = inside[ends - 1] = False
+    result[starts], result[inside] = bos, tokens
+    return [result[start:end] for start, end in zip(starts.tolist(), ends.tolist(), strict=True)]

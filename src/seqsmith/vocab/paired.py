@@ -1,0 +1,99 @@
+"""Vocabularies that treat the source and the target differently. Each is kept in one JSON file."""
+
+import json
+import re
+from base64 import b64decode, b64encode
+from collections.abc import Sequence
+from typing import Self
+
+from seqsmith.vocab.base import SPACE_MARK, Vocabulary
+from seqsmith.vocab.lists import ListVocabulary, MarianVocabulary, PlainVocabulary
+from seqsmith.vocab.onmt import OnmtVocabulary
+from seqsmith.vocab.sentencepiece import SentencePieceVocabulary
+from seqsmith.vocab.subword_nmt import SubwordNmtVocabulary
+from seqsmith.vocab.tensor2tensor import Tensor2TensorVocabulary
+from seqsmith.vocab.tokenizer_json import TokenizerVocabulary
+from seqsmith.vocab.words import WordVocabulary
+
+_LANGUAGE = re.compile(r">>\S+<<")  # names the target language for a multilingual OPUS-MT model
+
+
+class OpusVocabulary(ListVocabulary):
+    """As in OPUS-MT: a SentencePiece model segments, and a list that both sides share gives the ids."""
+
+    filename = "listed.json"
+
+    def __init__(self, data: bytes) -> None:
+        self.data, content = data, json.loads(data)
+        self.segmenter = SentencePieceVocabulary(b64decode(content["segmenter"]))
+        self._list(content["tokens"], ("</s>", "<unk>", "<pad>"), bos="<pad>")
+
+    @classmethod
+    def of(cls, segmenter: Vocabulary, tokens: list[str]) -> Self:
+        return cls(json.dumps({"segmenter": b64encode(segmenter.data).decode(), "tokens": tokens}).encode())
+
+    def segment(self, texts: Sequence[str]) -> list[list[str]]:
+        tags = [tag[0] if (tag := _LANGUAGE.match(text)) and tag[0] in self._ids else "" for text in texts]
+        rest = self.segmenter.segment([text[len(tag) :] for tag, text in zip(tags, texts, strict=True)])
+        return [[tag, *pieces] if tag else pieces for tag, pieces in zip(tags, rest, strict=True)]
+
+    def _joined(self, pieces: list[str]) -> str:
+        return "".join(pieces).replace(SPACE_MARK, " ").removeprefix(" ")
+
+    def spell(self, piece: str) -> list[int]:
+        return [self._ids.get(self.segmenter.piece(part), self._ids["<unk>"]) for part in self.segmenter.spell(piece)]
+
+    def desegment(self, text: str) -> str:
+        return text
+
+
+ONE_SIDED: dict[str, type[Vocabulary]] = {
+    kind.filename: kind
+    for kind in (
+        *(SentencePieceVocabulary, TokenizerVocabulary, WordVocabulary, OnmtVocabulary, MarianVocabulary),
+        *(PlainVocabulary, SubwordNmtVocabulary, Tensor2TensorVocabulary, OpusVocabulary),
+    )
+}
+
+
+class PairedVocabulary(Vocabulary):
+    """It acts as the target's, and `source` is the other."""
+
+    filename = "sides.json"
+
+    def __init__(self, data: bytes) -> None:
+        self.data = data
+        self._source, self.target = (ONE_SIDED[name](b64decode(file)) for name, file in json.loads(data)["sides"])
+        target = self.target
+        self.size, self.controls, self.unk = target.size, target.controls, target.unk
+        self.bos, self.eos = target.bos, target.eos
+
+    @classmethod
+    def of(cls, source: Vocabulary, target: Vocabulary) -> Vocabulary:
+        if source.data == target.data:
+            return target
+        sides = [(side.filename, b64encode(side.data).decode()) for side in (source, target)]
+        return cls(json.dumps({"sides": sides}).encode())
+
+    @property
+    def source(self) -> Vocabulary:
+        return self._source
+
+    def encode(self, texts: Sequence[str]) -> list[list[int]]:
+        return self.target.encode(texts)
+
+    def decode(self, sequences: Sequence[Sequence[int]]) -> list[str]:
+        return self.target.decode(sequences)
+
+    def segment(self, texts: Sequence[str]) -> list[list[str]]:
+        return self.target.segment(texts)
+
+    def piece(self, token: int) -> str:
+        return self.target.piece(token)
+
+    def desegment(self, text: str) -> str:
+        return self.target.desegment(text)
+
+
+def sides_of(vocab: Vocabulary) -> tuple[Vocabulary, Vocabulary]:
+    return vocab.source, vocab.target if isinstance(vocab, PairedVocabulary) else vocab

@@ -1,0 +1,116 @@
+"""SentencePiece models: the vocabularies that we learn, and those that users bring."""
+
+import io
+import re
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from functools import cached_property
+from typing import Any, Self
+
+from sentencepiece import SentencePieceProcessor, SentencePieceTrainer
+
+from seqsmith.vocab.base import BYTE_OF, BYTE_PIECES, CONTROLS, RESERVED, SPACE_MARK, Vocabulary
+
+_LONGEST_SPAN = 512  # characters; the trainer is slow on long unspaced lines, and has a limit
+
+
+class SentencePieceVocabulary(Vocabulary):
+    filename = "vocab.model"
+
+    def __init__(self, data: bytes) -> None:
+        self.data = data
+        self._model = model = SentencePieceProcessor(model_proto=data)
+        self.size, self.unk, self.eos = model.get_piece_size(), model.unk_id(), model.eos_id()
+        if self.eos < 0:
+            raise ValueError("it has no end-of-sentence piece")
+        self.bos = model.bos_id() if model.bos_id() >= 0 else self.eos
+        flags = model.is_control(list(range(self.size)))
+        self.controls = frozenset([self.unk, *(token for token, control in enumerate(flags) if control)])
+
+    @classmethod
+    def learn(cls, texts: Iterable[str], size: int, kind: str) -> Self:
+        """Lossless: nothing is normalised, and characters without a piece are spelt in bytes."""
+        text = "\n".join(texts)
+        counts = Counter(text)
+        # The trainer insists on a piece for every character it sees, so the rarest are kept from it.
+        room = max(0, (size - RESERVED) * 3 // 4 - 1)
+        common = {character for character, _ in counts.most_common(room)} | {" "}
+        cuts = "".join(map(re.escape, counts.keys() - common | {"\n", "\r", "\t", "\0", SPACE_MARK}))
+        spans = [span for span in re.findall(f"[^{cuts}]{{1,{_LONGEST_SPAN}}}", text) if not span.isspace()]
+        model = io.BytesIO()
+        SentencePieceTrainer.train(
+            sentence_iterator=iter(spans or ["a"]),
+            model_writer=model,
+            model_type=kind,
+            vocab_size=size,
+            hard_vocab_limit=False,
+            byte_fallback=True,
+            character_coverage=1.0,
+            normalization_rule_name="identity",
+            remove_extra_whitespaces=False,
+            split_digits=True,  # so that numbers never seen are copied as easily as common ones
+            pad_id=0,
+            unk_id=1,
+            bos_id=2,
+            eos_id=3,
+            control_symbols=list(CONTROLS[4:]),
+            minloglevel=2,
+        )
+        return cls(model.getvalue())
+
+    def encode(self, texts: Sequence[str]) -> list[list[int]]:
+        sequences: list[list[int]] = self._model.encode(list(texts)) if texts else []
+        for index, text in enumerate(texts):
+            if SPACE_MARK in text and self._spelt_mark:
+                sequences[index] = self._encode_with_marks(text)
+        return sequences
+
+    @cached_property
+    def _spelt_mark(self) -> list[int]:
+        """The bytes of the space mark, if this model has byte pieces."""
+        tokens = [self._model.piece_to_id(BYTE_PIECES[byte]) for byte in SPACE_MARK.encode()]
+        return tokens if all(self._model.is_byte(tokens)) else []
+
+    def _encode_with_marks(self, text: str) -> list[int]:
+        """SentencePiece would read a literal `▁` as a space. Spelt in bytes, it survives."""
+        first, *others = text.split(SPACE_MARK)
+        tokens: list[int] = self._model.encode(first)
+        # A line feed is spelt as one byte and never merges, so it absorbs the space that `encode` prepends.
+        prefix = len(self._model.encode("\n"))
+        for part in others:
+            tokens += self._spelt_mark + self._model.encode("\n" + part)[prefix:]
+        return tokens
+
+    def decode(self, sequences: Sequence[Sequence[int]]) -> list[str]:
+        return [self._model.decode(list(tokens)) if len(tokens) else "" for tokens in sequences]
+
+    @cached_property
+    def surfaces(self) -> list[bytes]:
+        tokens = list(range(self.size))
+        pieces = zip(self._model.id_to_piece(tokens), self._model.is_byte(tokens), strict=True)
+        return [BYTE_OF[piece] if byte else piece.replace(SPACE_MARK, " ").encode() for piece, byte in pieces]
+
+    def piece(self, token: int) -> str:
+        return self._model.id_to_piece(token)
+
+    def proto(self) -> Any:
+        """The model's description, as a copy that may be changed."""
+        from sentencepiece.sentencepiece_model_pb2 import ModelProto
+
+        return ModelProto.FromString(self.data)
+
+    def segment(self, texts: Sequence[str]) -> list[list[str]]:
+        return self._model.encode(list(texts), out_type=str) if texts else []
+
+    def normalised(self, text: str) -> str:
+        return self._model.normalize(text)
+
+    @cached_property
+    def _verbatim(self) -> Any:
+        proto = self.proto()
+        proto.normalizer_spec.add_dummy_prefix = proto.normalizer_spec.remove_extra_whitespaces = False
+        proto.normalizer_spec.precompiled_charsmap = b""
+        return SentencePieceProcessor(model_proto=proto.SerializeToString())
+
+    def spell(self, piece: str) -> list[int]:
+        return self._verbatim.encode(piece.replace(SPACE_MARK, " "))

@@ -7,11 +7,11 @@ from tempfile import TemporaryDirectory
 
 import torch
 
+from seqsmith.api import read_request
 from seqsmith.data.dataset import Loader
 from seqsmith.model.transformer import Transformer
 from seqsmith.training.callbacks import Callback
 from seqsmith.training.plan import plan_start
-from seqsmith.training.request import read_request
 from seqsmith.training.run_folder import RunFolder
 
 

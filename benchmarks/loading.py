@@ -8,8 +8,9 @@ from pathlib import Path
 
 from measure import run
 
-from seqsmith.data.dataset import DatasetBuilder, Loader
-from seqsmith.training.request import read_request
+from seqsmith.api import read_request
+from seqsmith.data.builder import DatasetBuilder
+from seqsmith.data.dataset import Loader
 
 
 def batch_speed(task: str, text: Path, folder: Path) -> None:

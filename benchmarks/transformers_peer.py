@@ -15,8 +15,9 @@ import torch
 import transformers
 from torch.nn.utils.rnn import pad_sequence
 
-from seqsmith.data.dataset import DatasetBuilder, Loader
-from seqsmith.training.request import read_request
+from seqsmith.api import read_request
+from seqsmith.data.builder import DatasetBuilder
+from seqsmith.data.dataset import Loader
 
 
 def clock(device: str) -> float:

@@ -12,13 +12,13 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+from seqsmith.api import read_request
 from seqsmith.checkpoint import find_checkpoint
 from seqsmith.config import ModelSettings
 from seqsmith.config.presets import preset_shape
-from seqsmith.data.dataset import DatasetBuilder
+from seqsmith.data.builder import DatasetBuilder
 from seqsmith.model.packed import Batch
 from seqsmith.model.transformer import Transformer
-from seqsmith.training.request import read_request
 from seqsmith.utils.sequences import Example
 
 CPU = torch.device("cpu")

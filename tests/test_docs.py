@@ -11,7 +11,7 @@ from helpers import MICRO, bert_folder, flags, other_domain, records, write, zh_
 
 import seqsmith
 from seqsmith.cli import inference, vocab
-from seqsmith.config import read_yaml
+from seqsmith.config.loading import read_yaml
 from seqsmith.config.reference import manual_page
 
 ROOT = Path(__file__).parents[1]

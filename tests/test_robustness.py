@@ -16,7 +16,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 import seqsmith
-from seqsmith.config import read_yaml
+from seqsmith.config.loading import read_yaml
 from seqsmith.data.readers.documents import read_texts
 from seqsmith.data.readers.pairs import read_quoted
 from seqsmith.data.readers.tfrecord import read_id_pairs

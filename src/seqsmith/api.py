@@ -1,39 +1,150 @@
-"""`train`, `continue_training` and `dry_run`."""
+"""The Python interface. Each function imports what it needs, so that `import seqsmith` stays quick."""
 
+from __future__ import annotations
+
+from collections.abc import Sequence
 from os import PathLike
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from seqsmith.compat.eole import training as eole
-from seqsmith.compat.eole.config import is_eole
-from seqsmith.config import Settings
-from seqsmith.training.callbacks import Callback
-from seqsmith.training.dry_run import rehearse
-from seqsmith.training.request import read_request
-from seqsmith.training.run import run_request
+from seqsmith.utils import UserError, log
+
+if TYPE_CHECKING:
+    from seqsmith.config import Settings
+    from seqsmith.config.schema import EngineName, Format, Precision, Quantization
+    from seqsmith.inference.model import TrainedModel
+    from seqsmith.training.callbacks import Callback
+
+AnyPath = str | PathLike[str]
 
 
-def train(config: str | PathLike[str] | None = None, /, **settings: Any) -> Path:
-    """Train a model and return its run folder. The same call again resumes it.
+def _paths(paths: AnyPath | Sequence[AnyPath]) -> list[Path]:
+    return [Path(paths)] if isinstance(paths, str | PathLike) else list(map(Path, paths))
+
+
+def read_request(
+    config: AnyPath | None, overrides: dict[str, Any], training: bool = True
+) -> tuple[Settings, list[Callback]]:
+    """Return what a YAML file, ours or Eole's, and the keywords ask for, with the callbacks that Eole's files need."""
+    from seqsmith.compat.eole.config import is_eole
+    from seqsmith.config import fill_in, updated
+    from seqsmith.config.loading import read_settings
+    from seqsmith.convert.hf.config import bart_settings
+
+    if config and is_eole(Path(config)):
+        from seqsmith.compat.eole.training import from_eole
+
+        return from_eole(Path(config), overrides if training else {"device": "cpu"} | overrides)
+    request = read_settings(config, overrides)
+    if file := request.model.config:
+        log.info(f"The architecture is that of {file}. Its vocab_size and token ids give way to the vocabulary's.")
+        request = updated(fill_in(request, bart_settings(file)), {"model.config": None})
+    return request, []
+
+
+def train(config: AnyPath | None = None, /, *, callbacks: Sequence[Callback] = (), **settings: Any) -> Path:
+    """Train a model and return its run folder. The same call again resumes the run.
 
     Keywords override the YAML file `config`, ours or Eole's, and have our names: `steps=1000, model={"layers": 2}`.
     """
-    return run_request(*_request(config, settings))
+    from seqsmith.training.run import run_request
+
+    request, own = read_request(config, settings)
+    return run_request(request, [*own, *callbacks])
 
 
-def dry_run(config: str | PathLike[str] | None = None, /, **settings: Any) -> str:
-    """What `train` would start, as YAML, with the count of parameters and estimates of time and memory."""
-    return rehearse(*_request(config, settings))
-
-
-def _request(config: str | PathLike[str] | None, settings: dict[str, Any]) -> tuple[Settings, Callback]:
-    if config and is_eole(Path(config)):
-        return eole.translated(Path(config), settings)
-    return read_request(config, settings), Callback()
-
-
-def continue_training(
-    model: str | PathLike[str], config: str | PathLike[str] | None = None, /, **settings: Any
-) -> Path:
-    """Train `model` further, on new data, in a new run folder. It takes the settings that `train` takes."""
+def continue_training(model: AnyPath, config: AnyPath | None = None, /, **settings: Any) -> Path:
+    """Train `model` further on new data, in a new run folder. It takes the keywords that `train` takes."""
     return train(config, origin=model, **settings)
+
+
+def dry_run(config: AnyPath | None = None, /, **settings: Any) -> str:
+    """Return the settings that `train` would use, as YAML, with the count of parameters and estimates of cost."""
+    from seqsmith.training.dry_run import describe_run
+
+    return describe_run(*read_request(config, settings))
+
+
+def inspect(config: AnyPath | None = None, /, **settings: Any) -> dict[str, Any]:
+    """Return the audit of the data that `train` would read, with its `noise` figures and three `examples`."""
+    from seqsmith.training.preparation import inspect_data
+
+    return inspect_data(read_request(config, settings, training=False)[0])
+
+
+def load(
+    model: AnyPath,
+    device: str | None = None,
+    precision: Precision | None = None,
+    engine: EngineName = "torch",
+    int8: bool = False,
+) -> TrainedModel:
+    """Open a run folder at its best checkpoint, a checkpoint, a Hugging Face folder or name, or a Marian .npz."""
+    from seqsmith.convert.loading import from_checkpoint, open_model
+    from seqsmith.utils.devices import choose_device
+
+    choose_device(device)  # A device that is not there is refused before any download.
+    return from_checkpoint(open_model(model), device, precision, engine, int8)
+
+
+def average(models: AnyPath | Sequence[AnyPath], out: AnyPath, last: int | None = None) -> Path:
+    """Write the mean of some models' weights, or of one run's `last` checkpoints, to the new folder `out`."""
+    from seqsmith.checkpoint.average import last_checkpoints, write_mean
+    from seqsmith.convert.loading import open_model
+    from seqsmith.utils.files import refuse_taken
+
+    if not (paths := _paths(models)):
+        raise UserError("give the checkpoints to average")
+    if last is not None and (len(paths) != 1 or last < 1):
+        raise UserError("--last takes a positive number, and one run folder")
+    refuse_taken(Path(out))
+    paths = paths if last is None else last_checkpoints(paths[0], last)
+    write_mean(map(open_model, paths), Path(out))
+    log.info(f"Wrote the mean of {len(paths)} to {out}: {', '.join(map(str, paths))}.")
+    return Path(out)
+
+
+def export(model: AnyPath, format: Format, out: AnyPath, quantization: Quantization | None = None) -> Path:
+    """Write `model` to the new folder `out`, in the format hf, ctranslate2 or marian, and check it there."""
+    from seqsmith.convert.export import export_model
+
+    return export_model(model, format, Path(out).absolute(), quantization)
+
+
+def report(runs: AnyPath | Sequence[AnyPath], out: AnyPath | None = None) -> Path:
+    """Write an HTML page about runs and return its path: report.html in the run, or for several in this folder."""
+    from seqsmith.reporting import page
+
+    return page.report(_paths(runs), out)
+
+
+def train_vocab(train: AnyPath | Sequence[AnyPath], out: AnyPath, **settings: Any) -> Path:
+    """Learn a vocabulary and write it to `out`. It takes the settings `vocab`, `onmt`, `encoding` and `text_key`."""
+    from seqsmith.training.preparation import learn_from_files
+
+    learn_from_files(settings | {"train": _paths(train)}, Path(out))
+    return Path(out)
+
+
+def grow_vocab(
+    vocab: AnyPath, out: AnyPath, train: AnyPath | Sequence[AnyPath] = (), add: int = 0, **settings: Any
+) -> Path:
+    """Grow a vocabulary by `add` pieces from the text in `train`, as `seqsmith vocab grow` does."""
+    from seqsmith.training.preparation import grow_from_files
+
+    grow_from_files(settings | {"vocab.path": vocab, "train": _paths(train), "add_tokens": add}, Path(out))
+    return Path(out)
+
+
+def split(**settings: Any) -> list[Path]:
+    """Write the documents at `input_path` to `output_path` as `shard` files of sentences, and return those files."""
+    from seqsmith.compat.colossalai import split
+
+    return split.split(**settings)
+
+
+def mask(**settings: Any) -> list[Path]:
+    """Write each file at `input_path` to `output_path` as whole-word-masked HDF5, and return those files."""
+    from seqsmith.compat.colossalai import mask
+
+    return mask.mask(**settings)

@@ -17,7 +17,7 @@ import seqsmith
 from seqsmith.compat.flags import with_defaults
 from seqsmith.compat.marian import training as marian_training
 from seqsmith.compat.marian.flags import COMMON, hardware, read_flags
-from seqsmith.config import read_yaml
+from seqsmith.config.loading import read_yaml
 from seqsmith.inference.cache import KVCache
 from seqsmith.model.block import SelfAttention
 from seqsmith.vocab import learn_vocabulary, load_vocabulary

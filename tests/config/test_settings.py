@@ -5,10 +5,10 @@ from helpers import MICRO, final_tensors, flags, same_tensors, write, write_pair
 
 import seqsmith
 from seqsmith.config import everything
-from seqsmith.config.checks import check_model, check_request
-from seqsmith.config.defaults import CorpusFacts, resolve
+from seqsmith.config.checks import check_request
+from seqsmith.config.defaults import CorpusFacts
 from seqsmith.config.loading import read_settings
-from seqsmith.config.tasks import with_task_defaults
+from seqsmith.tasks import check_model, resolve, with_task_defaults
 from seqsmith.utils import UserError
 
 

@@ -15,7 +15,7 @@ from helpers import COMMAND, MICRO, figures, final_tensors, flags, other_domain,
 from torch.testing import assert_close
 
 import seqsmith
-from seqsmith.config import read_yaml
+from seqsmith.config.loading import read_yaml
 from seqsmith.utils import UserError
 
 # The rate does not depend on the length of the run, so a run can be stopped by giving it fewer steps.

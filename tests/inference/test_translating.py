@@ -14,8 +14,8 @@ import sacrebleu
 from helpers import COMMAND, MICRO, flags, seqsmith_process, write, write_pairs
 
 import seqsmith
+from seqsmith.evaluation.metrics import bleu_tokenizer
 from seqsmith.inference.search import Hypothesis
-from seqsmith.tasks.translation import bleu_tokenizer
 from seqsmith.utils import UserError
 
 

@@ -21,7 +21,7 @@ from helpers import (
 from safetensors.torch import load_file
 
 import seqsmith
-from seqsmith.config import read_yaml
+from seqsmith.config.loading import read_yaml
 from seqsmith.training.optim.schedule import learning_rate
 from seqsmith.training.step import TrainStep
 from seqsmith.utils import UserError

@@ -12,11 +12,11 @@ from torch.testing import assert_close
 
 import seqsmith
 from seqsmith.config import build
-from seqsmith.config.defaults import CorpusFacts, resolve
-from seqsmith.config.tasks import with_task_defaults
+from seqsmith.config.defaults import CorpusFacts
 from seqsmith.model import loss, transformer
 from seqsmith.model.build import Placement, build_model
 from seqsmith.model.packed import Batch
+from seqsmith.tasks import resolve, with_task_defaults
 from seqsmith.training import optim as optimizer
 from seqsmith.training.state import TrainingState
 from seqsmith.training.step import TrainStep

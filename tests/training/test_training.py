@@ -10,14 +10,14 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from torch.testing import assert_close
 
 import seqsmith
-from seqsmith.config.defaults import CorpusFacts, resolve
+from seqsmith.config.defaults import CorpusFacts
 from seqsmith.config.loading import read_settings
 from seqsmith.config.schema import OptimizerSettings
-from seqsmith.config.tasks import with_task_defaults
 from seqsmith.distributed.group import ProcessGroup
 from seqsmith.distributed.strategies import Strategy
 from seqsmith.model.packed import Batch
 from seqsmith.model.transformer import Transformer
+from seqsmith.tasks import resolve, with_task_defaults
 from seqsmith.training.optim import Optimizer
 from seqsmith.training.optim.muon import _QUINTICS, orthogonalise
 from seqsmith.training.optim.schedule import learning_rate

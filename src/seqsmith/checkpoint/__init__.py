@@ -1,7 +1,7 @@
-"""The checkpoint format: a sealed folder of safetensors, JSON and YAML, with no pickle.
+"""The checkpoint format: a checksummed folder of safetensors, JSON and YAML, with no pickle.
 
 model.safetensors      the weights to use: the moving average, if the run keeps one
-training.safetensors   only for going on: the optimizer's state, and the raw weights behind an average
+training.safetensors   only for resuming: the optimizer's state, and the raw weights behind an average
 checkpoint.json        the format version, and where training stood
 config.yaml            the run's settings, with files by their names alone
 vocab.model            or whichever file the vocabulary is
@@ -21,21 +21,17 @@ import torch
 from safetensors.torch import load_file
 from torch import Tensor
 
-from seqsmith.config import Settings, build, given, read_yaml
-from seqsmith.config.checks import check_model
-from seqsmith.config.loading import PATH_SETTINGS, nested, read_run_config, shareable, yaml_text
+from seqsmith.config import Settings, build, given
+from seqsmith.config.loading import CONFIG, PATH_SETTINGS, read_run_config, read_yaml, shareable, yaml_text
+from seqsmith.config.values import nested
 from seqsmith.model.build import Placement, build_model
 from seqsmith.model.transformer import Transformer
+from seqsmith.tasks import check_model
 from seqsmith.utils import UserError, log
 from seqsmith.utils.files import FORMAT_VERSION, Damaged, atomic_folder, link_target, verify
 from seqsmith.vocab import Vocabulary, load_vocabulary
 
-MODEL, TRAINING, MANIFEST, CONFIG = (
-    "model.safetensors",
-    "training.safetensors",
-    "checkpoint.json",
-    "config.yaml",
-)
+MODEL, TRAINING, MANIFEST = "model.safetensors", "training.safetensors", "checkpoint.json"
 
 Tensors = dict[str, Tensor]
 
@@ -50,7 +46,7 @@ class Checkpoint:
 
     @classmethod
     def open(cls, path: Path, for_training: bool = False) -> Self:
-        """Checks the files that will be read. To use a model, the training state may have been deleted."""
+        """Open a checkpoint and check its files. Only training needs the training state, which can be deleted."""
         checked = verify(path, skip=() if for_training else (TRAINING,))
         if not checked.keys() >= {MODEL, MANIFEST, CONFIG}:
             raise Damaged(f"{path} is damaged: its checksums do not cover a whole checkpoint")
@@ -69,7 +65,7 @@ class Checkpoint:
         return build(own)
 
     def write(self, weights: Tensors, training: Tensors, values: Iterator[Tensor] | None = None) -> None:
-        """`values` gives each tensor in turn, whole and on the host, where they are not so already."""
+        """Write the checkpoint. If the tensors are sharded or on a device, `values` gives each whole, on the CPU."""
         values = values or chain(weights.values(), training.values())
         with atomic_folder(self.path) as folder:
             manifest = {"format_version": FORMAT_VERSION, "state": self.state}
@@ -80,7 +76,7 @@ class Checkpoint:
                 _write_tensors(folder / name, tensors, values)
 
     def tensors(self, name: str) -> Tensors:
-        """The training state is empty where there is none."""
+        """Return the tensors of MODEL or TRAINING. A model without a training state gives none for that."""
         if self.imported is not None:
             return self.imported if name == MODEL else {}
         return load_file(self.path / name) if name == MODEL or (self.path / name).exists() else {}
@@ -95,7 +91,7 @@ class Checkpoint:
 
 
 def _write_tensors(path: Path, tensors: Tensors, values: Iterator[Tensor]) -> None:
-    """In safetensors' format, but a tensor at a time: its library wants them all at once, which undoes sharding."""
+    """Write safetensors' format one tensor at a time. Its own library would need them all in memory at once."""
     header, end = {}, 0
     for name, tensor in tensors.items():
         start, end = end, end + 4 * tensor.numel()
@@ -109,12 +105,13 @@ def _write_tensors(path: Path, tensors: Tensors, values: Iterator[Tensor]) -> No
 
 
 def saved_steps(checkpoints: Path) -> dict[int, Path]:
-    """The step-N folders of a run, newest first."""
+    """Return the step-N folders of a run by step, newest first."""
     matches = (re.fullmatch(r"step-(\d+)", path.name) for path in checkpoints.glob("step-*"))
     return {step: checkpoints / f"step-{step}" for step in sorted((int(m[1]) for m in matches if m), reverse=True)}
 
 
 def first_intact(paths: list[Path], for_training: bool = False) -> Checkpoint:
+    """Open the first of these checkpoints that is not damaged."""
     for path in paths[:-1]:
         try:
             return Checkpoint.open(path, for_training)

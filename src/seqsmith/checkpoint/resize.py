@@ -1,4 +1,4 @@
-"""Carries every tensor that has a row for each token over to another vocabulary."""
+"""Resizes the embeddings, and every other tensor that has a row for each token, for another vocabulary."""
 
 from typing import NamedTuple
 
@@ -14,8 +14,10 @@ from seqsmith.vocab.paired import sides_of
 
 
 class Lineage(NamedTuple):
+    """Which tokens of the old vocabulary each token of the new one comes from."""
+
     parts: list[list[int]]  # for each new token: the old tokens that spelt it, or the one that it is
-    same: list[bool]  # whether it is that one
+    same: list[bool]  # for each new token: whether it is an old token itself
 
 
 def lineage(old: Vocabulary, new: Vocabulary) -> Lineage:
@@ -36,7 +38,7 @@ def lineage(old: Vocabulary, new: Vocabulary) -> Lineage:
 
 
 def _rows(old: Tensor, kind: str, origins: Lineage) -> Tensor:
-    """A token that was there before keeps its row, bit for bit."""
+    """Return a row for each new token. One that was there before keeps its row, bit for bit."""
     new = np.flatnonzero(np.logical_not(origins.same))
     rows = old[[parts[0] if same else 0 for parts, same in zip(*origins, strict=True)]]
     if not len(new):
@@ -52,7 +54,7 @@ def _rows(old: Tensor, kind: str, origins: Lineage) -> Tensor:
 
 
 def resize_embeddings(old: Vocabulary, new: Vocabulary, *groups: Tensors) -> list[Tensors]:
-    """Weights, averages and moments alike. A new token starts from the mean of the old ones that spelt it."""
+    """Resize weights, averages and moments. A new token starts from the mean of the old tokens that spelt it."""
     if new.data == old.data:
         return list(groups)
     (old_source, old_target), (new_source, new_target) = sides_of(old), sides_of(new)

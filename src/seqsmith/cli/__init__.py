@@ -1,1 +1,1 @@
-"""Arguments and display."""
+"""The command line: arguments and display. The work is done by the Python interface."""

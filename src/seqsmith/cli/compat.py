@@ -1,17 +1,38 @@
-"""The other tools' commands. They read their own flags, so they are given the words as typed."""
+"""The other tools' commands. They read their own flags, so they are given the words as they were typed."""
 
+from collections.abc import Sequence
 from contextlib import ExitStack, redirect_stdout
-from functools import partial
+from importlib import import_module
 from itertools import chain, islice
 
 from seqsmith.cli.streams import input_batches, write_lines
+from seqsmith.compat.flags import encoding, parse_flags
+from seqsmith.utils import UserError
 from seqsmith.utils.files import os_errors
+from seqsmith.vocab.lists import MarianVocabulary
+
+
+def _train(tool: str, words: Sequence[str]) -> None:
+    from seqsmith.distributed.launcher import is_worker
+    from seqsmith.training.run import run_worker
+
+    # Under torchrun, only rank 0 may read the flags, because that can write vocabularies and copy models.
+    if is_worker():
+        run_worker()
+    else:
+        import_module(f"seqsmith.compat.{tool}").command(words)
 
 
 def marian(*words: str) -> None:
-    from seqsmith.compat.marian import training
+    _train("marian.training", words)
 
-    training.train(words)
+
+def eole(*words: str) -> None:
+    _train("eole.training", words)
+
+
+def bart(*words: str) -> None:
+    _train("bart", words)
 
 
 def marian_decoder(*words: str) -> None:
@@ -30,18 +51,8 @@ def marian_decoder(*words: str) -> None:
 
 
 def marian_vocab(*words: str) -> None:
-    from seqsmith.compat.marian.vocabulary import vocabulary
-
-    write_lines([vocabulary(words, partial(input_batches, None)).decode().removesuffix("\n")])
-
-
-def eole(*words: str) -> None:
-    from seqsmith.compat.eole import training
-
-    training.command(words)
-
-
-def bart(*words: str) -> None:
-    from seqsmith.compat import bart
-
-    bart.train(words)
+    flags = parse_flags("marian-vocab", words, {"max-size": 0}, {"m": "max-size"})
+    if (size := flags.get("max-size")) and size < 2:
+        raise UserError("--max-size counts the two special tokens")
+    texts = (line.strip() for lines in input_batches(None, encoding(flags)) for line in lines)
+    write_lines([MarianVocabulary.learn(texts, size or None).data.decode().removesuffix("\n")])

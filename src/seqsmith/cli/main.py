@@ -30,7 +30,7 @@ app = App(
     result_action="return_value",
     suppress_keyboard_interrupt=False,
 )
-# Each is imported only when it is run.
+# Each command's name, its module and function, and its summary. A module is imported only when its command is run.
 _COMMANDS = {
     "Train": [
         ("demo", "tools:demo", "Train and try a small model on generated text."),
@@ -48,7 +48,7 @@ _COMMANDS = {
         ("export", "tools:export", "Write a model for transformers, CTranslate2 or Marian."),
     ],
     "Prepare data": [
-        ("inspect", "inspect:inspect", "Audit the data of a training command."),
+        ("inspect", "training:inspect", "Audit the data of a training command."),
         ("vocab", "vocab:app", "Learn or grow a vocabulary, or turn text into ids and back."),
         ("split", "tools:split", "Write documents as shards of a sentence per line."),
         ("mask", "tools:mask", "Write shards as whole-word-masked HDF5."),

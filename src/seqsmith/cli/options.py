@@ -9,7 +9,8 @@ from cyclopts import Group, Parameter
 from pydantic.fields import FieldInfo
 
 from seqsmith.config import Flat, flag
-from seqsmith.config.loading import FIELDS, SECTIONS
+from seqsmith.config.fields import has_shown_default
+from seqsmith.config.values import FIELDS, SECTIONS
 
 Command = Callable[..., None]
 
@@ -17,7 +18,7 @@ Model = Annotated[Path, Parameter(help="A run, a checkpoint, a Hugging Face fold
 Vocab = Annotated[Path, Parameter(help="A vocabulary file, or any model.")]
 Config = Annotated[Path | None, Parameter(help="A YAML file of settings. Flags override it.")]
 Input = Annotated[Path | None, Parameter(help="Read this file, which may be compressed, and not stdin.")]
-Test = Annotated[list[Path], Parameter(help="Files of the kind that the model was trained on.")]
+Test = Annotated[list[Path], Parameter(help="The test files: a source and a target, a TSV, or text.")]
 Json = Annotated[bool, Parameter(negative=False, help="Print JSON.")]
 
 TRAINING_FLAGS = [name for name in FIELDS if name != "corpora"]  # a list of corpora needs YAML
@@ -26,7 +27,7 @@ _GROUPS = {name: Group(name.capitalize() or "Settings", sort_key=order) for orde
 
 
 def _plain(annotation: Any) -> Any:
-    """The type that the parser needs. Checking the value is left to the settings, as for YAML and Python."""
+    """Return the type that the parser needs. Checking the value is left to the settings, as for YAML and Python."""
     origin, arguments = get_origin(annotation), get_args(annotation)
     if origin in (list, tuple):
         return origin[tuple(map(_plain, arguments))]
@@ -34,7 +35,7 @@ def _plain(annotation: Any) -> Any:
 
 
 def with_settings(*names: str, within: str = "") -> Callable[[Command], Command]:
-    """`with_flags` for some of the training settings."""
+    """Do `with_flags` for the training settings with these names."""
     return with_flags({name: FIELDS[name] for name in names}, within)
 
 
@@ -67,7 +68,7 @@ def _parameter(key: str, name: str, field: FieldInfo, within: str) -> inspect.Pa
         name=flag(name.removeprefix(within)),
         help=field.description,
         group=_GROUPS[name.rpartition(".")[0]],
-        show_default=not (required or inherited or field.default in (None, [])) and str(field.default),
+        show_default=str(field.default) if has_shown_default(field) and not inherited else False,
     )
     annotation = Annotated[_plain(field.annotation) | None, option]  # type: ignore[valid-type]
     default = inspect.Parameter.empty if required else None

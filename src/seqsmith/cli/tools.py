@@ -1,4 +1,4 @@
-"""report, schema and completion."""
+"""The short commands: demo, report, average, export, split, mask, schema and completion."""
 
 import json
 from pathlib import Path

@@ -1,14 +1,17 @@
-"""train and continue."""
+"""train, continue and inspect."""
 
+from json import dumps
 from pathlib import Path
 from typing import Annotated
 
 from cyclopts import Parameter
 
 import seqsmith
-from seqsmith.cli.options import TRAINING_FLAGS, Config, Model, with_settings
+from seqsmith.cli.options import TRAINING_FLAGS, Config, Json, Model, with_settings
 from seqsmith.cli.streams import write_lines
 from seqsmith.config import Flat
+from seqsmith.data.findings import summary
+from seqsmith.utils.console import printable
 
 DryRun = Annotated[
     bool, Parameter(negative=False, help="Print the plan and its estimates, and leave the run folder alone.")
@@ -42,3 +45,22 @@ def _start(config: Path | None, settings: Flat, dry_run: bool) -> None:
         write_lines([seqsmith.dry_run(config, **settings).rstrip()])
     else:
         seqsmith.train(config, **settings)
+
+
+@with_settings(*TRAINING_FLAGS)
+def inspect(config: Config = None, /, *, json: Json = False, settings: Flat) -> None:
+    """Audit the data of a training command, without training.
+
+    It takes the same flags and file as train. To see what continue would read, give the model with --origin.
+    """
+    audit = seqsmith.inspect(config, **settings)
+    if json:
+        write_lines([dumps(audit)])
+        return
+    lines = [*summary(audit), *(f"  {name.replace('_', ' ')}: {value:.3f}" for name, value in audit["noise"].items())]
+    lines += [f"warning: {warning}" for warning in audit["warnings"]]
+    for number, example in enumerate(audit["examples"], 1):
+        lines += ["", f"Example {number}, as the model sees it:"]
+        for side, pieces in example.items():
+            lines.append(f"  {side:<7}{' '.join(pieces if len(pieces) <= 60 else [*pieces[:60], '...'])}")
+    write_lines(map(printable, lines))

@@ -1,1 +1,1 @@
-"""Other tools' commands, as our settings. They hold no training logic."""
+"""The commands of Marian, Eole, the BART script and ColossalAI, turned into our settings and functions."""

@@ -1,24 +1,21 @@
-"""The flags of the BART pre-training script, as our settings, and the files that it writes."""
+"""Turns the flags of the BART pre-training script into our settings, and writes the files that it writes."""
 
 import math
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import torch
 
-from seqsmith.checkpoint import Checkpoint
 from seqsmith.compat.flags import Flags, encoding, parse_flags, report_unused, with_defaults
-from seqsmith.compat.runs import Dialect, as_begun, gpus, link, resumes
+from seqsmith.compat.runs import CompatCallback, as_begun, gpus, link, resumes
 from seqsmith.config import Flat, Settings, build, flatten
 from seqsmith.config.loading import yaml_text
 from seqsmith.convert.hf.config import bart_settings, read_json
 from seqsmith.data.dataset import Dataset
 from seqsmith.data.readers.paths import expand, kind
-from seqsmith.distributed.launcher import is_worker
-from seqsmith.training.run import follow, run_request
+from seqsmith.training.callbacks import Run
+from seqsmith.training.run import run_request
 from seqsmith.training.run_folder import RunFolder
-from seqsmith.training.state import TrainingState
 from seqsmith.utils import UserError, log
 from seqsmith.utils.files import write_atomic
 
@@ -75,9 +72,8 @@ def _noise(flags: Flags) -> Flat:
         return noise | {"separator_id": separator}
     if flags["mask-token-id"] is None and flags["mask-token"] is None:
         raise UserError("give --mask-token or --mask-token-id")
-    mask = (
-        {"mask_token": flags["mask-token"]} if flags["mask-token-id"] is None else {"mask_id": flags["mask-token-id"]}
-    )
+    by_id = flags["mask-token-id"] is not None
+    mask = {"mask_id": flags["mask-token-id"]} if by_id else {"mask_token": flags["mask-token"]}
     return noise | mask | {"separator_id": separator, "rate": flags["masking-rate"]}
 
 
@@ -85,9 +81,7 @@ def _data(flags: Flags) -> Flat:
     train, valid, policy = flags["train-dataset-path"], flags["dev-dataset-path"], flags["max-over-sequence-policy"]
     for file in expand([Path(train), Path(valid)]):
         if (kind(file) == "tfrecord") != flags["use-tfrecord"]:
-            raise UserError(
-                f"{file}: --use-tfrecord goes with files that have .tfrec in their names, and only with those"
-            )
+            raise UserError(f"{file}: --use-tfrecord goes with files whose names hold .tfrec, and only with those")
     if policy not in ("slice", "filter"):
         raise UserError(f"--max-over-sequence-policy is filter or slice, not {policy}")
     if flags["repeat-each-file"] and not flags["steps-per-epoch"]:
@@ -106,7 +100,7 @@ def _data(flags: Flags) -> Flat:
 
 
 def _assumed_epoch(flags: Flags) -> int:
-    """Its updates, as the schedule counts them."""
+    """Return the number of updates in an epoch, as the script's schedule counts them."""
     return max(1, flags["steps-per-epoch"] or math.ceil(flags["num-total-dataset"] / max(1, flags["batch-size"])))
 
 
@@ -129,40 +123,38 @@ def _hardware(flags: Flags) -> Flat:
     return {"device": device, "precision": None if flags["mixed-precision"] else "fp32"}
 
 
-class _Run(Dialect):
+class _Outputs(CompatCallback):
     def __init__(self, flags: Flags) -> None:
         self._flags, self._out = flags, Path(flags["output-path"])
 
-    def sized(self, settings: Settings, dataset: Dataset) -> Flat:
+    def choose_settings(self, settings: Settings, dataset: Dataset) -> Flat:
         flags = self._flags
         epoch = flags["steps-per-epoch"] or math.ceil(dataset.facts.examples / flags["batch-size"])
         return {"steps": (flags["epochs"] - flags["skip-epochs"]) * epoch, "valid_every": epoch, "save_every": epoch}
 
-    def began(self, settings: Settings, dataset: Dataset, state: TrainingState, history: list[dict[str, Any]]) -> None:
-        super().began(settings, dataset, state, history)
+    def on_start(self, run: Run) -> None:
+        super().on_start(run)
         arguments = "".join(f"{name.replace('-', '_')}: {value}\n" for name, value in self._flags.items())
         config = yaml_text(read_json(Path(self._flags["model-config-path"])))
         for name, text in (("argument_configs.txt", arguments), ("model_config.yml", config)):
             # A run of format version 1 wrote them without recording it, so a resumed run leaves them as they are.
-            if not (state.step and (self._out / name).exists()):
+            if not (run.step and (self._out / name).exists()):
                 write_atomic(RunFolder(self._out).file(name), text)
         link(self._out / "logs", self._out / "tensorboard")
 
-    def recorded(self, record: dict[str, Any], state: TrainingState) -> None:
-        if record["kind"] == "valid" and self._flags["debug-nan-loss"]:
-            log.info(f"NaN losses so far: {state.skipped}")
+    def on_metrics(self, run: Run, metrics: dict[str, float]) -> None:
+        if "valid/loss" in metrics and self._flags["debug-nan-loss"]:
+            log.info(f"NaN losses so far: {run.state.skipped}")
 
-    def saved(self, checkpoint: Checkpoint) -> None:
-        step = checkpoint.state["step"]
-        for scores in (one for one in self.history if (one["kind"], one["step"]) == ("valid", step) and step):
-            epoch = self._flags["skip-epochs"] + step // self.settings.valid_every
-            name = f"model-{epoch}epoch-{scores['loss']:.4f}loss_{scores['accuracy']:.4f}acc.ckpt"
-            link(self._out / "models" / name, checkpoint.path)
+    def on_save(self, run: Run, checkpoint: Path) -> None:
+        for scores in run.history:
+            if (scores["kind"], scores["step"]) == ("valid", run.step) and run.step:
+                epoch = self._flags["skip-epochs"] + run.step // run.settings.valid_every
+                name = f"model-{epoch}epoch-{scores['loss']:.4f}loss_{scores['accuracy']:.4f}acc.ckpt"
+                link(self._out / "models" / name, checkpoint)
 
 
-def train(words: Sequence[str]) -> None:
-    if is_worker():
-        return follow()
+def command(words: Sequence[str]) -> None:
     given = parse_flags("bart", words, _FLAGS)
     if missing := [name for name in _REQUIRED if name not in given]:
         raise UserError(f"--{missing[0]} is required")
@@ -170,10 +162,8 @@ def train(words: Sequence[str]) -> None:
     origin, shape = flags["pretrained-checkpoint"], bart_settings(Path(flags["model-config-path"]))
     if resuming := resumes(origin, Path(flags["output-path"])):
         begun = as_begun(Path(flags["output-path"])) or {}
-        origin, flags["skip-epochs"] = (
-            begun.get("origin"),
-            (begun.get("schedule.offset", -1) + 1) // _assumed_epoch(flags),
-        )
+        origin = begun.get("origin")
+        flags["skip-epochs"] = (begun.get("schedule.offset", -1) + 1) // _assumed_epoch(flags)
     if origin:
         shape = {name: value for name, value in shape.items() if not name.startswith(("preset", "model.init"))}
         shape |= {"origin": origin, "replay": 0}
@@ -192,5 +182,4 @@ def train(words: Sequence[str]) -> None:
         "strict": False,
     }
     _report(given, flags, resuming)
-    run_request(build(flatten(settings)), _Run(flags))
-    return None
+    run_request(build(flatten(settings)), [_Outputs(flags)])

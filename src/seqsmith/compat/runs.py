@@ -1,4 +1,4 @@
-"""What the dialects share in running: devices, links and the printed settings."""
+"""What the other tools' training commands share: devices, links, and finding a run to resume."""
 
 import os
 from collections.abc import Sequence
@@ -8,17 +8,15 @@ from typing import Any
 import torch
 
 from seqsmith.checkpoint import saved_steps
-from seqsmith.config import Flat, Settings
+from seqsmith.config import Flat
 from seqsmith.config.loading import read_run_config, to_yaml
-from seqsmith.data.dataset import Dataset
-from seqsmith.training.callbacks import Callback
-from seqsmith.training.state import TrainingState
+from seqsmith.training.callbacks import Callback, Run
 from seqsmith.utils import UserError, log
 from seqsmith.utils.files import link_atomic, link_target, make_folder
 
 
 def gpus(numbers: Sequence[Any], on_cpu: str) -> str:
-    """As a value of the setting `device`."""
+    """Return GPU numbers as a value of the setting `device`. `on_cpu` says how this tool is told to use the CPU."""
     if not all(str(number).isdecimal() for number in numbers):
         raise UserError(f"GPUs are given by their numbers, not as {' '.join(map(str, numbers))}")
     count = torch.cuda.device_count()
@@ -28,16 +26,17 @@ def gpus(numbers: Sequence[Any], on_cpu: str) -> str:
 
 
 def link(path: Path, target: Path) -> None:
-    """What is there already stays, unless it is a link."""
+    """Make a link, unless something that is not a link is in its place."""
     if link_target(path) or not path.exists():
         make_folder(path.parent)
         link_atomic(path, os.path.relpath(target.resolve(), path.parent.resolve()))
 
 
-class Dialect(Callback):
-    def began(self, settings: Settings, dataset: Dataset, state: TrainingState, history: list[dict[str, Any]]) -> None:
-        self.settings, self.dataset, self.history = settings, dataset, history
-        log.info(f"This amounts to `seqsmith train` with these settings:\n{to_yaml(settings).rstrip()}")
+class CompatCallback(Callback):
+    """Writes the files that another tool's users expect. This base prints the settings that they asked for."""
+
+    def on_start(self, run: Run) -> None:
+        log.info(f"This amounts to `seqsmith train` with these settings:\n{to_yaml(run.settings).rstrip()}")
 
 
 def stored_settings(run: Path) -> Flat:
@@ -46,7 +45,7 @@ def stored_settings(run: Path) -> Flat:
 
 
 def as_begun(run: Path) -> Flat | None:
-    """How the run at this place was started, if there is one to resume."""
+    """Return the settings that say where the run at this place started from, or None if there is none to resume."""
     stored, names = stored_settings(run), ("origin", "replay", "reset", "keep_schedule", "schedule.offset", "skip")
     return {name: stored[name] for name in names if name in stored} if stored else None
 
@@ -63,7 +62,7 @@ def decay_of_all_weights(name: str, decay: float, run: Path) -> Flat:
 
 
 def resumes(model: str | None, run: Path) -> bool:
-    """Naming one of a run's own checkpoints is how the other tools resume it."""
+    """Return whether `model` is one of the run's own checkpoints, which is how the other tools resume a run."""
     if model and not Path(model).exists() and Path(model).resolve().is_relative_to(run.resolve()):
         raise UserError(f"{model} does not exist")
     return bool(model) and as_begun(run) is not None and Path(str(model)).resolve().is_relative_to(run.resolve())

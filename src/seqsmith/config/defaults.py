@@ -3,17 +3,13 @@
 import math
 from dataclasses import dataclass
 
-from seqsmith.config.loading import Flat, build, given
 from seqsmith.config.presets import preset_shape
 from seqsmith.config.schema import Settings, VocabKind
-from seqsmith.config.tasks import STACKS
+from seqsmith.config.values import Flat, build, given
 from seqsmith.utils import UserError
 
 ENDLESS = 10**9  # steps, for a run that only early stopping ends
-REPLAY = 0.5
-# The defaults that follow the length of the run, and so are chosen again when that changes.
-BY_LENGTH = {"schedule.warmup", "optimizer.lr", "optimizer.weight_decay", "model.dropout"}
-BY_LENGTH |= {"valid_every", "save_every", "log_every"}
+REPLAY = 0.5  # the share of a continued run's tokens that come from the old corpus
 
 
 @dataclass(frozen=True)
@@ -21,7 +17,7 @@ class CorpusFacts:
     source_tokens: int
     target_tokens: int
     examples: int
-    long_source: int  # tokens; all but one source in a thousand are no longer
+    long_source: int  # the 99.9th percentile of the sources' lengths, in tokens
 
 
 def _clamp(value: float, low: float, high: float) -> float:
@@ -32,28 +28,26 @@ def _round(value: float, digits: int = 2) -> float:
     return float(f"{value:.{digits}g}")
 
 
-def fill(settings: Settings, defaults: Flat) -> Settings:
-    return build(defaults | given(settings))
-
-
 def vocab_size(kind: VocabKind, characters: int) -> int:
-    """Distinct words grow about as the square root of the text, and so does the vocabulary."""
+    """Return a size that grows with the square root of the text, about as the number of distinct words does."""
     if kind == "words":  # the user has already chosen the segmentation
         return 64_000
     return 64 * round(_clamp(2.5 * math.sqrt(characters), 1024, 32_000) / 64)
 
 
 def held_out(examples: int, characters: int) -> int:
-    """Enough for a steady score, and little enough to be quick and not to be missed."""
+    """Return how many examples to hold out: enough for a steady score, but few enough not to be missed."""
     few_documents = max(10, 400_000 * examples // max(1, characters))
     return min(examples // 20, few_documents, int(_clamp(examples / 100, 500, 2000)))
 
 
-def resolve(settings: Settings, corpus: CorpusFacts, accelerated: bool, origin: Settings | None = None) -> Settings:
-    """Each choice may build on the earlier ones, whether they were made here or by the user."""
+def choose_defaults(
+    settings: Settings, stacks: str, corpus: CorpusFacts, accelerated: bool, origin: Settings | None
+) -> Settings:
+    """Choose the architecture, the length and the optimizer. Each choice builds on the earlier ones and the user's."""
     chosen = given(settings)
     if not origin:
-        _choose_shape(chosen, STACKS[settings.task], corpus.target_tokens, accelerated)
+        _choose_architecture(chosen, stacks, corpus.target_tokens, accelerated)
     # A model that changes its task has nearly everything to learn about the new one.
     adapting = origin is not None and origin.task == settings.task
     _choose_length(chosen, corpus, accelerated, adapting)
@@ -63,15 +57,11 @@ def resolve(settings: Settings, corpus: CorpusFacts, accelerated: bool, origin: 
         _choose_safe_rate(chosen, origin, adapting)
     _choose_optimizer(chosen)
     _choose_regularisation(chosen, corpus.target_tokens)
-    if settings.task == "translation":
-        known = (origin or settings).decoding
-        ratio = _round(max(2, 2 * corpus.target_tokens / corpus.source_tokens))
-        chosen.setdefault("decoding.length_ratio", max(ratio, known.length_ratio or 0))
-        chosen.setdefault("decoding.piece_length", max(8, corpus.long_source, known.piece_length or 0))
     return build(chosen)
 
 
 def updates_in(epochs: float, chosen: Flat, corpus: CorpusFacts) -> int:
+    """Return how many updates it takes to see the corpus this many times."""
     examples = chosen.get("batch_examples")
     updates = corpus.examples / examples if examples else corpus.target_tokens / chosen["batch_tokens"]
     return math.ceil(epochs * updates / (1 - chosen.get("replay", 0)))
@@ -85,7 +75,7 @@ def _preset(tokens: int, accelerated: bool) -> str:
     return "big" if accelerated and tokens > 500_000_000 else "base"
 
 
-def _choose_shape(chosen: Flat, stacks: str, tokens: int, accelerated: bool) -> None:
+def _choose_architecture(chosen: Flat, stacks: str, tokens: int, accelerated: bool) -> None:
     choose = chosen.setdefault
     shape = preset_shape(choose("preset", _preset(tokens, accelerated)), stacks)
     max_positions = shape.pop("max_positions", 0)
@@ -101,18 +91,19 @@ def _choose_shape(chosen: Flat, stacks: str, tokens: int, accelerated: bool) -> 
 
 
 def _choose_length(chosen: Flat, corpus: CorpusFacts, accelerated: bool, adapting: bool) -> None:
-    """Larger corpora bear larger batches, and need fewer passes."""
+    """Choose the batch size and the number of updates. A larger corpus gets larger batches and fewer passes."""
     choose, tokens = chosen.setdefault, corpus.target_tokens
     total = tokens * _clamp(10 * (500_000 / tokens) ** 0.1, 3, 20)
     if not accelerated:  # further passes gain less and less, and on a CPU they cost hours
         total = min(total, max(4_000_000, tokens))
-    if adapting:  # for a shorter run, in larger batches, whose noise disturbs less of what is known
+    if adapting:  # The run is shorter, and its larger batches disturb less of what the model knows.
         total = max(total / 2, tokens / (1 - chosen["replay"]))
     if "batch_examples" in chosen:
         average = math.ceil(chosen["batch_examples"] * tokens / corpus.examples)
         if choose("batch_tokens", average) != average:
             raise UserError("--batch-examples and --batch-tokens both set the size of an update: give one")
-    batch = choose("batch_tokens", 1 << round(math.log2(_clamp(total**0.5 * (1 + adapting), 512, 65_536))))
+    wanted = math.sqrt(total) * (2 if adapting else 1)
+    batch: int = choose("batch_tokens", 2 ** round(math.log2(_clamp(wanted, 512, 65_536))))
     if "epochs" in chosen:
         chosen["steps"] = min(chosen.get("steps", ENDLESS), updates_in(chosen["epochs"], chosen, corpus))
     steps = choose("steps", int(_round(max(200, total / batch))))
@@ -128,7 +119,7 @@ def _peak_from_scratch(chosen: Flat) -> float:
 
 
 def _choose_safe_rate(chosen: Flat, origin: Settings, adapting: bool) -> None:
-    """Muon harms a model that was trained with Adam, and published models nearly all were."""
+    """Choose the optimizer and the rate for a continued model. It keeps its optimizer: Muon harms one from Adam."""
     name = chosen.setdefault("optimizer.name", origin.optimizer.name or "adamw")
     chosen.setdefault("schedule.warmup", min(500, max(1, chosen["steps"] // 15)))
     if chosen.get("schedule.name") == "noam" or "schedule.factor" in chosen:
@@ -165,7 +156,7 @@ def _choose_optimizer(chosen: Flat) -> None:
 
 
 def _choose_regularisation(chosen: Flat, tokens: int) -> None:
-    """Regularisation answers repetition: how often each example is seen."""
+    """Choose dropout and weight decay by how often each example is seen."""
     repeats = chosen["steps"] * chosen["batch_tokens"] * (1 - chosen.get("replay", 0)) / tokens
     chosen.setdefault("model.dropout", round(_clamp(0.05 * math.log2(repeats / 2), 0, 0.3), 2))
     # Weights remember about 1 / (rate * decay) updates. That is set to one epoch, or to half of a short run.

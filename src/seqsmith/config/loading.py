@@ -1,6 +1,5 @@
-"""Settings from YAML, keywords and flags, and back to YAML."""
+"""Settings in YAML files: a user's own, a run's config.yaml, and the copy in a checkpoint."""
 
-import difflib
 import glob
 import io
 import os
@@ -8,135 +7,16 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 from os import PathLike
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
-from pydantic import ValidationError
-
-from seqsmith.config.schema import CorpusSettings, Section, Settings
+from seqsmith.config.schema import Settings
+from seqsmith.config.values import FIELDS, Flat, build, everything, flatten, given, nested
 from seqsmith.utils import UserError
 from seqsmith.utils.files import read_small, written_by_run
 
-Flat = dict[str, Any]  # by dotted name, such as model.layers
-S = TypeVar("S", bound=Section)
-_MOST_VALUES = 200_000
-
-SECTIONS: dict[str, type[Section]] = {
-    name: field.annotation
-    for name, field in Settings.model_fields.items()
-    if isinstance(field.annotation, type) and issubclass(field.annotation, Section)
-}
-FIELDS = {name: field for name, field in Settings.model_fields.items() if name not in SECTIONS} | {
-    f"{section}.{name}": field for section, kind in SECTIONS.items() for name, field in kind.model_fields.items()
-}
+CONFIG = "config.yaml"
 PATH_SETTINGS = {"corpora", *(name for name, field in FIELDS.items() if "Path" in str(field.annotation))}
-
-
-def flag(name: str) -> str:
-    return "--" + name.replace("_", "-")
-
-
-def flatten(values: Mapping[str, Any]) -> Flat:
-    """Sections may be nested or dotted, and names may have dashes. A null is a setting left out."""
-    flat: Flat = {}
-    for key, value in values.items():
-        section = key in SECTIONS and isinstance(value, Mapping)
-        for name, item in ({f"{key}.{inner}": v for inner, v in value.items()} if section else {key: value}).items():
-            name = str(name).replace("-", "_")
-            if name in flat:
-                raise UserError(f"the setting {name} is given twice")
-            if name in SECTIONS and item is not None:
-                raise UserError(f"{name} is a group of settings: {', '.join(SECTIONS[name].model_fields)}")
-            if name not in FIELDS and name not in SECTIONS:
-                raise UserError(_unknown(name, list(FIELDS)))
-            if isinstance(item, bool) and FIELDS[name].annotation is not bool:  # which would pass for 1 or 0
-                raise UserError(f"{name} is not a switch, and cannot be {str(item).lower()}")
-            if item is not None and item != []:
-                flat[name] = item
-    return flat
-
-
-def _unknown(name: str, known: list[str]) -> str:
-    section = name.rpartition(".")[0]
-    leaves = {other.rpartition(".")[2]: other for other in sorted(known, key=lambda other: other.startswith(section))}
-    close = difflib.get_close_matches(name.rpartition(".")[2], leaves, n=1, cutoff=0.8)
-    guesses = [leaves[leaf] for leaf in close] or difflib.get_close_matches(name, known, n=1)
-    return f"unknown setting {name}" + (f". Did you mean {guesses[0]}?" if guesses else "")
-
-
-def validate(kind: type[S], values: Mapping[str, Any]) -> S:
-    try:
-        return kind.model_validate(values)
-    except ValidationError as error:
-        raise UserError(_describe(error, kind)) from None
-
-
-def _describe(error: ValidationError, kind: type[Section]) -> str:
-    problems = []
-    for problem in error.errors()[:5]:
-        name, value = ".".join(map(str, problem["loc"])), problem["input"]
-        if problem["type"] == "extra_forbidden":
-            problems.append(_unknown(name, list((CorpusSettings if "corpora" in name else kind).model_fields)))
-        else:
-            given = f" (given: {value!s:.80})" if isinstance(value, str | int | float) else ""
-            problems.append(f"{name}: {problem['msg'].removeprefix('Value error, ')}{given}")
-    return "\n".join(problems)
-
-
-def build(flat: Flat) -> Settings:
-    return validate(Settings, nested(flat))
-
-
-def nested(flat: Flat) -> dict[str, Any]:
-    values: dict[str, Any] = {}
-    for name, value in flat.items():
-        section, _, leaf = name.rpartition(".")
-        (values.setdefault(section, {}) if section else values)[leaf] = value
-    return values
-
-
-def given(settings: Settings) -> Flat:
-    """The settings that have been set, as plain values."""
-    return flatten(settings.model_dump(mode="json", exclude_unset=True, exclude_none=True))
-
-
-def everything(settings: Settings) -> Flat:
-    return flatten(settings.model_dump(mode="json", exclude_none=True))
-
-
-def with_paths(settings: Settings, change: Callable[[Path], Path]) -> Flat:
-    """Return the settings that have been set and that name files, with each path changed."""
-
-    def changed(value: Any) -> Any:
-        if isinstance(value, dict):
-            return {name: changed(item) for name, item in value.items()}
-        if isinstance(value, list):
-            return list(map(changed, value))
-        return str(change(value) if value.is_absolute() else value) if isinstance(value, Path) else value
-
-    values = flatten(settings.model_dump(exclude_unset=True, exclude_none=True))
-    return {name: changed(value) for name, value in values.items() if name in PATH_SETTINGS}
-
-
-def shareable(settings: Settings) -> Flat:
-    """Return every setting, with files by their names alone, so that nothing tells of the user's folders."""
-    values = everything(settings) | with_paths(settings, lambda path: Path(path.name))
-    if script := values.get("validation.script"):
-        values["validation.script"] = " ".join(word.rpartition("/")[2] for word in script.split())
-    values.pop("cache", None)
-    return values
-
-
-def read_run_config(run: Path) -> Flat:
-    """Read a run's config.yaml. If the run has moved, a file that is gone is looked for as if it had moved too."""
-    values = read_yaml(run / "config.yaml")
-    before = values.get("out", run)
-
-    def moved(path: Path) -> Path:
-        there = Path(os.path.normpath(run.absolute() / os.path.relpath(path, before)))
-        stays = not path.is_relative_to(before) and (path.exists() or glob.glob(str(path)))  # noqa: PTH207
-        return there if not stays and (there.exists() or glob.glob(str(there))) else path  # noqa: PTH207
-
-    return values | with_paths(build(values), moved)
+_MOST_VALUES = 200_000
 
 
 def parse_mapping(content: bytes | str, name: Path | str) -> dict[str, Any]:
@@ -173,6 +53,42 @@ def read_yaml(path: Path) -> Flat:
         raise UserError(f"{path}: {error}") from None
 
 
+def _with_paths(settings: Settings, change: Callable[[Path], Path]) -> Flat:
+    """Return the settings that have been set and that name files, with each path changed."""
+
+    def changed(value: Any) -> Any:
+        if isinstance(value, dict):
+            return {name: changed(item) for name, item in value.items()}
+        if isinstance(value, list):
+            return list(map(changed, value))
+        return str(change(value) if value.is_absolute() else value) if isinstance(value, Path) else value
+
+    values = flatten(settings.model_dump(exclude_unset=True, exclude_none=True))
+    return {name: changed(value) for name, value in values.items() if name in PATH_SETTINGS}
+
+
+def shareable(settings: Settings) -> Flat:
+    """Return every setting, with files by their names alone, so that nothing tells of the user's folders."""
+    values = everything(settings) | _with_paths(settings, lambda path: Path(path.name))
+    if script := values.get("validation.script"):
+        values["validation.script"] = " ".join(word.rpartition("/")[2] for word in script.split())
+    values.pop("cache", None)
+    return values
+
+
+def read_run_config(run: Path) -> Flat:
+    """Read a run's config.yaml. If the run has moved, a file that is gone is looked for as if it had moved too."""
+    values = read_yaml(run / CONFIG)
+    before = values.get("out", run)
+
+    def moved(path: Path) -> Path:
+        there = Path(os.path.normpath(run.absolute() / os.path.relpath(path, before)))
+        stays = not path.is_relative_to(before) and (path.exists() or glob.glob(str(path)))  # noqa: PTH207
+        return there if not stays and (there.exists() or glob.glob(str(there))) else path  # noqa: PTH207
+
+    return values | _with_paths(build(values), moved)
+
+
 def _from_run(run: Path, written: Flat, changes: Flat) -> Flat:
     """Return what a run's own config.yaml asks for. It stands for the run that it lies in, wherever that began."""
     values, saved = read_run_config(run), {}
@@ -190,9 +106,9 @@ def _from_run(run: Path, written: Flat, changes: Flat) -> Flat:
 
 
 def read_settings(config: str | PathLike[str] | None, overrides: Mapping[str, Any]) -> Settings:
-    """A YAML file, if any, under keywords or flags."""
+    """Read the YAML file, if there is one, and apply the keywords or flags over it."""
     base, changes = read_yaml(Path(config)) if config else {}, flatten(overrides)
-    if config and Path(config).name == "config.yaml" and "config.yaml" in written_by_run(Path(config).parent):
+    if config and Path(config).name == CONFIG and CONFIG in written_by_run(Path(config).parent):
         base = _from_run(Path(config).parent, base, changes)
     if changes.get("preset") not in (None, base.get("preset")) and base.keys() >= {"model.layers", "model.width"}:
         raise UserError(f"--preset would not set the shape, because {config} has model settings of its own")

@@ -1,9 +1,10 @@
-"""Model shapes by name. Heads and the feed-forward size follow the width unless they are given."""
+"""Architectures by name. Heads and the feed-forward size follow the width unless they are given."""
 
 from typing import Any
 
-from seqsmith.config.loading import Flat
+from seqsmith.config.fields import Role
 from seqsmith.config.schema import Settings
+from seqsmith.config.values import everything, select
 
 _COMMON = {
     "embedding_norm": False,
@@ -85,12 +86,12 @@ _PRESETS: dict[str, dict[str, Any]] = {
         "init": "normal",
     },
 }
-# Of a lone stack. In the short runs that the small presets get, a shallower one learns more in the same time.
+# Layers for a model with one stack. In the short runs of the small presets, fewer layers learn more in the same time.
 _LONE_LAYERS = {"tiny": 3, "small": 4, "base": 12, "big": 12}
 
 
 def preset_shape(name: str, stacks: str) -> dict[str, Any]:
-    """The modern presets serve every task."""
+    """Return a preset's model settings. tiny, small, base and big are adapted to the stacks that the task needs."""
     shape = _PRESETS[name]
     if "stacks" in shape:
         return dict(shape)
@@ -100,13 +101,7 @@ def preset_shape(name: str, stacks: str) -> dict[str, Any]:
 
 
 def differences(one: Settings, other: Settings) -> dict[str, tuple[Any, Any]]:
-    """Of their architectures, by name."""
-    old, new = _architecture(one), _architecture(other)
-    pairs = {name: (old.get(name, "none"), new.get(name, "none")) for name in sorted(old.keys() | new.keys())}
+    """Return the architecture settings in which two models differ, each with its two values."""
+    old, new = (select(everything(settings), Role.ARCHITECTURE) for settings in (one, other))
+    pairs = {name: (old.get(name) or "none", new.get(name) or "none") for name in sorted(old.keys() | new.keys())}
     return {name: pair for name, pair in pairs.items() if pair[0] != pair[1]}
-
-
-def _architecture(settings: Settings) -> Flat:
-    """The settings that say what the weights mean, as opposed to how they were trained."""
-    shape = settings.model.model_dump(exclude={"init", "init_std", "dropout", "attention_dropout", "ffn_dropout"})
-    return {f"model.{name}": value for name, value in shape.items() if value}

@@ -1,14 +1,15 @@
-"""The settings, described from their declarations: for an editor, and as the manual's page."""
+"""Describes the settings from their declarations: as a JSON Schema for editors, and as the manual's page."""
 
 import re
 from typing import Any
 
-from seqsmith.config.loading import FIELDS, SECTIONS
+from seqsmith.config.fields import has_shown_default
 from seqsmith.config.schema import Settings
+from seqsmith.config.values import FIELDS, SECTIONS, tasks_of
 
 
 def json_schema() -> dict[str, Any]:
-    """It also takes what the reader takes: dotted names, and one item in place of a list."""
+    """Return a schema that, like the reader, also allows dotted names and one item in place of a list."""
     schema = Settings.model_json_schema()
     for definition in (schema, *schema["$defs"].values()):
         for name, field in definition["properties"].items():
@@ -34,18 +35,16 @@ def manual_page() -> str:
         "One with no default here is unset, or follows the [preset, the corpus and the device](training.md#defaults).",
     ]
     for section in ("", *SECTIONS):
-        lines += [
-            "",
-            f"## {f'`{section}`' if section else 'General'}",
-            "",
-            "| Setting | Default | Meaning |",
-            "|---|---|---|",
-        ]
-        for name, field in FIELDS.items():
-            if name.rpartition(".")[0] == section:
-                choices = ", ".join(
-                    f"`{choice}`" for choice in re.findall(r"'([\w-]+)'", str(field.annotation).partition("Literal")[2])
-                )
-                default = "" if field.default in (None, []) else f"`{field.default}`"
-                lines.append(f"| `{name}` | {default} | {field.description}{f' Of: {choices}.' * bool(choices)} |")
+        lines += ["", f"## `{section}`" if section else "## General", ""]
+        lines += ["| Setting | Default | Tasks | Meaning |", "|---|---|---|---|"]
+        lines += [_row(name) for name in FIELDS if name.rpartition(".")[0] == section]
     return "\n".join(lines) + "\n"
+
+
+def _row(name: str) -> str:
+    field, tasks = FIELDS[name], tasks_of(name)
+    default = f"`{field.default}`" if has_shown_default(field) else ""
+    meaning = str(field.description)
+    if choices := re.findall(r"'([\w-]+)'", str(field.annotation).partition("Literal")[2]):
+        meaning += " Choices: " + ", ".join(f"`{choice}`" for choice in choices) + "."
+    return f"| `{name}` | {default} | {'all' if tasks == tasks_of('task') else ', '.join(tasks)} | {meaning} |"

@@ -1,1 +1,1 @@
-"""Other tools' files. Their names for things stop here."""
+"""Models of Hugging Face, CTranslate2 and Marian: reading them, writing them, and checking what was written."""

@@ -14,6 +14,7 @@ from seqsmith.convert.hf.tokenizer import takes_raw_text
 from seqsmith.convert.marian.options import companion
 from seqsmith.inference.model import TrainedModel
 from seqsmith.model.packed import Batch
+from seqsmith.tasks import is_paired
 from seqsmith.utils import UserError
 from seqsmith.utils.sequences import Example
 from seqsmith.vocab import Vocabulary
@@ -26,7 +27,7 @@ _CPU = torch.device("cpu")
 
 
 def _lines(vocab: Vocabulary) -> list[str]:
-    """Of the vocabulary's own pieces, so that they suit any language."""
+    """Return a few lines made of the vocabulary's own pieces, so that they suit any language."""
     usable = [token for token, text in enumerate(vocab.surfaces) if token not in vocab.controls and len(text) > 1]
     draws = np.random.default_rng(0).choice(usable or sorted(set(range(vocab.size)) - vocab.controls), (8, 6))
     lines = (" ".join(line.replace("\ufffd", "").split()) for line in vocab.decode(draws.tolist()))
@@ -34,13 +35,14 @@ def _lines(vocab: Vocabulary) -> list[str]:
 
 
 def _examples(model: TrainedModel) -> list[Example]:
-    columns = [_lines(model.vocab.source), _lines(model.vocab)][: 1 + (model.settings.task == "translation")]
+    columns = [_lines(model.vocab.source), _lines(model.vocab)] if is_paired(model.settings) else [_lines(model.vocab)]
     room = model.task.room
     encoded = ([side[:room] for side in sides] for sides in model.task.encode(list(zip(*columns, strict=False))))
     return [example for sides in encoded if all(sides) for example in model.task.scored(sides)]
 
 
 def _verdict(ours: list[torch.Tensor], theirs: list[Any], what: str, exact: bool = True) -> str:
+    """Refuse values that differ by more than the tolerance, and otherwise say how close they are."""
     pairs = zip(ours, theirs, strict=True)
     gaps = torch.cat([(own - torch.as_tensor(other)).abs().flatten() for own, other in pairs])
     gap, how = (float(gaps.max()), "") if exact else (float(gaps.mean()), " on average")
@@ -57,6 +59,8 @@ def _log_probabilities(model: TrainedModel, examples: list[Example]) -> list[tor
 def in_transformers(model: TrainedModel, folder: Path, class_name: str) -> str:
     import transformers
 
+    if not hasattr(transformers, class_name):
+        return ""
     bars = transformers.utils.logging
     shown = bars.is_progress_bar_enabled()
     bars.disable_progress_bar()
@@ -108,7 +112,7 @@ def in_ctranslate2(model: TrainedModel, folder: Path, exact: bool) -> str:
 
 
 def in_marian(model: TrainedModel, folder: Path) -> str:
-    """In a process of its own, because Marian ends the process on an error."""
+    """Score pairs with Marian, in a process of its own because Marian ends its process on an error."""
     sides, options = sides_of(model.vocab), companion(folder / "model.npz")
     pairs = list(zip(*map(_lines, sides), strict=False))
     encoded, files = model.task.encode(pairs), []

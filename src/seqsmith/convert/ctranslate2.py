@@ -1,20 +1,27 @@
 """A CTranslate2 folder, in both directions. Our settings and vocabulary are kept in it too."""
 
+import hashlib
 import math
+import os
 import struct
+import sys
+from importlib.metadata import version
 from pathlib import Path
 from typing import IO, Any
 
 import torch
 from safetensors.torch import load_file, save_file
 
-from seqsmith.config import ModelSettings, everything, read_yaml
-from seqsmith.config.loading import yaml_text
+from seqsmith.config import ModelSettings, Role, everything, select
+from seqsmith.config.loading import read_yaml, yaml_text
 from seqsmith.config.schema import Quantization
-from seqsmith.convert.portable import PortableModel, imported_settings, usage
+from seqsmith.convert.portable import PortableModel, imported_settings
 from seqsmith.convert.weight_map import Rename, Tensors, WeightMap
-from seqsmith.utils import UserError
-from seqsmith.utils.files import verify
+from seqsmith.inference.ctranslate2 import ctranslate2_engine
+from seqsmith.inference.translate import Engine
+from seqsmith.tasks.base import Task
+from seqsmith.utils import UserError, log
+from seqsmith.utils.files import atomic_folder, exclusive, is_intact, os_errors, verify
 from seqsmith.vocab import load_vocabulary
 
 SETTINGS = "seqsmith.yaml"
@@ -31,7 +38,7 @@ def library() -> Any:
     return ctranslate2
 
 
-def _weight_map(shape: ModelSettings) -> WeightMap:
+def _weight_map(config: ModelSettings) -> WeightMap:
     sandwich: list[Rename] = [
         (r"self_attention\.norm", "input_layer_norm"),
         (r"self_attention\.output_norm", "post_attention_layer_norm"),
@@ -41,7 +48,7 @@ def _weight_map(shape: ModelSettings) -> WeightMap:
         (r"feed_forward\.output_norm", "post_feedforward_layer_norm"),
     ]
     names: list[Rename] = [
-        ("^embedding", "encoder.embeddings_0.weight" if shape.stacks == "encoder" else "decoder.embeddings.weight"),
+        ("^embedding", "encoder.embeddings_0.weight" if config.stacks == "encoder" else "decoder.embeddings.weight"),
         ("^source_embedding", "encoder.embeddings_0.weight"),
         ("^output_embedding", "decoder.projection.weight"),
         ("^output_bias", "decoder.projection.bias"),
@@ -49,7 +56,7 @@ def _weight_map(shape: ModelSettings) -> WeightMap:
         (r"blocks\.", "layer_"),
         (r"norm\.weight", "norm.gamma"),
         (r"norm\.bias", "norm.beta"),
-        *(sandwich if shape.norm_place == "sandwich" else []),
+        *(sandwich if config.norm_place == "sandwich" else []),
         ("embedding_norm", "layernorm_embedding"),
         (r"\.norm\.", ".layer_norm."),
         (r"self_attention\.(query|key|value)", "self_attention.linear_0"),
@@ -58,7 +65,7 @@ def _weight_map(shape: ModelSettings) -> WeightMap:
         (r"cross_attention\.(key|value)", "attention.linear_1"),
         (r"cross_attention\.output", "attention.linear_2"),
         ("cross_attention", "attention"),
-        (r"feed_forward\.up", "ffn.linear_0_noact" if shape.gated else "ffn.linear_0"),
+        (r"feed_forward\.up", "ffn.linear_0_noact" if config.gated else "ffn.linear_0"),
         (r"feed_forward\.gate", "ffn.linear_0"),
         (r"feed_forward\.output", "ffn.linear_1"),
         ("feed_forward", "ffn"),
@@ -68,36 +75,36 @@ def _weight_map(shape: ModelSettings) -> WeightMap:
 
 
 def _spec(model: PortableModel) -> Any:
-    specs, shape, sandwich = library().specs, model.architecture, model.architecture.norm_place == "sandwich"
+    specs, config, sandwich = library().specs, model.architecture, model.architecture.norm_place == "sandwich"
     options = {
-        "num_heads": shape.heads,
-        "num_heads_kv": shape.kv_heads,
-        "pre_norm": shape.norm_place != "post",
+        "num_heads": config.heads,
+        "num_heads_kv": config.kv_heads,
+        "pre_norm": config.norm_place != "post",
         "pre_post_layer_norm": sandwich,
-        "activation": specs.Activation[_ACTIVATIONS[shape.activation]],
-        "layernorm_embedding": shape.embedding_norm,
-        "ffn_glu": shape.gated,
-        "rms_norm": shape.norm == "rms",
+        "activation": specs.Activation[_ACTIVATIONS[config.activation]],
+        "layernorm_embedding": config.embedding_norm,
+        "ffn_glu": config.gated,
+        "rms_norm": config.norm == "rms",
     }
-    if shape.positions == "rotary":
-        options |= {"rotary_dim": 0, "rotary_interleave": False, "rotary_base": shape.rope_base or 10_000}
-    stacks = [specs.TransformerEncoderSpec(shape.layers, **options)] if "encoder" in model.stacks else []
+    if config.positions == "rotary":
+        options |= {"rotary_dim": 0, "rotary_interleave": False, "rotary_base": config.rope_base or 10_000}
+    stacks = [specs.TransformerEncoderSpec(config.layers, **options)] if "encoder" in model.stacks else []
     if "decoder" in model.stacks:
         options |= {
             "with_encoder_attention": bool(stacks),
             "external_pre_post_encoder_layers": sandwich and bool(stacks),
         }
-        stacks.append(specs.TransformerDecoderSpec(shape.decoder_layers or shape.layers, **options))
-        stacks[-1].start_from_zero_embedding = bool(shape.zero_start)
+        stacks.append(specs.TransformerDecoderSpec(config.decoder_layers or config.layers, **options))
+        stacks[-1].start_from_zero_embedding = bool(config.zero_start)
     for stack in stacks:
-        stack.scale_embeddings = shape.scale_embeddings
+        stack.scale_embeddings = config.scale_embeddings
     kinds = {"encoder": specs.TransformerEncoderModelSpec, "decoder": specs.TransformerDecoderModelSpec}
-    spec, vocab = kinds.get(shape.stacks, specs.TransformerSpec)(*stacks), model.vocab
-    config, unknown = spec.config, vocab.eos if vocab.unk is None else vocab.unk
-    config.bos_token, config.eos_token, config.unk_token = map(vocab.piece, (vocab.bos, vocab.eos, unknown))
-    config.layer_norm_epsilon = shape.norm_eps
+    spec, vocab = kinds.get(config.stacks, specs.TransformerSpec)(*stacks), model.vocab
+    file, unknown = spec.config, vocab.eos if vocab.unk is None else vocab.unk
+    file.bos_token, file.eos_token, file.unk_token = map(vocab.piece, (vocab.bos, vocab.eos, unknown))
+    file.layer_norm_epsilon = config.norm_eps
     if len(stacks) == 2:
-        config.decoder_start_token = config.eos_token if shape.eos_start else config.bos_token
+        file.decoder_start_token = vocab.piece(model.format.target_prefix[0])
         spec.register_source_vocabulary(vocab.source.pieces)
         spec.register_target_vocabulary(vocab.pieces)
     else:
@@ -115,7 +122,8 @@ def write_model(original: PortableModel, folder: Path, quantization: Quantizatio
     if len(model.stacks) == 1:
         model.start_from_bos()
     fixed = {"output_transform": False} if "decoder" in model.stacks else {}
-    model.require(fixed | ({"kv_heads": None} if "encoder" in model.stacks else {"zero_start": False}), "CTranslate2")
+    if misfits := model.misfits(fixed | ({"kv_heads": None} if "encoder" in model.stacks else {"zero_start": False})):
+        raise UserError(f"CTranslate2 cannot hold this model: {'; '.join(misfits)}")
     model.untie()
     weights, spec = {name: model.weights[name] for name in model.shapes()}, _spec(model)
     body = {name: weight for name, weight in weights.items() if not _is_head(name, model)}
@@ -136,7 +144,8 @@ def write_model(original: PortableModel, folder: Path, quantization: Quantizatio
 
 
 def _own(settings: dict[str, Any]) -> dict[str, Any]:
-    return usage(settings) | {name: value for name, value in settings.items() if name.startswith("model.")}
+    """Return the settings that the folder keeps. None of them names a file or a command."""
+    return select(settings, Role.EXPORTED) | {name: settings[name] for name in settings if name.startswith("model.")}
 
 
 def _number(file: IO[bytes], code: str) -> int:
@@ -148,7 +157,7 @@ def _text(file: IO[bytes]) -> str:
 
 
 def _variables(path: Path) -> Tensors:
-    """model.bin is a header, the variables, and then names that stand for other names."""
+    """Read model.bin, which has a header, the variables, and then aliases for some of them."""
     variables: Tensors = {}
     with path.open("rb") as file:
         _number(file, "<I"), _text(file), _number(file, "<I")
@@ -181,3 +190,31 @@ def read_model(folder: Path) -> PortableModel:
     model.tie_equal()
     model.recognise_sinusoids()
     return model
+
+
+def _converted(model: PortableModel) -> Path:
+    """Return the model's folder in the user's cache, and convert the model if it is not there yet."""
+    versions = version("seqsmith"), library().__version__
+    key = hashlib.sha256(repr((versions, model.architecture, model.settings.max_length)).encode())
+    for content in (model.vocab.data, *(weight.contiguous().numpy() for _, weight in sorted(model.weights.items()))):
+        key.update(content)
+    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "seqsmith" / "ctranslate2"
+    folder = cache / key.hexdigest()[:32]
+    with os_errors("write", cache):
+        cache.mkdir(mode=0o700, parents=True, exist_ok=True)
+    with exclusive(cache / "lock"):
+        if not is_intact(folder):
+            log.info(f"Converting the model for CTranslate2, once, into {folder}.")
+            with atomic_folder(folder) as partial:
+                write_model(model, partial, None)
+    return folder
+
+
+def engine_for(model: PortableModel, task: Task, device: torch.device, compute_type: str) -> Engine:
+    if compute_type not in library().get_supported_compute_types(device.type):
+        raise UserError(f"CTranslate2 cannot compute in {compute_type} on this {device.type}")
+    threads = {"inter_threads": torch.get_num_threads(), "intra_threads": 1} if device.type == "cpu" else {}
+    options = {"device_index": device.index or 0, "compute_type": compute_type, **threads}
+    config = model.architecture
+    room = sys.maxsize if config.positions == "rotary" else config.max_positions or model.table_length
+    return ctranslate2_engine(library().Translator(str(_converted(model)), device.type, **options), task, room)

@@ -1,4 +1,4 @@
-"""The export appears only once it is whole and, where that can be seen, right."""
+"""Writes a model for another tool. The folder appears only once it is whole and has passed its check."""
 
 from importlib.util import find_spec
 from os import PathLike
@@ -10,9 +10,8 @@ from seqsmith.convert import checks
 from seqsmith.convert import ctranslate2 as ctranslate2
 from seqsmith.convert.hf import writing as hf
 from seqsmith.convert.hf.tokenizer import takes_raw_text
-from seqsmith.convert.loading import as_portable, open_model
+from seqsmith.convert.loading import as_portable, from_checkpoint, open_model
 from seqsmith.convert.marian import npz as marian
-from seqsmith.inference.model import from_checkpoint
 from seqsmith.utils import UserError, log
 from seqsmith.utils.files import atomic_folder, refuse_taken
 from seqsmith.vocab.sentencepiece import SentencePieceVocabulary
@@ -20,15 +19,13 @@ from seqsmith.vocab.sentencepiece import SentencePieceVocabulary
 _LIBRARIES = {"hf": "transformers", "ctranslate2": "ctranslate2", "marian": "pymarian"}
 
 
-def export(
-    model: str | PathLike[str], format: Format, out: str | PathLike[str], quantization: Quantization | None = None
-) -> Path:
+def export_model(model: str | PathLike[str], format: Format, out: Path, quantization: Quantization | None) -> Path:
     """Write `model` to the new folder `out`, for transformers (hf), CTranslate2 or Marian."""
     if format not in _LIBRARIES:
         raise UserError(f"--format is one of {', '.join(_LIBRARIES)}, not {format}")
     if quantization and (format != "ctranslate2" or quantization not in get_args(Quantization)):
         raise UserError(f"--quantization is for ctranslate2, and is one of {', '.join(get_args(Quantization))}")
-    refuse_taken(out := Path(out).absolute())
+    refuse_taken(out)
     checkpoint, library = open_model(model), _LIBRARIES[format]
     ours, portable = from_checkpoint(checkpoint, "cpu", "fp32"), as_portable(checkpoint)
     with atomic_folder(out) as folder:
@@ -43,10 +40,9 @@ def export(
             ctranslate2.write_model(portable, folder, quantization)
             target, raw = "CTranslate2", False
             verdict = checks.in_ctranslate2(ours, folder, exact=quantization is None)
+    absent = "too old for it" if find_spec(library) else "not installed"
     log.info(f"Wrote {out}, for {target}.")
-    log.info(
-        f"Checked in {library}: {verdict}." if verdict else f"It was not checked, because {library} is not installed."
-    )
+    log.info(f"Checked in {library}: {verdict}." if verdict else f"It was not checked, because {library} is {absent}.")
     if not raw:
         log.info(f"It takes text in pieces, as `seqsmith vocab encode {out} --pieces --source` prints them.")
     return out

@@ -1,8 +1,9 @@
-"""From what a user calls a model to its files, and to its vocabulary. It loads no weights."""
+"""Finds the files and the vocabulary of a model that a user names, without loading its weights."""
 
 from pathlib import Path
 
-from seqsmith.config.schema import Format, is_hub_name
+from seqsmith.config.fields import is_hub_name
+from seqsmith.config.schema import Format
 from seqsmith.convert.hf.config import read_json
 from seqsmith.convert.hf.tokenizer import read_vocabulary
 from seqsmith.convert.marian.options import read_vocabularies, vocabulary_files
@@ -22,14 +23,14 @@ def _download(name: str, weights: bool) -> Path:
             folder = Path(snapshot_download(name, allow_patterns=_DESCRIPTIONS + files, ignore_patterns=["*/*"]))
             if not files or any(folder.glob(files[0])):
                 break
-    except Exception as error:  # of the hub's own kinds, and of its HTTP client's
+    except Exception as error:  # The hub and its HTTP client each have exceptions of their own.
         reason = str(error).strip().partition("\n")[0]
         raise UserError(f"{name} does not exist here, and Hugging Face did not give it: {reason}") from None
     return folder
 
 
 def locate(name: Path, weights: bool = True) -> tuple[Path, Format | None]:
-    """Its file or folder, and whose format that is, if it is not ours."""
+    """Return a model's file or folder, and its format if that is not ours. A Hugging Face name is downloaded."""
     path = _download(str(name), weights) if is_hub_name(name) else name.expanduser() if str(name)[:2] == "~/" else name
     if path.suffix.lower() == ".npz" and path.is_file():
         return path, "marian"
@@ -42,7 +43,7 @@ def locate(name: Path, weights: bool = True) -> tuple[Path, Format | None]:
 
 
 def open_vocabulary(name: Path) -> Vocabulary:
-    """A vocabulary file, or that of any model."""
+    """Open a vocabulary file, or the vocabulary of any model."""
     path, kind = locate(name, weights=False)
     if kind == "marian":
         return read_vocabularies(vocabulary_files(path), path.parent)

@@ -1,1 +1,1 @@
-"""The token store, and which examples make each update."""
+"""From the user's files to batches: readers, the audit, the token store, transforms and the sampler."""

@@ -1,7 +1,7 @@
-"""What was read from a file, what was kept, and what was dropped for which reason."""
+"""The audit of a corpus: what was kept and dropped, its lengths, and what the vocabulary loses. It is data.json."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from seqsmith.data.readers.pairs import quoting
 from seqsmith.data.readers.paths import FileGroup
 from seqsmith.data.readers.record import Record
 from seqsmith.tasks.base import Sides
@@ -39,17 +40,17 @@ LINES_NAMED = 5
 
 @dataclass
 class Tally:
-    """Of one source. Always, read = kept + all that was dropped."""
+    """The counts for one file or one pair of files. What was read is always what was kept plus what was dropped."""
 
     kept: int = 0
     dropped: Counter[str] = field(default_factory=Counter)
     first_dropped: dict[str, list[int]] = field(default_factory=dict)
     sliced: int = 0
     sliced_tokens: int = 0
-    examples: int = 0  # in the store: less what is held out, and one for each window
+    examples: int = 0  # in the store, which has none that are held out, and one for each window of a long text
     drift: dict[str, int] | None = None
     mismatch: str | None = None
-    # Of a TSV that is read as plain text: rows with quotes around both cells, and with a cell that doubles its quotes.
+    # In a TSV that is read as plain text: the rows with quotes around both cells, and those with doubled quotes.
     wrapped: int = 0
     doubled: int = 0
 
@@ -59,10 +60,16 @@ class Tally:
             self.first_dropped.setdefault(reason, []).append(line)
 
     def count(self, record: Record) -> None:
-        """For text that is taken whatever its length."""
+        """Count a record that is kept whatever its length."""
         if record.fault and not record.continued:
             self.drop(record.fault, record.line)
-        self.kept += not (record.fault or record.continued)
+        elif not record.continued:
+            self.kept += 1
+
+    def count_quotes(self, rows: Iterable[Texts]) -> None:
+        for wrapped, doubled in map(quoting, rows):
+            self.wrapped += wrapped
+            self.doubled += doubled
 
     def report(self) -> Audit:
         return {"read": self.kept + self.dropped.total()} | vars(self)
@@ -73,10 +80,24 @@ def combined(reports: Sequence[Audit]) -> Audit:
     return totals | {"dropped": sum((report["dropped"] for report in reports), Counter[str]())}
 
 
-def check_usable(sources: Sequence[FileGroup], tallies: Sequence[Tally], max_length: int) -> None:
-    """Losing most of a corpus means a wrong file or setting, not noise. Blank lines hold no text to lose."""
-    totals, files = combined([tally.report() for tally in tallies]), [str(file) for one in sources for file in one]
-    where = ", ".join(files[:4]) + ", ..." * (len(files) > 4)
+def _first_few(items: Sequence[object], total: int) -> str:
+    return ", ".join(map(str, items if len(items) == total else [*items, "..."]))
+
+
+def file_reports(audit: Audit) -> list[Audit]:
+    """Return the report on each file or pair of files, those for training first."""
+    return [*audit["corpora"], *(audit["valid"]["corpora"] if audit["valid"] else [])]
+
+
+def looks_quoted(report: Audit) -> bool:
+    """Return whether a TSV that was read as plain text has a spreadsheet's quotes."""
+    return report["doubled"] > 0 or report["wrapped"] > 0.9 * report["read"]
+
+
+def check_usable(groups: Sequence[FileGroup], tallies: Sequence[Tally], max_length: int) -> None:
+    """Refuse a corpus of which most is lost, which means a wrong file or setting. Blank lines are no loss."""
+    totals, files = combined([tally.report() for tally in tallies]), [str(file) for one in groups for file in one]
+    where = _first_few(files[:4], len(files))
     for reason, problem in UNUSABLE.items():
         if (count := totals["dropped"][reason]) > totals["kept"]:
             problem = problem.replace("--max-length", f"--max-length {max_length} tokens")
@@ -87,7 +108,7 @@ def check_usable(sources: Sequence[FileGroup], tallies: Sequence[Tally], max_len
 
 
 def report_files(files: Sequence[Path], tallies: Sequence[Tally]) -> None:
-    """For commands that read monolingual text without an audit: refuse it, or say what was dropped."""
+    """Refuse monolingual text that is unusable, or say what was dropped. It serves commands that have no audit."""
     check_usable([(file,) for file in files], tallies, max_length=0)
     for file, tally in zip(files, tallies, strict=True):
         for finding in drops(tally.report(), paired=False):
@@ -97,12 +118,12 @@ def report_files(files: Sequence[Path], tallies: Sequence[Tally]) -> None:
 def drops(report: Audit, paired: bool) -> Iterator[str]:
     for reason, count in report["dropped"].items():
         if paired or reason != "empty":  # a blank line of monolingual text is no loss
-            lines = ", ".join(map(str, report["first_dropped"][reason])) + ", ..." * (count > LINES_NAMED)
-            yield f"dropped {count:,} {_REASONS[reason]}, at line{'s' * (count > 1)} {lines}"
+            lines = _first_few(report["first_dropped"][reason], count)
+            yield f"dropped {count:,} {_REASONS[reason]}, at {'lines' if count > 1 else 'line'} {lines}"
 
 
 class Overlap:
-    """How much of the validation data the training data also holds."""
+    """Counts how much of the validation data the training data also holds."""
 
     def __init__(self, valid: Sequence[Texts]) -> None:
         paired = any(len(texts) == 2 for texts in valid)
@@ -116,12 +137,12 @@ class Overlap:
         for kind, part in self._parts.items():
             self._unseen[kind].difference_update(texts[part] for texts in training)
 
-    def close(self) -> dict[str, int]:
+    def report(self) -> dict[str, int]:
         return {kind: self._sizes[kind] - len(unseen) for kind, unseen in self._unseen.items()}
 
 
 class Lengths:
-    """Tokens per sequence, EOS included."""
+    """A histogram of the tokens in each sequence, EOS included."""
 
     def __init__(self, max_length: int) -> None:
         self._counts = np.zeros(max_length + 1, dtype=np.int64)
@@ -129,7 +150,7 @@ class Lengths:
     def add(self, lengths: Ints) -> None:
         np.add.at(self._counts, lengths, 1)
 
-    def close(self) -> Audit:
+    def report(self) -> Audit:
         counts = np.trim_zeros(self._counts, "b")
         tokens = int(counts @ np.arange(len(counts)))
         median, long = np.searchsorted(counts.cumsum(), counts.sum() * np.array([0.5, 0.999])).tolist()
@@ -143,7 +164,7 @@ class Lengths:
 
 
 class Coverage:
-    """What an imported vocabulary does not keep. Ours keep everything."""
+    """Measures what a vocabulary loses of the text: unknown tokens, and text that does not decode to itself."""
 
     _ROUND_TRIPS = 2000
 
@@ -174,13 +195,13 @@ class Coverage:
         )
 
     def _lacked(self, vocab: Vocabulary, text: str) -> list[str]:
-        """A list lacks whole tokens, and any other vocabulary characters."""
+        """Return what is unknown in the text: whole tokens for a word list, and characters for other vocabularies."""
         own = sides_of(vocab)[1]
         if isinstance(own, ListVocabulary):
             return own.missing(text)
         return [character for character in text if self._is_unknown(own, character)]
 
-    def close(self) -> Audit:
+    def report(self) -> Audit:
         return {
             "size": self._vocab.size,
             "unknown_rate": sum(self._unknown) / max(1, sum(self._tokens)),

@@ -1,25 +1,26 @@
-"""Records to a token store, audited on the way, in bounded memory."""
+"""Tokenises records into a token store and audits them on the way, in bounded memory."""
 
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
 
-from seqsmith.config.tasks import is_paired
 from seqsmith.data.alignment import AlignmentCheck
 from seqsmith.data.audit import Audit, Coverage, Lengths, Overlap, Tally, check_usable, combined
-from seqsmith.data.readers import read_corpus
-from seqsmith.data.readers.pairs import quoting
+from seqsmith.data.dataset import HASHES
+from seqsmith.data.readers import read_records
 from seqsmith.data.readers.paths import FileGroup, names
 from seqsmith.data.readers.record import Record
 from seqsmith.data.sample import example_hashes
 from seqsmith.data.store import StoreWriter
-from seqsmith.tasks import Task
-from seqsmith.tasks.base import Sides
+from seqsmith.data.transforms import LeaveOut, Transform, training_transforms
+from seqsmith.tasks import is_paired
+from seqsmith.tasks.base import Sides, Task
 from seqsmith.utils import UserError
 
-HASHES = "hashes"  # beside the tokens: a hash of each example that is trained on
 _CHUNK_CHARACTERS = 1 << 20
+
+Kept = list[tuple[Record, Sides]]
 
 
 def _chunks(records: Iterator[Record]) -> Iterator[list[Record]]:
@@ -34,38 +35,39 @@ def _chunks(records: Iterator[Record]) -> Iterator[list[Record]]:
 
 
 class Binarizer:
+    """`version` is the format version that the run began with. The validation set collects in `valid`."""
+
     def __init__(self, task: Task, version: int) -> None:
-        self._version = version
-        self._task, self._settings, self._vocab = task, task.settings, task.vocab
+        self._task, self._settings, self._version = task, task.settings, version
         self._paired = is_paired(task.settings)
-        self._lengths = {side: Lengths(task.settings.max_length) for side in ["source"] * self._paired + ["target"]}
-        self._losses = Coverage(task.vocab)
+        sides = ("source", "target") if self._paired else ("target",)
+        self._lengths = {side: Lengths(task.settings.max_length) for side in sides}
+        self._coverage = Coverage(task.vocab)
         self.valid: list[Record] = []
 
-    def _encode(
-        self, source: FileGroup, tally: Tally, overlong: str, room: int
-    ) -> Iterator[list[tuple[Record, Sides]]]:
-        """What is kept, a chunk at a time."""
+    def _encode(self, files: FileGroup, tally: Tally, overlong: str, room: int) -> Iterator[Kept]:
+        """Yield the records that are kept, with their ids, a chunk at a time. Everything is counted in `tally`."""
         alignment, fitted = AlignmentCheck(), True
-        plain_tsv = self._paired and len(source) == 1 and not self._settings.quoted
-        for chunk in _chunks(read_corpus(source, self._settings, self._vocab, self._version)):
+        for chunk in _chunks(read_records(files, self._settings, self._task.vocab, self._version)):
+            texts = [record.texts for record in chunk if not record.tokens]
             if self._paired:
                 alignment.add(chunk)
-            plain = [record.texts for record in chunk if not record.tokens]
-            for wrapped, doubled in map(quoting, plain if plain_tsv else ()):
-                tally.wrapped, tally.doubled = tally.wrapped + wrapped, tally.doubled + doubled
-            encoded = self._task.encode(plain)
-            self._losses.add(plain, encoded)
-            upcoming, kept = iter(encoded), list[tuple[Record, Sides]]()
+                if len(files) == 1 and not self._settings.quoted:
+                    tally.count_quotes(texts)
+            encoded = self._task.encode(texts)
+            self._coverage.add(texts, encoded)
+            upcoming, kept = iter(encoded), Kept()
             for record in chunk:
                 sides = record.tokens or next(upcoming)
                 excess = sum(max(0, len(side) - room) for side in sides[: len(record.texts)])
-                # A record is counted at its first part, and is sliced or dropped from the first that is too long.
-                later = record.continued and (overlong == "window" or not fitted)
-                fitted = not (excess or later)
-                if later:
-                    tally.sliced_tokens += len(sides[0]) * (overlong == "slice")
-                    if overlong == "window" and sides[0]:
+                # A record that was read in parts is counted at its first part, and is sliced or dropped from the
+                # first part that is too long.
+                counted = record.continued and (overlong == "window" or not fitted)
+                fitted = not (excess or counted)
+                if counted:
+                    if overlong == "slice":
+                        tally.sliced_tokens += len(sides[0])
+                    elif overlong == "window" and sides[0]:
                         kept.append((record, sides))
                 elif record.fault or not all(sides):
                     tally.drop(record.fault or "empty", record.line)
@@ -74,28 +76,49 @@ class Binarizer:
                 else:
                     tally.kept += 1
                     if excess and overlong == "slice":
-                        tally.sliced, tally.sliced_tokens = tally.sliced + 1, tally.sliced_tokens + excess
+                        tally.sliced += 1
+                        tally.sliced_tokens += excess
                         sides = [side[:room] for side in sides]
                     kept.append((record, sides))
             yield kept
         if self._paired:
             tally.drift, mismatch = alignment.report()
-            tally.mismatch = mismatch if self._settings.task == "translation" else None
+            # Only a translation is bound to differ from its source, and to have a length that follows the source's.
+            tally.mismatch = mismatch if self._task.command == "translate" else None
 
-    def read_valid(self, sources: Sequence[FileGroup]) -> list[Audit]:
-        """Monolingual text is scored whole, whatever training does with its length."""
-        tallies, settings = [Tally() for _ in sources], self._settings
-        room = self._task.room + (settings.validation.max_length or settings.max_length) - settings.max_length
-        for source, tally in zip(sources, tallies, strict=True):
-            for kept in self._encode(source, tally, "filter" if self._paired else "window", room):
+    def read_valid(self, groups: Sequence[FileGroup]) -> list[Audit]:
+        """Read the validation set. Monolingual text is kept whole, whatever training does with long text."""
+        tallies, settings = [Tally() for _ in groups], self._settings
+        room = self._task.format.room(settings.validation.max_length or settings.max_length, self._task.stacks)
+        for files, tally in zip(groups, tallies, strict=True):
+            for kept in self._encode(files, tally, "filter" if self._paired else "window", room):
                 self.valid += [record for record, _ in kept]
-        if sources:
-            check_usable(sources, tallies, self._settings.max_length)
+        if groups:
+            check_usable(groups, tallies, settings.max_length)
         return [tally.report() for tally in tallies]
 
-    def _store(self, kept: list[tuple[Record, Sides]], store: StoreWriter) -> int:
+    def _to_train_on(self, kept: Kept, tally: Tally, held_out: set[str], transforms: list[Transform]) -> Kept:
+        """Move what is held out to the validation set, drop what a transform drops, and return the rest."""
+        trained = []
+        for record, sides in kept:
+            if record.texts[0] in held_out:
+                self.valid.append(record)
+                continue
+            for transform in transforms:
+                if reason := transform.drop_reason(record.texts):
+                    if not record.continued:
+                        tally.kept -= 1
+                        tally.drop(reason, record.line)
+                    break
+            else:
+                trained.append((record, sides))
+        return trained
+
+    def _store(self, kept: Kept, store: StoreWriter, folder: Path) -> int:
         examples = [fields for _, sides in kept for fields in self._task.stored(sides)]
         store.append(examples)
+        with (folder / HASHES).open("ab") as file:
+            file.write(example_hashes(record.texts for record, _ in kept).data)
         self._lengths["target"].add(self._task.tokens(np.array([len(one[-1]) for one in examples], dtype=np.int64)))
         if self._paired:
             self._lengths["source"].add(np.array([len(sides[0]) + 1 for _, sides in kept], dtype=np.int64))
@@ -104,48 +127,37 @@ class Binarizer:
     def write(
         self,
         folder: Path,
-        corpora: Sequence[list[FileGroup]],
+        corpora: list[list[FileGroup]],
         valid: list[FileGroup],
         held_out: set[str],
         left_out: set[str],
     ) -> Audit:
-        """Records whose first text is in `held_out` join `self.valid`, and those in `left_out` are dropped."""
+        """Write the store and return its audit. `held_out` and `left_out` name examples by their first texts."""
         valid_reports, reports = self.read_valid(valid), []
         overlap, store = Overlap([record.texts for record in self.valid]), StoreWriter(folder, self._task.id_range)
-        for sources in corpora:
-            tallies = [Tally() for _ in sources]
-            for source, tally in zip(sources, tallies, strict=True):
-                for kept in self._encode(source, tally, self._settings.overlong, self._task.room):
+        for corpus, groups in zip(self._settings.all_corpora, corpora, strict=True):
+            tallies, transforms = (
+                [Tally() for _ in groups],
+                [LeaveOut(left_out), *training_transforms(self._task, corpus)],
+            )
+            for files, tally in zip(groups, tallies, strict=True):
+                for kept in self._encode(files, tally, self._settings.overlong, self._task.room):
                     overlap.look_in([record.texts for record, _ in kept])
-                    trained = []
-                    for record, sides in kept:
-                        if record.texts[0] in held_out:
-                            self.valid.append(record)
-                        elif record.texts[0] not in left_out:
-                            trained.append((record, sides))
-                        elif not record.continued:
-                            tally.kept -= 1
-                            tally.drop("in_validation", record.line)
-                    tally.examples += self._store(trained, store)
-                    with (folder / HASHES).open("ab") as file:
-                        file.write(example_hashes(record.texts for record, _ in trained).data)
-            if not any(tally.examples for tally in tallies) and any(one.dropped["in_validation"] for one in tallies):
-                raise UserError(
-                    f"{names(sources[0])}: the validation data holds all of it, so none is left to train on"
-                )
-            check_usable(sources, tallies, self._settings.max_length)
-            if not any(tally.examples for tally in tallies):
-                raise UserError(f"{names(sources[0])}: all of it was held out. Give --valid, or hold out less.")
+                    tally.examples += self._store(self._to_train_on(kept, tally, held_out, transforms), store, folder)
+            if not any(tally.examples for tally in tallies) and any(
+                one.kept or one.dropped["in_validation"] for one in tallies
+            ):
+                raise UserError(f"{names(groups[0])}: all of it is validated on. Give other --valid, or hold out less.")
+            check_usable(groups, tallies, self._settings.max_length)
             reports += [tally.report() for tally in tallies]
 
         self._task.check_corpus()
-        validation = {"examples": len(self.valid), "corpora": valid_reports, "overlap": overlap.close()}
-        validation["left_out"] = bool(left_out)
+        validation = {"examples": len(self.valid), "corpora": valid_reports, "overlap": overlap.report()}
         return combined(reports) | {
             "unit": "pair" if self._paired else self._settings.unit or "text",
             "held_out": 0 if valid else len(self.valid),
             "corpora": reports,
-            "valid": validation if self.valid else None,
-            "vocabulary": self._losses.close(),
-            "lengths": {side: lengths.close() for side, lengths in self._lengths.items()},
+            "valid": validation | {"left_out": bool(left_out)} if self.valid else None,
+            "vocabulary": self._coverage.report(),
+            "lengths": {side: lengths.report() for side, lengths in self._lengths.items()},
         }

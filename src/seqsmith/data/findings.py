@@ -1,8 +1,8 @@
-"""An audit in words."""
+"""Puts an audit into words, and refuses data that would give a poor model."""
 
 from collections.abc import Iterator
 
-from seqsmith.data.audit import UNUSABLE, Audit, drops
+from seqsmith.data.audit import UNUSABLE, Audit, drops, file_reports, looks_quoted
 from seqsmith.data.readers.paths import names
 from seqsmith.utils import UserError
 
@@ -29,9 +29,9 @@ def summary(audit: Audit) -> Iterator[str]:
 
 
 def findings(audit: Audit) -> Iterator[str]:
-    """What the user should look at."""
+    """Yield a warning for each thing that the user should look at."""
     valid, vocabulary = audit["valid"], audit["vocabulary"]
-    for report in _reports(audit):
+    for report in file_reports(audit):
         yield from (f"{names(report['files'])}: {finding}" for finding in _in_files(report, audit["unit"] == "pair"))
     if not valid:
         yield "nothing is held out and there is no --valid, so the run is not validated"
@@ -39,13 +39,9 @@ def findings(audit: Audit) -> Iterator[str]:
         yield f"the scores are not on unseen text: the training data holds the validation data, {', '.join(shared)}"
     if vocabulary["unknown_rate"]:
         worst = ", ".join(f"{character!r} ({n})" for character, n in vocabulary["unknown_characters"].items())
-        yield f"{vocabulary['unknown_rate']:.3%} of tokens are unknown to the vocabulary" + f": {worst}" * bool(worst)
+        yield f"{vocabulary['unknown_rate']:.3%} of tokens are unknown to the vocabulary: {worst}".removesuffix(": ")
     if vocabulary["altered_rate"]:
         yield f"the vocabulary changes more than white space in {vocabulary['altered_rate']:.1%} of sampled lines"
-
-
-def _reports(audit: Audit) -> list[Audit]:
-    return [*audit["corpora"], *(audit["valid"]["corpora"] if audit["valid"] else [])]
 
 
 def _in_files(report: Audit, paired: bool) -> Iterator[str]:
@@ -54,7 +50,7 @@ def _in_files(report: Audit, paired: bool) -> Iterator[str]:
     yield from drops(report, paired)
     if report["sliced"]:
         yield f"sliced {report['sliced']:,} to --max-length, which leaves out {report['sliced_tokens']:,} tokens"
-    if report["doubled"] or report["wrapped"] > 0.9 * report["read"]:
+    if looks_quoted(report):
         yield "it has a spreadsheet's quotes around cells, which are kept as text. To drop them, give --quoted."
     if report["drift"] or report["mismatch"]:
         yield _misalignment(report)
@@ -72,7 +68,7 @@ def _misalignment(report: Audit) -> str:
 def refuse_unsound(audit: Audit, length_chosen: bool) -> None:
     """Refuse data that would give a poor model. If the user chose --max-length, what it drops is no fault."""
     escape = "To train on it as it is, give --no-strict."
-    for report in _reports(audit):
+    for report in file_reports(audit):
         where, dropped = names(report["files"]), report["dropped"]
         if report["mismatch"] or (report["drift"] and report["drift"]["lines"] > _MOST_SLIPPED * report["read"]):
             raise UserError(f"{where}: {_misalignment(report)} {escape}")

@@ -1,98 +1,147 @@
 """A continued model's old data: a share of it is trained on again, and its validation set shows forgetting.
 
-What is needed is copied into the new run as text, so the run depends on the old one only while it starts.
+What is needed is copied into the new run's folder `previous`, so that the run depends on the old one only as it starts.
 """
 
 import json
 import math
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any
 
 import numpy as np
 
-from seqsmith.config import Settings, build, given
-from seqsmith.config.tasks import is_paired
-from seqsmith.data.binarizer import HASHES, Binarizer
-from seqsmith.data.dataset import Dataset, DatasetBuilder, Loader, stored_valid, valid_digest
-from seqsmith.data.readers import find_sources, read_records
+from seqsmith.config import Settings, build, given, updated
+from seqsmith.data.binarizer import Binarizer
+from seqsmith.data.builder import DatasetBuilder
+from seqsmith.data.dataset import HASHES, Dataset, Loader, read_valid, valid_digest
+from seqsmith.data.readers import group_files, read_records
 from seqsmith.data.sample import Hashes, example_hashes
 from seqsmith.data.sampler import Stream
-from seqsmith.tasks import make_task
+from seqsmith.tasks import is_paired, make_task
 from seqsmith.utils import UserError, log
 from seqsmith.utils.files import FORMAT_VERSION, atomic_folder, is_intact, verify
 from seqsmith.utils.sequences import Texts
 from seqsmith.vocab import Vocabulary
 
+PREVIOUS = "previous"
 _TOKENS_AT_ONCE = 1 << 16
 
 
-@contextmanager
-def old_dataset(run: Path, settings: Settings, vocab: Vocabulary, state: dict[str, Any]) -> Iterator[Dataset | None]:
-    """What a checkpoint was trained on: from its run's token stores, or else from files that are unchanged."""
-    settings, version, stored = settings.self_contained(), state.get("data_version", 1), None
+class Previous:
+    """The old data of the run in the folder `run`: what the user has named, and otherwise what was copied."""
+
+    def __init__(self, run: Path, settings: Settings, version: int = FORMAT_VERSION) -> None:
+        self._folder, self._settings, self._version = run / PREVIOUS, settings, version
+
+    def _files(self, folder: Path, name: str) -> list[Path]:
+        endings = ("source", "target") if is_paired(self._settings) else ("jsonl",)
+        return [folder / f"{name}.{ending}" for ending in endings]
+
+    def _has(self, name: str) -> bool:
+        return self._folder.exists() and name in verify(self._folder)
+
+    def _reading(self, name: str) -> Settings | None:
+        """Return the settings with which the old `train` or `valid` files are read, if there are any."""
+        settings = self._settings
+        named, copied = getattr(settings.previous, name), self._files(self._folder, name)
+        if not (named or self._has(copied[0].name)):
+            return None
+        dropped = ("corpora", "valid", "mixing", "validation.", *(() if named else ("encoding", "text_key", "quoted")))
+        chosen = {key: value for key, value in given(settings).items() if not key.startswith(dropped)}
+        if is_paired(settings):  # The old validation set stays whole, however short the new pairs are.
+            chosen["validation.max_length"] = min(4096, settings.model.max_positions or 4096)
+        return build(chosen | {"train": named or copied, "validation.held_out": 0})
+
+    def texts(self, name: str, vocab: Vocabulary) -> Iterator[Texts]:
+        if reading := self._reading(name):
+            for files in group_files(reading.train, reading):
+                yield from (record.texts for record in read_records(files, reading, vocab) if not record.fault)
+
+    def write(self, old: Dataset | None, seen: Hashes, tokens: float) -> None:
+        """Write the hashes, and the old data that the user has not named: its validation set and `tokens` to replay."""
+        parts: dict[str, Iterable[Texts]] = {}
+        if old and tokens and not self._settings.previous.train:
+            parts["train"] = _sampled(old, tokens, self._settings)
+        if old and old.valid and not self._settings.previous.valid:
+            parts["valid"] = (record.texts for record in old.valid)
+        with atomic_folder(self._folder) as partial, ExitStack() as stack:
+            (partial / "README").write_text("The old data that this run replays and validates on.\n")
+            (partial / HASHES).write_bytes(seen.tobytes())
+            for name, examples in parts.items():
+                files = [stack.enter_context(path.open("wb")) for path in self._files(partial, name)]
+                for texts in examples:
+                    for file, text in zip(files, texts, strict=True):
+                        line = text.replace("\n", " ") if len(files) == 2 else json.dumps({"text": text})
+                        file.write(f"{line}\n".encode())
+
+    def builder(self, vocab: Vocabulary) -> DatasetBuilder:
+        """Return the run's own corpus's builder. It holds out no old training data and drops old validation data."""
+        if not self._settings.origin or self._version == 1:
+            return DatasetBuilder(self._settings, version=self._version)
+        seen = np.fromfile(self._folder / HASHES, "<u4") if self._has(HASHES) else None
+        return DatasetBuilder(self._settings, {texts[0] for texts in self.texts("valid", vocab)}, seen)
+
+    def added_to(self, dataset: Dataset, cache: Path) -> Dataset:
+        """Return the dataset with the old validation set, and with the old corpus mixed in."""
+        settings = self._settings
+        if valid := self._reading("valid"):
+            binarizer = Binarizer(make_task(valid, dataset.vocab), self._version)
+            binarizer.read_valid(group_files(valid.train, valid))
+            fingerprint = dataset.fingerprint | {"previous validation data": valid_digest(binarizer.valid)}
+            dataset = replace(dataset, previous=binarizer.valid, fingerprint=fingerprint)
+        if not settings.replay:
+            return dataset
+        if not (reading := self._reading("train")):
+            raise UserError(f"{self._folder} no longer holds the text that this run replays")
+        # Format version 1 replayed an old validation set that the user had named.
+        validated = [*dataset.valid, *([] if self._version == 1 and settings.previous.valid else dataset.previous)]
+        builder = DatasetBuilder(reading, {record.texts[0] for record in validated}, version=self._version)
+        old, streams = builder.dataset(dataset.vocab, cache), list[Stream]()
+        for part, share in ((dataset, 1 - settings.replay), (old, settings.replay)):
+            # Streams are mixed by examples, and the share is of tokens.
+            weight = share * part.facts.examples / part.facts.target_tokens / sum(one.weight for one in part.streams)
+            streams += [Stream(one.size, one.weight * weight) for one in part.streams]
+        fingerprint = dataset.fingerprint | {"replayed data": old.fingerprint["training data"]}
+        return replace(dataset, folders=dataset.folders + old.folders, streams=streams, fingerprint=fingerprint)
+
+
+def old_dataset(
+    run: Path, settings: Settings, vocab: Vocabulary, state: dict[str, Any], scratch: Path
+) -> Dataset | None:
+    """Return what a checkpoint was trained on: from its run's token stores, or else from files that are unchanged."""
+    settings, stored = updated(settings, {"noise.dictionary": None}), None
     folders = [(settings.cache or run / "tokens") / Path(name).name for name in state.get("stores", ())]
     if folders and all(map(is_intact, folders)):
         streams = [Stream(*stream) for stream in state["streams"]]
-        stored = Dataset(folders, make_task(settings, vocab), streams, stored_valid(folders[0]), {}, {})
+        stored = Dataset(folders, make_task(settings, vocab), streams, read_valid(folders[0]))
     # A store of format version 1 has no hashes, and those of its files are more exact than those of its tokens.
     if "fingerprint" not in state or (stored and (folders[0] / HASHES).exists()):
-        yield stored
-        return
-    with TemporaryDirectory() as scratch:
-        try:
-            dataset = preparation_of(settings, run / "previous", vocab, version).dataset(vocab, Path(scratch))
-        except UserError:
-            dataset = None
-        if dataset is None or not dataset.fingerprint.items() <= state["fingerprint"].items():
-            yield stored
-            return
-        try:
-            dataset = with_previous(dataset, settings, run / "previous", Path(scratch), version)
-        except UserError:
-            if not stored:
-                log.warning(
-                    "the older data that the model replayed is not at hand, so only its last corpus is replayed"
-                )
-            dataset = stored or dataset
-        yield dataset
+        return stored
+    previous, rebuilt = Previous(run, settings, state.get("data_version", 1)), None
+    with suppress(UserError):
+        dataset = previous.builder(vocab).dataset(vocab, scratch)
+        if dataset.fingerprint.items() <= state["fingerprint"].items():
+            rebuilt = dataset
+            return previous.added_to(dataset, scratch)
+    if rebuilt and not stored:
+        log.warning("the older data that the model replayed is not at hand, so only its last corpus is replayed")
+    return stored or rebuilt
 
 
-def preparation_of(
-    settings: Settings, folder: Path, vocab: Vocabulary, version: int = FORMAT_VERSION
-) -> DatasetBuilder:
-    """Prepare a run's own corpus, so that no old training data is held out and no old validation data trained on."""
-    if not settings.origin or version == 1:
-        return DatasetBuilder(settings, version=version)
-    seen = np.fromfile(folder / HASHES, "<u4") if folder.exists() and HASHES in verify(folder) else None
-    return DatasetBuilder(settings, {texts[0] for texts in _old_texts("valid", folder, settings, vocab)}, seen)
-
-
-def _old_texts(name: str, folder: Path, settings: Settings, vocab: Vocabulary) -> Iterator[Texts]:
-    if reading := _reading(name, folder, settings):
-        for source in find_sources(reading.train, reading):
-            yield from (record.texts for record in read_records(source, reading, vocab) if not record.fault)
-
-
-def ancestors_hashes(old: Dataset | None, previous: Path | None, settings: Settings, vocab: Vocabulary) -> Hashes:
-    """Return the sorted hashes of all that a model, and the models before it, are known to have been trained on."""
-    files = [folder / HASHES for folder in (*(old.folders if old else ()), previous) if folder]
+def trained_hashes(old: Dataset | None, run: Path | None, named: Iterable[Texts]) -> Hashes:
+    """Return the sorted hashes of all that a run and the runs before it are known to have trained on."""
+    files = [folder / HASHES for folder in (*(old.folders if old else ()), run and run / PREVIOUS) if folder]
     parts = [np.fromfile(file, "<u4") for file in files if file.exists()]
     if old and not files[0].exists():
         parts.append(example_hashes(_sampled(old, math.inf, old.task.settings)))
-    named = _old_texts("train", Path(), settings, vocab) if settings.previous.train else ()
     return np.unique(np.concatenate([*parts, example_hashes(named)]))
 
 
-def _files(folder: Path, name: str, settings: Settings) -> list[Path]:
-    return [folder / f"{name}.{ending}" for ending in (("source", "target") if is_paired(settings) else ("jsonl",))]
-
-
 def _sampled(old: Dataset, tokens: float, settings: Settings) -> Iterator[Texts]:
-    """In the mix that the old run had, and for at most an epoch of it."""
+    """Yield about `tokens` of the old corpus as text, in the mix that the old run had, and at most one epoch of it."""
     store, sampler, cursor = old.store, Loader(old, _TOKENS_AT_ONCE, settings.seed).sampler, [0] * len(old.streams)
     while tokens > 0 and (left := len(store) - sum(cursor)) > 0:
         indices, cursor = sampler.draw(cursor)
@@ -104,56 +153,3 @@ def _sampled(old: Dataset, tokens: float, settings: Settings) -> Iterator[Texts]
             if len(sides) == 1 or (known == sides and max(map(len, sides)) <= settings.max_length - 2):
                 yield tuple(one.decode_after([side])[0].strip() for one, side in zip(vocabs, known, strict=True))
         tokens -= _TOKENS_AT_ONCE
-
-
-def keep_previous(old: Dataset | None, seen: Hashes, folder: Path, settings: Settings, tokens: float) -> None:
-    """Write the hashes, and the old data that the user has not named: the validation set, and `tokens` to replay."""
-    parts: dict[str, Iterable[Texts]] = {}
-    if old and tokens and not settings.previous.train:
-        parts["train"] = _sampled(old, tokens, settings)
-    if old and old.valid and not settings.previous.valid:
-        parts["valid"] = (record.texts for record in old.valid)
-    with atomic_folder(folder) as partial, ExitStack() as stack:
-        (partial / "README").write_text("The old data that this run replays and validates on.\n")
-        (partial / HASHES).write_bytes(seen.tobytes())
-        for name, examples in parts.items():
-            files = [stack.enter_context(path.open("wb")) for path in _files(partial, name, settings)]
-            for texts in examples:
-                for file, text in zip(files, texts, strict=True):
-                    line = text.replace("\n", " ") if len(files) == 2 else json.dumps({"text": text})
-                    file.write(f"{line}\n".encode())
-
-
-def _reading(name: str, folder: Path, settings: Settings) -> Settings | None:
-    """The settings with which the old training or validation files are read, if there are any."""
-    named, own = getattr(settings.previous, name), _files(folder, name, settings)
-    if not named and not (folder.exists() and own[0].name in verify(folder)):
-        return None
-    dropped = ("corpora", "valid", "mixing", "validation.", *(() if named else ("encoding", "text_key", "quoted")))
-    chosen = {key: value for key, value in given(settings).items() if not key.startswith(dropped)}
-    if is_paired(settings):  # the old validation set stays whole, however short the new pairs are
-        chosen["validation.max_length"] = min(4096, settings.model.max_positions or 4096)
-    return build(chosen | {"train": named or own, "validation.held_out": 0})
-
-
-def with_previous(dataset: Dataset, settings: Settings, folder: Path, cache: Path, version: int) -> Dataset:
-    if valid := _reading("valid", folder, settings):
-        encoder = Binarizer(make_task(valid, dataset.vocab), version)
-        encoder.read_valid(find_sources(valid.train, valid))
-        fingerprint = dataset.fingerprint | {"previous validation data": valid_digest(encoder.valid)}
-        dataset = replace(dataset, previous=encoder.valid, fingerprint=fingerprint)
-    if not settings.replay:
-        return dataset
-    if not (reading := _reading("train", folder, settings)):
-        raise UserError(f"{folder} no longer holds the text that this run replays")
-    # Format version 1 replayed an old validation set that the user had named.
-    validated = [*dataset.valid, *([] if version == 1 and settings.previous.valid else dataset.previous)]
-    left_out = {record.texts[0] for record in validated}
-    old = DatasetBuilder(reading, left_out, version=version).dataset(dataset.vocab, cache)
-    streams: list[Stream] = []
-    for part, share in ((dataset, 1 - settings.replay), (old, settings.replay)):
-        # Streams are mixed by examples, and the share is of tokens.
-        weight = share * part.facts.examples / part.facts.target_tokens / sum(one.weight for one in part.streams)
-        streams += [Stream(one.size, one.weight * weight) for one in part.streams]
-    fingerprint = dataset.fingerprint | {"replayed data": old.fingerprint["training data"]}
-    return replace(dataset, folders=dataset.folders + old.folders, streams=streams, fingerprint=fingerprint)

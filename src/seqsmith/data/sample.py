@@ -3,6 +3,7 @@
 import zlib
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from typing import Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -35,6 +36,13 @@ class Sample:
         self.examples = self.characters = 0  # of the whole corpus
         self._budget, self._held, self._limit = budget, 0, 1 << 32
         self._entries: dict[str, _Entry] = {}
+
+    @classmethod
+    def of(cls, examples: Iterable[tuple[str, ...]], budget: int = SAMPLE_CHARACTERS) -> Self:
+        sample = cls(budget)
+        for texts in examples:
+            sample.add(*texts)
+        return sample
 
     def add(self, *texts: str) -> None:
         size = sum(map(len, texts))

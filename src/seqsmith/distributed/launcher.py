@@ -101,7 +101,7 @@ def _followers(size: int) -> Iterator[str]:
         common = os.environ | {_RENDEZVOUS: scratch, "WORLD_SIZE": str(size), "OMP_NUM_THREADS": str(share)}
         followers = [
             subprocess.Popen(
-                [sys.executable, "-P", "-m", "seqsmith.training.worker"],
+                [sys.executable, "-P", "-c", "from seqsmith.training.run import run_worker; run_worker()"],
                 stdin=subprocess.PIPE,
                 env=common | {"RANK": str(rank), "LOCAL_RANK": str(rank)},
                 start_new_session=True,  # Ctrl-C goes to the first, which tells the others

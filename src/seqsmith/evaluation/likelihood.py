@@ -1,7 +1,7 @@
-"""How likely a model finds given text."""
+"""The likelihood that a model gives to known text, and the loss, accuracy and bits per byte that follow from it."""
 
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Sequence
 from itertools import islice
 from typing import NamedTuple
 
@@ -11,13 +11,12 @@ from seqsmith.data.readers.record import Record
 from seqsmith.model.batching import in_batches
 from seqsmith.model.packed import Batch
 from seqsmith.model.transformer import Transformer
-from seqsmith.tasks import Task
-from seqsmith.tasks.base import Sides
+from seqsmith.tasks.base import Task
 from seqsmith.utils import UserError
 from seqsmith.utils.sequences import Example
 from seqsmith.vocab import Vocabulary
 
-MAX_SCORED_TOKENS = 4096  # of a pair's side, unless the model was trained on more: attention grows with the square
+MAX_SCORED_TOKENS = 4096  # on a side of a pair, unless the model was trained on more
 _EXAMPLES_AT_ONCE = 10_000
 
 
@@ -42,30 +41,22 @@ def score_examples(model: Transformer, examples: Sequence[Example]) -> list[Scor
     return in_batches(work, examples, [example.length for example in examples], _BATCH_TOKENS, model.device)
 
 
-def log_probabilities(model: Transformer, task: Task, records: Sequence[Record]) -> list[float]:
-    return [scored.log_probability for scored in _score(model, task, records, task.covering)]
-
-
-def score_records(model: Transformer, task: Task, records: Sequence[Record]) -> list[Scored]:
-    return _score(model, task, records, task.scored)
-
-
 def likelihood(task: Task, records: Sequence[Record], scored: Sequence[Scored]) -> dict[str, float]:
-    """Loss is in nats per label, unsmoothed. Bytes are the targets' UTF-8 less subword marks, and line ends."""
+    """Return the metrics. The loss is in nats per label. Bytes count line ends, but no subword marks."""
     total, labels, correct = _summed(scored)
     if not labels:
         raise UserError("there is no text to evaluate")
     loss, targets = -total / labels, [record.texts[-1] for record in records]
     scores = {"loss": loss, "perplexity": math.exp(min(loss, 700)), "accuracy": correct / labels}
     unknown_rate, lost = _unknown(task.vocab, targets)
-    if task.labels_every_token:
+    if "bits_per_byte" in task.metrics:
         size = sum(len(task.vocab.desegment(text).encode()) + 1 for text in targets)
         scores["bits_per_byte"] = (8 * lost - total / math.log(2)) / size
     return scores | ({"unknown_rate": unknown_rate} if unknown_rate else {})
 
 
 def _unknown(vocab: Vocabulary, texts: list[str]) -> tuple[float, int]:
-    """The share of tokens that are unknown, and the bytes that they stand for, which the model has not predicted."""
+    """Return the share of tokens that are unknown, and how many bytes they hide from the model."""
 
     def size(text: str) -> int:
         return len("".join(vocab.desegment(text).replace("<unk>", "").split()).encode())
@@ -77,9 +68,9 @@ def _unknown(vocab: Vocabulary, texts: list[str]) -> tuple[float, int]:
     return vocab.unknown_rate(encoded), lost
 
 
-def _score(
-    model: Transformer, task: Task, records: Sequence[Record], examples_of: Callable[[Sides], Iterable[Example]]
-) -> list[Scored]:
+def score_records(model: Transformer, task: Task, records: Sequence[Record], every_token: bool = False) -> list[Scored]:
+    """Score each record on the labels that validation uses, or with `every_token` on all of its tokens."""
+    examples_of = task.covering if every_token else task.scored
     encoded = iter(task.encode([record.texts for record in records if not record.tokens]))
     limit = model.config.max_positions or max(MAX_SCORED_TOKENS, task.settings.max_length)
     owned = ((n, one) for n, record in enumerate(records) for one in examples_of(record.tokens or next(encoded)))

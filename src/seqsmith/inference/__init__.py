@@ -1,1 +1,1 @@
-"""Search and scoring over token ids."""
+"""A trained model at work: search, caches, engines, and the loaded model."""

@@ -11,11 +11,10 @@ from seqsmith.inference.cache import BeamMask, CrossAttentionCache, KVCache, Pad
 from seqsmith.model.packed import Packed
 from seqsmith.model.transformer import Transformer
 from seqsmith.utils.sequences import Ids
-from seqsmith.vocab import Vocabulary
 
 
 class Decoder(Protocol):
-    """Starts with one hypothesis for each sentence."""
+    """What a search needs from a model. It starts with one hypothesis for each sentence."""
 
     def advance(self, tokens: Tensor | None) -> Tensor:
         """Give each hypothesis its next token, or at first none. Returns [hypotheses, vocabulary] log-probabilities."""
@@ -24,17 +23,13 @@ class Decoder(Protocol):
         """Go on with these hypotheses, equally many for each sentence, and if given only these sentences."""
 
 
-def start_tokens(model: Transformer, vocab: Vocabulary) -> list[int]:
-    return [vocab.eos, vocab.bos] if model.config.eos_start else [vocab.bos]
-
-
 def distribution(model: Transformer, hidden: Tensor) -> Tensor:
-    """In the logits' own type, which rounds a likely token's log-probability less than it has rounded its logit."""
+    """Return log-probabilities in the logits' own type, where a likely token's is rounded less than its logit."""
     return functional.linear(hidden, *model.output_layer(hidden.dtype)).log_softmax(-1)
 
 
 class SourceDecoder:
-    """For an encoder-decoder."""
+    """Decodes with an encoder-decoder. `start` has the tokens that the decoder is given first."""
 
     def __init__(self, model: Transformer, sources: Sequence[Ids], start: Sequence[int]) -> None:
         source = Packed.of(sources, model.device)
@@ -62,7 +57,7 @@ class SourceDecoder:
 
 
 class PromptDecoder:
-    """For a language model. A hypothesis that outgrows `window` starts again from its latter half."""
+    """Decodes with a language model. A hypothesis that outgrows `window` starts again from its latter half."""
 
     def __init__(self, model: Transformer, prompts: Sequence[list[int]], window: int) -> None:
         self._model, self._window, self._contexts = model, window, list(prompts)

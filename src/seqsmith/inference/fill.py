@@ -11,10 +11,11 @@ import torch
 from torch import Tensor
 
 from seqsmith.config import DecodingSettings
-from seqsmith.inference.decoder import Decoder, SourceDecoder, start_tokens
+from seqsmith.inference.decoder import Decoder, SourceDecoder
 from seqsmith.inference.search import Search, banned_tokens, beam_search
 from seqsmith.model.batching import in_batches
 from seqsmith.model.transformer import Transformer
+from seqsmith.tasks.base import Task
 from seqsmith.vocab import Vocabulary
 
 _BATCH_TOKENS = 16_384
@@ -32,7 +33,7 @@ class _Template(NamedTuple):
     shared: list[bool]  # for each mask, whether it has no gap of its own
 
     def allowed(self, place: int, filled: int) -> tuple[int, bool]:
-        """The next given token, and whether others are allowed too."""
+        """Return the next token of the template, and whether other tokens are allowed too."""
         if self.tokens[place] != _GAP:
             return self.tokens[place], False
         return self.tokens[place + 1], filled < self.longest
@@ -58,6 +59,8 @@ class _Template(NamedTuple):
 
 
 class _HeldToTemplates:
+    """A decoder that gives no probability to tokens which the templates rule out."""
+
     def __init__(self, decoder: Decoder, templates: list[_Template], banned: Tensor) -> None:
         self._decoder, self._banned = decoder, banned
         self._rows = [(template, (0, 0)) for template in templates]
@@ -81,35 +84,30 @@ class _HeldToTemplates:
 
 
 def infill(
-    model: Transformer,
-    vocab: Vocabulary,
-    lines: Sequence[list[str]],
-    mask: int,
-    settings: DecodingSettings,
-    window: int,
+    model: Transformer, task: Task, lines: Sequence[list[str]], mask: int, settings: DecodingSettings
 ) -> list[list[str]]:
-    """Each line is given as the texts around its masks. Returns each mask's text."""
-    extra = torch.tensor([vocab.eos, mask], device=model.device)
+    """Return the text for each mask of each line. A line is given as the texts around its masks."""
+    vocab, start, stop = task.vocab, task.format.prompt([]), task.format.stop
+    extra = torch.tensor([stop, mask], device=model.device)
     banned = torch.cat([banned_tokens(vocab, model.device, one_line=True), extra])
-    search = Search(vocab.eos, banned[:0], settings.beam, settings.length_penalty)
-    window -= bool(model.config.eos_start)
-    templates = [_templates(parts, vocab, window, settings.max_new_tokens) for parts in lines]
+    search = Search(stop, banned[:0], settings.beam, settings.length_penalty)
+    window = task.settings.max_length + 1 - len(start)
+    templates = [_templates(parts, vocab, stop, window, settings.max_new_tokens) for parts in lines]
 
     def work(batch: list[_Template]) -> list[list[str]]:
-        sources = [[vocab.bos, *(mask if token == _GAP else token for token in one.tokens)] for one in batch]
-        decoder = _HeldToTemplates(SourceDecoder(model, sources, start_tokens(model, vocab)), batch, banned)
+        sources = [task.format.source(mask if token == _GAP else token for token in one.tokens[:-1]) for one in batch]
+        decoder = _HeldToTemplates(SourceDecoder(model, sources, start), batch, banned)
         found = beam_search(decoder, [window - 1] * len(batch), search)
         return [vocab.decode_after(one.spans(ranked[0].tokens)) for one, ranked in zip(batch, found, strict=True)]
 
     flat = [template for some in templates for template in some]
-    filled = iter(
-        in_batches(work, flat, [(len(one.tokens) + 16) * settings.beam for one in flat], _BATCH_TOKENS, model.device)
-    )
+    sizes = [(len(template.tokens) + 16) * settings.beam for template in flat]
+    filled = iter(in_batches(work, flat, sizes, _BATCH_TOKENS, model.device))
     return [[span for _ in some for span in next(filled)] for some in templates]
 
 
-def _templates(parts: list[str], vocab: Vocabulary, window: int, longest: int) -> list[_Template]:
-    """One for each stretch of the line that has a mask. A stretch leaves a quarter of the window for its spans."""
+def _templates(parts: list[str], vocab: Vocabulary, stop: int, window: int, longest: int) -> list[_Template]:
+    """Return a template for each stretch of the line with a mask. Its spans get a quarter of the window."""
     (tokens,) = vocab.encode([parts[0].rstrip()])
     for part in parts[1:]:
         tokens += [_GAP, *vocab.encode_after(part.rstrip())]
@@ -118,9 +116,9 @@ def _templates(parts: list[str], vocab: Vocabulary, window: int, longest: int) -
     for start, end in pairwise(len(tokens) * index // max(1, count) for index in range(count + 1)):
         stretch = tokens[start:end]
         # Masks with no token between them share one span, which the first gets.
-        shared = [before == _GAP for before, token in pairwise([vocab.bos, *stretch]) if token == _GAP]
-        stretch = [token for before, token in pairwise([vocab.bos, *stretch]) if not before == token == _GAP]
+        shared = [before == _GAP for before, token in pairwise([stop, *stretch]) if token == _GAP]
+        stretch = [token for before, token in pairwise([stop, *stretch]) if not before == token == _GAP]
         if gaps := stretch.count(_GAP):
             space = (window - 1 - len(stretch) + gaps) // gaps
-            templates.append(_Template([*stretch, vocab.eos], min(longest, space), shared))
+            templates.append(_Template([*stretch, stop], min(longest, space), shared))
     return templates

@@ -13,13 +13,13 @@ from seqsmith.inference.decoder import PromptDecoder
 from seqsmith.inference.search import Sample, Search, banned_tokens, beam_search, top_k
 from seqsmith.model.batching import in_batches
 from seqsmith.model.transformer import Transformer
-from seqsmith.vocab import Vocabulary
+from seqsmith.tasks.base import Task
 
 _BATCH_TOKENS = 32_768  # cached, over all hypotheses
 
 
 def sampler(settings: DecodingSettings, uniforms: Tensor) -> Sample:
-    """Temperature, then top-k, then top-p. `uniforms` is [sentences, steps], so no draw depends on the batch."""
+    """Sample by temperature, top-k and top-p. `uniforms` is [sentences, steps], so no draw depends on the batch."""
 
     def sample(following: Tensor, sentences: Tensor, step: int) -> tuple[Tensor, Tensor]:
         values, tokens = following, torch.arange(following.shape[1], device=following.device).expand_as(following)
@@ -40,19 +40,15 @@ def sampler(settings: DecodingSettings, uniforms: Tensor) -> Sample:
 
 
 def generate(
-    model: Transformer,
-    vocab: Vocabulary,
-    prompts: Sequence[str],
-    settings: DecodingSettings,
-    window: int,
-    seeds: Sequence[Sequence[int]],
+    model: Transformer, task: Task, prompts: Sequence[str], settings: DecodingSettings, seeds: Sequence[Sequence[int]]
 ) -> list[str]:
-    """Each prompt with its continuation. Of a prompt too long for the window, the model sees the end."""
+    """Return each prompt with its continuation. If a prompt is too long for the model, the model sees its end."""
+    vocab, window, stop = task.vocab, task.settings.max_length, task.format.stop
     check_decoding(settings)
     banned, new = banned_tokens(vocab, model.device, one_line=False), settings.max_new_tokens
-    search = Search(vocab.eos, banned, settings.beam, settings.length_penalty, may_be_empty=True, free_cut=True)
+    search = Search(stop, banned, settings.beam, settings.length_penalty, may_be_empty=True, free_cut=True)
     sequences = banned_sequences(settings, vocab)
-    encoded = [[vocab.bos, *tokens] for tokens in vocab.encode(prompts)]
+    encoded = list(map(task.format.prompt, vocab.encode(prompts)))
     # A prompt that must be cut is cut short enough for its continuation to fit.
     contexts = [tokens if len(tokens) <= window else tokens[-max(window // 2, window - new) :] for tokens in encoded]
 
@@ -60,7 +56,7 @@ def generate(
         draws = [np.random.default_rng(seeds[index]).random(new + 1, dtype=np.float32) for index in indices]
         sample = sampler(settings, torch.from_numpy(np.stack(draws)).to(model.device)) if settings.samples else None
         decoder = PromptDecoder(model, [contexts[index] for index in indices], window)
-        forbid = forbidder(settings, sequences, vocab.eos, [encoded[index] for index in indices])
+        forbid = forbidder(settings, sequences, stop, [encoded[index] for index in indices])
         return [ranked[0].tokens for ranked in beam_search(decoder, [new] * len(indices), search, sample, forbid)]
 
     sizes = [min(len(context) + new, window) * settings.beam for context in contexts]

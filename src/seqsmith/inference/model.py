@@ -1,77 +1,81 @@
 """A trained model, used on text."""
 
-from collections.abc import Collection, Iterable, Sequence
-from functools import cached_property
+from collections import deque
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from functools import cache, cached_property, partial
+from itertools import islice
 from os import PathLike
-from typing import Any, get_args
+from pathlib import Path
+from typing import Any
 
-from seqsmith.checkpoint import Checkpoint
-from seqsmith.config import DecodingSettings, Settings, validate
-from seqsmith.config.schema import EngineName, Precision
-from seqsmith.config.tasks import is_paired, refuse_foreign
-from seqsmith.convert.loading import as_portable, open_model
+from seqsmith.config import DecodingSettings, Settings, build, updated, validate
+from seqsmith.config.checks import refuse_other_tasks
 from seqsmith.data.readers.record import Record
-from seqsmith.evaluation.likelihood import likelihood, log_probabilities, score_records
-from seqsmith.inference.ctranslate2 import engine_for
+from seqsmith.data.test_sets import TEST_SETTINGS, read_test_records, reading_settings
+from seqsmith.data.transforms import Translate, Translation, decoding_transforms
+from seqsmith.evaluation.likelihood import likelihood, score_records
+from seqsmith.evaluation.metrics import text_scores
 from seqsmith.inference.fill import infill
 from seqsmith.inference.generate import generate
-from seqsmith.inference.translate import Engine, Translation, own_engine, translate
+from seqsmith.inference.translate import Engine, torch_engine, translate
 from seqsmith.inference.unmask import Candidate, candidates
 from seqsmith.model.transformer import Transformer
-from seqsmith.tasks import make_task, translation
-from seqsmith.tasks.mlm import MaskedLanguageModelling
-from seqsmith.tasks.tokens import mask_token
+from seqsmith.tasks import is_paired, make_task
+from seqsmith.tasks.base import MASK, mask_token
 from seqsmith.text.sentences import is_unspaced
 from seqsmith.utils import UserError, log
-from seqsmith.utils.devices import DTYPES, choose_device, choose_precision
 from seqsmith.vocab import Vocabulary
 
-MASK = "[MASK]"
 _MANY_UNKNOWN = 0.05
-_USES = {"translation": "translate", "lm": "generate", "denoising": "fill", "mlm": "fill"}
-
-
-def _strings(lines: Iterable[str], name: str) -> list[str]:
-    if isinstance(lines, str):
-        raise TypeError(f"{name} must be a list of strings, not one string")
-    return [line.strip() for line in lines]
+_SCORED_AT_ONCE = 10_000
 
 
 class TrainedModel:
-    """Keywords named `decoding` are the settings of that group, such as beam and length_penalty."""
+    """What `seqsmith.load` returns. The keywords `**decoding` are the settings of that group, such as `beam`."""
 
     def __init__(self, transformer: Transformer, vocab: Vocabulary, settings: Settings) -> None:
         self.transformer, self.vocab, self.settings = transformer, vocab, settings
-        self.task = make_task(settings.self_contained(), vocab)
+        # Without the user's dictionary, using a checkpoint needs no file outside it.
+        self.task = make_task(updated(settings, {"noise.dictionary": None}), vocab)
+        self._warn_once = cache(log.warning)
 
     @cached_property
     def engine(self) -> Engine:
-        return own_engine(self.transformer, self.vocab)
+        return torch_engine(self.transformer, self.task)
 
-    def require(self, use: str) -> None:
-        if use != (own := _USES[self.settings.task]):
-            raise UserError(f"this model cannot {use}: its task is {self.settings.task}, which is used with {own}")
+    def require(self, command: str) -> None:
+        """Refuse a use that the model's task does not have."""
+        if command != (own := self.task.command):
+            raise UserError(f"this model cannot {command}: its task is {self.settings.task}, which is used with {own}")
 
     def decoding(self, **changes: Any) -> DecodingSettings:
-        """The model's own decoding settings, with these changes."""
+        """Return the model's own decoding settings, with these changes."""
         changes = {name: value for name, value in changes.items() if value is not None}
-        refuse_foreign({f"decoding.{name}": value for name, value in changes.items()}, self.settings.task)
+        refuse_other_tasks((f"decoding.{name}" for name in changes), self.settings.task)
         return self.settings.decoding.overridden(validate(DecodingSettings, changes))
 
+    def _for_one_output(self, changes: dict[str, Any]) -> DecodingSettings:
+        settings = self.decoding(**changes)
+        if changes.get("length_penalty") is not None and settings.beam == 1:
+            self._warn_once("--length-penalty has no effect, because it ranks a beam's outputs, and --beam is 1.")
+        return settings
+
     def translate(self, lines: Iterable[str], **decoding: Any) -> list[str]:
-        """One translation for each line."""
+        """Return one translation for each line."""
+        self.require("translate")
+        self._for_one_output(decoding)
         return [ranked[0].text for ranked in self.n_best(lines, 1, **decoding)]
 
     def n_best(self, lines: Iterable[str], n: int, **decoding: Any) -> list[list[Translation]]:
-        """Up to n translations of each line with their scores, best first."""
+        """Return up to `n` translations of each line, best first, each with its `text` and its `score`."""
         self.require("translate")
         if decoding.get("beam") is None:
             decoding["beam"] = max(n, self.settings.decoding.beam)
-        settings, lines = self.decoding(**decoding), _strings(lines, "lines")
+        settings, lines = self.decoding(**decoding), _stripped(lines, "lines")
         if not 1 <= n <= settings.beam:
             raise UserError(f"--n-best {n} must be between 1 and the beam size, {settings.beam}")
         self._check_known(lines)
-        results = translate(self.engine, self.settings.model, self.vocab, lines, settings, n)
+        results = self.search(lines, settings, n)
         if cut := [line for line, ranked in zip(lines, results, strict=True) if ranked[0].cut]:
             log.warning(
                 f"{len(cut)} translation(s) were stopped at the limit that --length-ratio sets, "
@@ -79,65 +83,99 @@ class TrainedModel:
             )
         return results
 
-    def generate(self, prompts: Iterable[str], seed: int = 1, first_line: int = 0, **decoding: Any) -> list[str]:
-        """Each prompt with its continuation. A sample depends on the seed and the line's number, from `first_line`."""
+    def search(self, lines: Sequence[str], settings: DecodingSettings, n: int = 1) -> list[list[Translation]]:
+        """Translate through the transforms and the engine. Commands, validation and samples all come this way."""
+        route: Translate = partial(translate, self.engine, self.task, settings, n)
+        for transform in reversed(decoding_transforms(self.task, settings, n)):
+            route = partial(transform.around_decoding, route)
+        return route(lines)
+
+    def generate(
+        self, prompts: Iterable[str], seed: int | None = None, first_line: int = 0, **decoding: Any
+    ) -> list[str]:
+        """Return each prompt with its continuation.
+
+        A sample depends on the seed, which is 1 by default, and on the prompt's number, counted from `first_line`.
+        """
         self.require("generate")
-        prompts, seed = _strings(prompts, "prompts"), validate(Settings, {"seed": seed}).seed
+        prompts, settings = _stripped(prompts, "prompts"), self._for_one_output(decoding)
+        if seed is not None and not settings.samples:
+            self._warn_once("--seed has no effect, because nothing is sampled. Give --temperature, --top-k or --top-p.")
         self._check_known(prompts)
-        seeds = [(seed, number) for number in range(first_line, first_line + len(prompts))]
+        seed = build({"seed": seed}).seed
         return generate(
-            self.transformer, self.vocab, prompts, self.decoding(**decoding), self.settings.max_length, seeds
+            self.transformer, self.task, prompts, settings, [(seed, first_line + n) for n in range(len(prompts))]
         )
 
     def fill(self, lines: Iterable[str], **decoding: Any) -> list[str]:
-        """Each line with each [MASK] replaced: by a span if the task was denoising, and by one token for mlm."""
+        """Return each line with each [MASK] replaced: by a span if the task is denoising, and by one token for mlm."""
         self.require("fill")
-        settings, lines = self.decoding(**decoding), _strings(lines, "lines")
-        lines = list(map(_with_our_masks, lines))
-        if self.settings.task == "mlm":
-            best = ([ranked[0].text for ranked in masks] for masks in self.candidates(lines, 1))
-            return [_joined(line.split(MASK), texts) for line, texts in zip(lines, best, strict=True)]
-        if not self.settings.noise.infilling:
+        settings, lines = self._for_one_output(decoding), _stripped(lines, "lines")
+        split = list(map(_around_masks, lines))
+        if self.task.stacks == "encoder":
+            fillings = [[ranked[0].text for ranked in masks] for masks in self.candidates(lines, 1)]
+        elif self.settings.noise.infilling:
+            fillings = infill(self.transformer, self.task, split, mask_token(self.settings.noise, self.vocab), settings)
+        else:
             raise UserError("this model has never seen a mask: it was trained with infilling switched off")
-        split, mask = [line.split(MASK) for line in lines], mask_token(self.settings.noise, self.vocab)
-        spans = infill(self.transformer, self.vocab, split, mask, settings, self.settings.max_length)
-        return list(map(_joined, split, spans))
+        return list(map(_filled, split, fillings))
 
     def candidates(self, lines: Iterable[str], n: int = 5) -> list[list[list[Candidate]]]:
-        """For each line, for each [MASK] in it, the n likeliest tokens with their probabilities."""
-        if not isinstance(self.task, MaskedLanguageModelling) or n < 1:
+        """Return, for each [MASK] of each line, the `n` likeliest tokens, each with its `text` and `probability`."""
+        if self.task.stacks != "encoder" or n < 1:
             raise UserError("--top takes a positive number, and a model whose task is mlm")
-        split = [_with_our_masks(line).split(MASK) for line in _strings(lines, "lines")]
-        return candidates(self.transformer, self.vocab, split, self.task.mask, n, self.settings.max_length)
+        split = list(map(_around_masks, _stripped(lines, "lines")))
+        return candidates(self.transformer, self.task, split, mask_token(self.settings.noise, self.vocab), n)
 
     def score(self, lines: Iterable[str], targets: Iterable[str] | None = None) -> list[float]:
-        """The natural-log probability of each line, or for pairs of each target given its line."""
-        return self.score_records(self._records(lines, targets))
+        """Return the natural-log probability of each line, or for pairs that of each target given its line."""
+        return self._score(self._records(lines, targets))
+
+    def score_files(self, files: Sequence[str | PathLike[str]], **reading: Any) -> Iterator[float]:
+        """Do `score` for each line of test files. `reading` may give `encoding`, `quoted`, `text_key` and `unit`."""
+        paths = list(map(Path, files))
+        settings = reading_settings(self.settings, reading, paths)
+        if all(map(Path.is_file, paths)):  # Misaligned or broken files are refused before any score is given.
+            deque(read_test_records(paths, settings, self.vocab, whole=True), maxlen=0)
+        records = read_test_records(paths, settings, self.vocab, whole=True)
+        while chunk := list(islice(records, _SCORED_AT_ONCE)):
+            yield from self._score(chunk)
 
     def evaluate(
         self, lines: Iterable[str], references: Iterable[str] | None = None, **decoding: Any
     ) -> dict[str, Any]:
-        """loss, perplexity, accuracy and bits_per_byte; for translation also bleu and chrf, with their signatures."""
-        return self.evaluate_records(self._records(lines, references), **decoding)
+        """Return loss, perplexity, accuracy and bits_per_byte, and for translation bleu and chrf with signatures."""
+        return self._evaluate(self._records(lines, references), decoding)
 
-    def score_records(self, records: Sequence[Record]) -> list[float]:
-        return log_probabilities(self.transformer, self.task, records)
+    def evaluate_files(self, files: Sequence[str | PathLike[str]], **settings: Any) -> dict[str, Any]:
+        """Do `evaluate` on test files. It takes decoding settings, and the keywords of `score_files`."""
+        paths, reading = (
+            list(map(Path, files)),
+            {name: settings.pop(name) for name in TEST_SETTINGS if name in settings},
+        )
+        records = read_test_records(paths, reading_settings(self.settings, reading, paths), self.vocab, whole=False)
+        return self._evaluate(records, settings)
 
-    def evaluate_records(self, records: Iterable[Record], **decoding: Any) -> dict[str, Any]:
-        records = [record for record in records if any(record.texts)]
-        if self.settings.task != "translation":
-            if unused := [name for name, value in decoding.items() if value is not None]:
-                raise UserError(f"{unused[0]} would have no effect, because only translation is evaluated by decoding")
-            return self.likelihood(records)
-        scores = self.likelihood(records)
-        sources, references = zip(*(record.texts for record in records), strict=True)
-        return scores | self.text_scores(self.translate(sources, **decoding), references, ("bleu", "chrf"))
+    def _score(self, records: Sequence[Record]) -> list[float]:
+        return [one.log_probability for one in score_records(self.transformer, self.task, records, every_token=True)]
 
-    def likelihood(self, records: Sequence[Record]) -> dict[str, float]:
+    def _evaluate(self, records: Iterable[Record], decoding: dict[str, Any]) -> dict[str, Any]:
+        records, decodes = [record for record in records if any(record.texts)], "bleu" in self.task.metrics
+        if not decodes and (unused := [name for name, value in decoding.items() if value is not None]):
+            raise UserError(f"{unused[0]} would have no effect, because only translation is evaluated by decoding")
         scores = likelihood(self.task, records, score_records(self.transformer, self.task, records))
         if scores.get("unknown_rate", 0) > _MANY_UNKNOWN:
             log.warning(f"{scores['unknown_rate']:.0%} of the tokens are unknown, which flatters the loss and accuracy")
-        return scores
+        if not decodes:
+            return scores
+        sources, references = zip(*(record.texts for record in records), strict=True)
+        return scores | self.text_scores(self.translate(sources, **decoding), references, self.task.metrics)
+
+    def text_scores(self, outputs: Sequence[str], references: Sequence[str], wanted: Collection[str]) -> dict[str, Any]:
+        """Return bleu and chrf, as far as they are wanted, on text without subword marks."""
+        return text_scores(
+            list(map(self.vocab.desegment, outputs)), list(map(self.vocab.desegment, references)), wanted
+        )
 
     def _check_known(self, lines: list[str]) -> None:
         if (rate := self.vocab.source.unknown_rate(self.vocab.source.encode(lines))) > _MANY_UNKNOWN:
@@ -146,62 +184,30 @@ class TrainedModel:
                 "Is it written, and segmented, as the training data was?"
             )
 
-    def text_scores(self, outputs: Sequence[str], references: Sequence[str], wanted: Collection[str]) -> dict[str, Any]:
-        outputs, references = ([self.vocab.desegment(text) for text in texts] for texts in (outputs, references))
-        return translation.text_scores(outputs, references, wanted)
-
     def _records(self, lines: Iterable[str], targets: Iterable[str] | None) -> list[Record]:
         if is_paired(self.settings) != (targets is not None):
-            raise UserError(
-                f"this model scores {'sources with their targets' if targets is None else 'lines, not pairs'}"
-            )
-        columns = [_strings(lines, "lines")] + ([] if targets is None else [_strings(targets, "targets")])
+            scored = "sources with their targets" if targets is None else "lines, not pairs"
+            raise UserError(f"this model scores {scored}")
+        columns = [_stripped(lines, "lines")] + ([] if targets is None else [_stripped(targets, "targets")])
         if len(columns[0]) != len(columns[-1]):
             raise UserError(f"there are {len(columns[0])} sources and {len(columns[1])} targets")
         return [Record(line, texts) for line, texts in enumerate(zip(*columns, strict=True), 1)]
 
 
-def _with_our_masks(line: str) -> str:
-    """BART's and RoBERTa's users write a mask as <mask>. In a line that has [MASK], that is text."""
-    return line if MASK in line else line.replace("<mask>", MASK)
+def _stripped(lines: Iterable[str], name: str) -> list[str]:
+    if isinstance(lines, str):
+        raise TypeError(f"{name} must be a list of strings, not one string")
+    return [line.strip() for line in lines]
 
 
-def _joined(parts: list[str], fillings: Sequence[str]) -> str:
-    """A filling brings the space before it. Where it brings none but begins a word, the user's own stays."""
+def _around_masks(line: str) -> list[str]:
+    """Return the texts around a line's masks. In a line without [MASK], a mask may be <mask>, as BART writes it."""
+    return line.split(MASK if MASK in line else "<mask>")
+
+
+def _filled(parts: list[str], fillings: Sequence[str]) -> str:
+    """Put the fillings between the parts. A filling has its own space before it, unless its script has no spaces."""
     line = parts[0]
     for filling, part in zip(fillings, parts[1:], strict=True):
         line = (line if is_unspaced(filling[:1]) else line.rstrip()) + filling + part
     return line.strip()
-
-
-def from_checkpoint(
-    checkpoint: Checkpoint,
-    device: str | None = None,
-    precision: Precision | None = None,
-    engine: EngineName = "torch",
-    int8: bool = False,
-) -> TrainedModel:
-    where = choose_device(device)
-    # Another tool's model may never have run in bf16, and its users will compare the outputs.
-    usual = "fp32" if checkpoint.imported and where.type == "cpu" else choose_precision(where)
-    dtype = DTYPES[validate(Settings, {"precision": precision or usual}).precision]
-    model = TrainedModel(checkpoint.model(where, dtype), checkpoint.vocab, checkpoint.settings)
-    if engine not in get_args(EngineName) or (int8 and (engine == "torch" or precision)):
-        raise UserError("--engine is torch or ctranslate2, and --int8 takes the place of --precision for ctranslate2")
-    if engine == "ctranslate2":
-        model.require("translate")
-        named = str(dtype).removeprefix("torch.") if precision or where.type != "cpu" else "float32"
-        model.engine = engine_for(as_portable(checkpoint), where, "int8" if int8 else named)
-    return model
-
-
-def load(
-    model: str | PathLike[str],
-    device: str | None = None,
-    precision: Precision | None = None,
-    engine: EngineName = "torch",
-    int8: bool = False,
-) -> TrainedModel:
-    """Open a run folder at its best checkpoint, a checkpoint, a Hugging Face folder or name, or a Marian .npz."""
-    choose_device(device)  # before a download
-    return from_checkpoint(open_model(model), device, precision, engine, int8)

@@ -11,8 +11,8 @@ from seqsmith.inference.search import banned_tokens, top_k
 from seqsmith.model.batching import in_batches
 from seqsmith.model.packed import Batch
 from seqsmith.model.transformer import Transformer
+from seqsmith.tasks.base import Task
 from seqsmith.utils.sequences import Example
-from seqsmith.vocab import Vocabulary
 
 _BATCH_TOKENS = 4096
 
@@ -23,11 +23,12 @@ class Candidate(NamedTuple):
 
 
 def candidates(
-    model: Transformer, vocab: Vocabulary, lines: Sequence[list[str]], mask: int, count: int, window: int
+    model: Transformer, task: Task, lines: Sequence[list[str]], mask: int, count: int
 ) -> list[list[list[Candidate]]]:
-    """Each line is given as the texts around its masks. Each mask is one token, predicted by itself."""
+    """Return the `count` likeliest tokens for each mask of each line. A line is given as the texts around its masks."""
+    vocab = task.vocab
     banned = torch.cat([banned_tokens(vocab, model.device, True), torch.tensor([vocab.eos, mask], device=model.device)])
-    windows = [_windows(parts, vocab, mask, window - 2) for parts in lines]
+    windows = [_windows(parts, task, mask) for parts in lines]
 
     def work(batch: list[Example]) -> list[list[list[Candidate]]]:
         packed = Batch.of(batch, model.device)
@@ -44,8 +45,9 @@ def candidates(
     return [[ranked for _ in some for ranked in next(found)] for some in windows]
 
 
-def _windows(parts: list[str], vocab: Vocabulary, mask: int, room: int) -> list[Example]:
-    """In a long line, each mask is predicted in a window that has it in its middle half, where it can."""
+def _windows(parts: list[str], task: Task, mask: int) -> list[Example]:
+    """Cut a long line into windows, so that each mask lies in the middle half of one where that is possible."""
+    vocab, room = task.vocab, task.room
     tokens, places = vocab.encode([parts[0].rstrip()])[0], []
     for part in parts[1:]:
         places.append(len(tokens))
@@ -53,8 +55,8 @@ def _windows(parts: list[str], vocab: Vocabulary, mask: int, room: int) -> list[
     stride, groups = max(1, room // 2), dict[int, list[int]]()
     for place in places:
         start = max(0, min(place // stride * stride - stride // 2, len(tokens) - room))
-        groups.setdefault(start, []).append(place - start + 1)
+        groups.setdefault(start, []).append(place - start + len(task.format.source_prefix))
     return [
-        Example(None, [vocab.bos, *tokens[start : start + room], vocab.eos], [mask] * len(rows), np.array(rows))
+        Example(None, task.format.source(tokens[start : start + room]), [mask] * len(rows), np.array(rows))
         for start, rows in groups.items()
     ]

@@ -1,1 +1,1 @@
-"""One self-contained HTML page about one run or several. It has no script, and loads nothing."""
+"""What a run shows of itself: metrics.jsonl, TensorBoard, and one self-contained HTML page."""

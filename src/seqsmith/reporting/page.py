@@ -8,10 +8,10 @@ from os import PathLike
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from seqsmith.config import Flat, build, read_yaml
-from seqsmith.config.loading import shareable
-from seqsmith.config.schema import ranking
+from seqsmith.config import Flat, build
+from seqsmith.config.loading import read_yaml, shareable
 from seqsmith.data.findings import summary
+from seqsmith.evaluation.metrics import ranking
 from seqsmith.reporting.chart import COLOURS, Series, chart
 from seqsmith.utils import UserError
 from seqsmith.utils.console import duration

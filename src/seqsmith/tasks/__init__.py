@@ -1,14 +1,17 @@
-"""One file for each objective: how text becomes stored examples, and those become batches."""
+"""The training objectives, one in each module. No other package asks which task a run has."""
 
-from seqsmith.config import Settings
+import math
+
+from seqsmith.config import Settings, fill_in
+from seqsmith.config.checks import check_architecture
+from seqsmith.config.defaults import CorpusFacts, choose_defaults
 from seqsmith.tasks.base import Task
 from seqsmith.tasks.denoising import Denoising
 from seqsmith.tasks.lm import LanguageModelling
 from seqsmith.tasks.mlm import MaskedLanguageModelling
 from seqsmith.tasks.translation import Translation
+from seqsmith.utils import UserError
 from seqsmith.vocab import Vocabulary
-
-__all__ = ["Task", "make_task"]
 
 _TASKS: dict[str, type[Task]] = {
     "translation": Translation,
@@ -18,5 +21,46 @@ _TASKS: dict[str, type[Task]] = {
 }
 
 
+def task_of(settings: Settings) -> type[Task]:
+    return _TASKS[settings.task]
+
+
 def make_task(settings: Settings, vocab: Vocabulary) -> Task:
-    return _TASKS[settings.task](settings, vocab)
+    return task_of(settings)(settings, vocab)
+
+
+def is_paired(settings: Settings) -> bool:
+    """Return whether each example is a source and a target."""
+    return (settings.unit or task_of(settings).units[0]) == "pair"
+
+
+def with_task_defaults(settings: Settings) -> Settings:
+    """Choose every default that reading the corpus depends on."""
+    chosen = {"max_length": 512, "label_smoothing": 0.0} | task_of(settings).defaults(settings)
+    chosen["mixing"] = "weight" if any(corpus.weight for corpus in settings.corpora) else "size"
+    chosen["overlong"] = "filter" if is_paired(settings) else "window"
+    chosen["max_length"] = min(chosen["max_length"], settings.model.max_positions or math.inf)
+    return fill_in(settings, chosen)
+
+
+def resolve(settings: Settings, corpus: CorpusFacts, accelerated: bool, origin: Settings | None = None) -> Settings:
+    """Choose every default that depends on the corpus. `origin` has the settings of a model that is continued."""
+    task = task_of(settings)
+    return choose_defaults(
+        fill_in(settings, task.corpus_defaults(corpus, origin)), task.stacks, corpus, accelerated, origin
+    )
+
+
+def check_task(settings: Settings) -> None:
+    """Refuse a kind of example or a metric that the task does not have."""
+    task = task_of(settings)
+    if settings.unit and settings.unit not in task.units:
+        raise UserError(f"--unit {settings.unit} does not suit --task {settings.task}, only {' or '.join(task.units)}")
+    if odd := [name for name in settings.validation.metrics if name not in task.metrics]:
+        raise UserError(
+            f"--validation.metrics {odd[0]} does not suit --task {settings.task}, only {', '.join(task.metrics)}"
+        )
+
+
+def check_model(settings: Settings) -> None:
+    check_architecture(settings, task_of(settings).stacks)

@@ -1,77 +1,144 @@
-"""What the trainer needs from an objective."""
+"""What the rest of the program needs from a training objective."""
 
+import math
+import sys
 import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 
-from seqsmith.config import Settings
+from seqsmith.config import Flat, Settings
+from seqsmith.config.defaults import CorpusFacts
+from seqsmith.config.schema import NoiseSettings
+from seqsmith.tasks.sequence_format import SequenceFormat
+from seqsmith.utils import UserError
 from seqsmith.utils.sequences import Example, Fields, Ints, Texts
 from seqsmith.vocab import Vocabulary
+from seqsmith.vocab.base import MASK_NAMES
 
-Sides = Sequence[list[int]]  # one text's ids, or a source's and a target's
+if TYPE_CHECKING:
+    from seqsmith.inference.model import TrainedModel
+
+Sides = Sequence[list[int]]  # the ids of one text, or of a source and a target
+MASK = "[MASK]"  # how a user writes a mask, whatever the vocabulary calls it
+SAMPLE_DECODING = {"beam": 1, "max_new_tokens": 16}  # for the report's sample outputs
 
 
 class Task(ABC):
-    fields: int  # of a stored example
-    room: int  # the most tokens of text in an example
-    labels_every_token = True
+    """The class says how a task differs from the others. An instance turns text into that task's examples."""
+
+    stacks: ClassVar[str]
+    command: ClassVar[str]  # that uses a trained model: translate, generate or fill
+    metrics: ClassVar[tuple[str, ...]] = ("loss", "perplexity", "accuracy", "bits_per_byte")  # that can be computed
+    units: ClassVar[tuple[str, ...]] = ("line", "document")  # what an example may be
+    id_files: ClassVar[str | None] = None  # the kind of file, if any, from which it reads ids in place of text
+    part_characters: ClassVar[int] = 100_000  # A longer text is read in parts.
+    source_bos: ClassVar[bool] = False  # whether the encoder's input always begins with BOS
+
+    fields: int  # how many arrays a stored example has
 
     def __init__(self, settings: Settings, vocab: Vocabulary) -> None:
         self.settings, self.vocab = settings, vocab
+        self.format = SequenceFormat.of(settings.model, vocab, self.source_bos)
+        # The most tokens of text in a training example, and in any input that the model's positions can hold.
+        self.room = self.format.room(settings.max_length, self.stacks)
+        self.position_room = self.format.room(settings.model.max_positions or sys.maxsize, self.stacks)
         self.id_range = max(vocab.size, vocab.source.size)
+
+    @classmethod
+    @abstractmethod
+    def defaults(cls, settings: Settings) -> Flat:
+        """Return the task's defaults that do not depend on the corpus."""
+
+    @classmethod
+    def corpus_defaults(cls, corpus: CorpusFacts, origin: Settings | None) -> Flat:
+        """Return the task's defaults that depend on the corpus, and on the model that is continued, if one is."""
+        return {}
 
     def encode(self, records: Sequence[Texts]) -> list[Sides]:
         columns = zip((self.vocab.source, self.vocab), zip(*records, strict=True), strict=False)
         return list(zip(*(vocab.encode(column) for vocab, column in columns), strict=True))
 
     @abstractmethod
-    def sides(self, fields: Fields) -> list[list[int]]:
-        """The ids of a stored example's text, or of its source and its target."""
+    def stored(self, sides: Sides) -> list[Fields]:
+        """Return what the token store holds for a record: one example, or one for each window of a long text."""
 
     @abstractmethod
-    def stored(self, sides: Sides) -> list[Fields]:
-        """What goes into the token store for a record: one example, or one for each window of a long text."""
+    def sides(self, fields: Fields) -> list[list[int]]:
+        """Undo `stored`: return the ids of an example's text, or of its source and its target."""
 
     def tokens(self, last_lengths: Ints) -> Ints:
-        """How many target tokens examples have, given the lengths of their last fields."""
+        """Return how many target tokens stored examples have, given the lengths of their last fields."""
         return last_lengths + 1
 
     @abstractmethod
     def examples(self, stored: Sequence[Fields], random: np.random.Generator) -> list[Example]:
-        """What the model is trained on."""
+        """Return what the model is trained on, with special tokens and fresh noise."""
 
-    @abstractmethod
     def scored(self, sides: Sides) -> list[Example]:
-        """The examples on which a record is evaluated. Always the same ones, and no token is a label twice."""
+        """Return the examples on which a record is evaluated. No token is a label twice.
 
-    def _pair(self, source: Ints, target: Ints) -> Example:
-        """`target` runs from BOS to EOS."""
-        if self.settings.model.eos_start:
-            return Example(source, np.roll(target, 1), target[1:], np.arange(1, len(target)))
-        return Example(source, target[:-1], target[1:])
+        The text seeds its own noise, so that its score is the same in any run, batch and file.
+        """
+        seed, stored = zlib.crc32(np.array(sides[0], dtype="<u4").tobytes()), self.stored(sides)
+        return self.examples(stored, np.random.default_rng(seed)) if stored else []
 
     def covering(self, sides: Sides) -> Iterable[Example]:
-        """Examples in which every token is a label once, so that they sum to the record's log-probability."""
+        """Return examples in which every token is a label once, so that they sum to the record's log-probability."""
         return self.scored(sides)
 
+    def samples(self, model: "TrainedModel", records: Sequence[Texts]) -> Iterable[tuple[str, str, str]]:
+        """Return an input, a reference and the model's output for each of a few validation examples."""
+        return []
+
     def check_corpus(self) -> None:
-        """Called once the whole corpus has been stored, to refuse settings that turned out to do nothing."""
+        """Refuse settings that turned out to have no effect. It is called once the whole corpus is stored."""
         return
 
     def measure(self, stored: Sequence[Fields], examples: Sequence[Example]) -> dict[str, Any]:
-        """Figures about the noise in some examples."""
+        """Return figures that describe the noise in these examples."""
         return {}
 
 
-def text_seed(sides: Sides) -> int:
-    """A text seeds its own noise for evaluation, so its score is the same in any run, batch and file."""
-    return zlib.crc32(np.array(sides[0], dtype="<u4").tobytes())
-
-
 def even_cuts(length: int, limit: int) -> list[int]:
-    """Bounds of the fewest windows of at most `limit`. They are equal, so the last is not a scrap."""
-    count = max(1, -(-length // limit))
+    """Return the bounds of the fewest equal windows of at most `limit` tokens."""
+    count = max(1, math.ceil(length / limit))
     return [length * index // count for index in range(count + 1)]
+
+
+def sample_prompts(records: Sequence[Texts], masked: bool) -> tuple[list[str], list[str]]:
+    """Return inputs and references made of the texts' first words: their first half, or all with a mask in it."""
+    inputs, references = [], []
+    for text in (texts[0].partition("\n")[0].replace(MASK, "") for texts in records):
+        space = " " if len(text.split()) > len(text) / 16 else ""  # A script without spaces is cut into characters.
+        words = (text.split() if space else list(text))[:24]
+        middle = len(words) // 2
+        inputs.append(space.join([*words[:middle], MASK, *words[middle + 1 :]] if masked else words[:middle]))
+        references.append(space.join(words))
+    return inputs, references
+
+
+def named_token(role: str, piece: str | None, token: int | None, vocab: Vocabulary) -> int | None:
+    """Return the token that --noise.ROLE-token or --noise.ROLE-id names, if either is given."""
+    if token is not None and token >= vocab.size:
+        raise UserError(f"--noise.{role}-id {token} is outside the vocabulary, which has {vocab.size} entries")
+    if piece is not None:
+        if (found := vocab.find(piece)) is None:
+            raise UserError(f"--noise.{role}-token {piece!r} is not a token of the vocabulary")
+        if token not in (None, found):
+            raise UserError(f"--noise.{role}-token {piece!r} has the id {found}, and --noise.{role}-id is {token}")
+        token = found
+    if token is not None and token in (vocab.bos, vocab.eos):
+        raise UserError(f"the {role} token cannot be {vocab.piece(token)}, which marks a sequence's start or end")
+    return token
+
+
+def mask_token(noise: NoiseSettings, vocab: Vocabulary) -> int:
+    named = named_token("mask", noise.mask_token, noise.mask_id, vocab)
+    if (token := vocab.mask if named is None else named) is not None:
+        return token
+    raise UserError(
+        f"the vocabulary has no {' or '.join(MASK_NAMES)}: name its mask with --noise.mask-token or --noise.mask-id"
+    )

@@ -1,24 +1,45 @@
 """BART denoising: the text, or a pair's target, is predicted from a noised source."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from itertools import accumulate, pairwise
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from seqsmith.config import Settings
-from seqsmith.config.tasks import is_paired
-from seqsmith.tasks.base import Sides, Task, even_cuts, text_seed
-from seqsmith.tasks.tokens import mask_token, named_token, sentence_ends
+from seqsmith.config import Flat, Settings
+from seqsmith.tasks.base import SAMPLE_DECODING, Sides, Task, even_cuts, mask_token, named_token, sample_prompts
+from seqsmith.text.sentences import split_sentences
 from seqsmith.utils import UserError
-from seqsmith.utils.sequences import Example, Fields, Ints, flattened, framed, positions_within, starts_of
+from seqsmith.utils.sequences import Example, Fields, Ints, Texts, flattened, positions_within, starts_of
 from seqsmith.vocab import Vocabulary
+
+if TYPE_CHECKING:
+    from seqsmith.inference.model import TrainedModel
+
+
+def sentence_ends(tokens: list[int], vocab: Vocabulary) -> list[int]:
+    """Return the number of tokens after which each sentence ends. A line feed ends a sentence too.
+
+    The text is rebuilt from the ids, so that it is tokenised only once, and so that files of ids work too.
+    """
+    surfaces = [vocab.surfaces[token] for token in tokens]
+    places, done = [], 0
+    for line in b"".join(surfaces).decode(errors="surrogateescape").split("\n"):
+        for sentence in split_sentences(line)[:-1]:
+            # The space after a sentence belongs to the next one's first token.
+            places.append(done + len(sentence.rstrip().encode(errors="surrogateescape")))
+            done += len(sentence.encode(errors="surrogateescape"))
+            line = line[len(sentence) :]
+        done += len(line.encode(errors="surrogateescape")) + 1
+        places.append(done)
+    ends = np.searchsorted(np.cumsum(list(map(len, surfaces))), places[:-1]) + 1
+    return sorted({*ends.tolist(), len(tokens)})
 
 
 def permute_sentences(
     tokens: Ints, sentences: Ints, counts: Ints, separator: int | None, random: np.random.Generator
 ) -> Ints:
-    """`sentences` holds the length of every sentence, and `counts` how many each sequence has."""
+    """Shuffle each sequence's sentences. `sentences` has their lengths, and `counts` how many each sequence has."""
     lasts, ends = counts.cumsum() - 1, sentences.cumsum()
     # A last sentence without a separator borrows one, so that separators stay between sentences.
     borrowing = lasts[:0] if separator is None else lasts[tokens[ends[lasts] - 1] != separator]
@@ -62,9 +83,20 @@ def infill(
 class Denoising(Task):
     """A stored example is the lengths of the source's sentences, the source, and for a pair the target."""
 
+    stacks, command, id_files, source_bos = "encoder-decoder", "fill", "tfrecord", True
+    units = (*Task.units, "pair")
+
+    @classmethod
+    def defaults(cls, settings: Settings) -> Flat:
+        chosen: Flat = {"max_length": 256, "validation.metrics": ["loss", "accuracy"], "noise.permutation": True}
+        chosen |= {"decoding.beam": 4, "decoding.length_penalty": 1.0, "decoding.max_new_tokens": 16}
+        if settings.noise.infilling is not False:
+            chosen |= {"noise.infilling": True, "noise.rate": 0.3, "noise.span": 3.0}
+        return chosen
+
     def __init__(self, settings: Settings, vocab: Vocabulary) -> None:
         super().__init__(settings, vocab)
-        self.fields, self.room = 3 if is_paired(settings) else 2, settings.max_length - 2
+        self.fields = 3 if settings.unit == "pair" else 2
         noise = settings.noise
         self.mask = mask_token(noise, vocab) if noise.infilling else None
         self._separator = named_token("separator", noise.separator_token, noise.separator_id, vocab)
@@ -99,20 +131,19 @@ class Denoising(Task):
             raise UserError(f"the separator token {self.vocab.piece(self._separator)!r} never occurs in the corpus")
 
     def examples(self, stored: Sequence[Fields], random: np.random.Generator) -> list[Example]:
-        noise, bos, eos = self.settings.noise, self.vocab.bos, self.vocab.eos
+        noise = self.settings.noise
         sentences, sources, *paired = zip(*stored, strict=True)
         tokens, lengths = flattened(sources)
-        targets = framed(*(flattened(paired[0]) if paired else (tokens, lengths)), bos, eos)
+        targets = flattened(paired[0]) if paired else (tokens, lengths)
         # Permuting comes first, as in the paper: a span may then cross from one sentence into any other.
         if noise.permutation and len(tokens):
             tokens = permute_sentences(tokens, *flattened(sentences), self._separator, random)
         if self.mask is not None:
             tokens, lengths = infill(tokens, lengths, noise.rate, noise.span, self.mask, self.room, random)
-        noised = framed(tokens, lengths, bos, eos)
-        return [self._pair(source, target) for source, target in zip(noised, targets, strict=True)]
+        return self.format.pairs((tokens, lengths), targets)
 
     def scored(self, sides: Sides) -> list[Example]:
-        examples = self.examples(self.stored(sides), np.random.default_rng(text_seed(sides)))
+        examples = super().scored(sides)
         # Only the last window's EOS belongs to the text.
         return [
             Example(one.source, one.target[:-1], one.labels[:-1], None if one.rows is None else one.rows[:-1])
@@ -121,6 +152,10 @@ class Denoising(Task):
 
     def sides(self, fields: Fields) -> list[list[int]]:
         return [np.asarray(field).tolist() for field in fields[1:]]
+
+    def samples(self, model: "TrainedModel", records: Sequence[Texts]) -> Iterable[tuple[str, str, str]]:
+        inputs, references = sample_prompts(records if self.mask is not None else [], masked=True)
+        return zip(inputs, references, model.fill(inputs, **SAMPLE_DECODING) if inputs else [], strict=True)
 
     def measure(self, stored: Sequence[Fields], examples: Sequence[Example]) -> dict[str, Any]:
         noised, _ = flattened([example.source for example in examples if example.source is not None])

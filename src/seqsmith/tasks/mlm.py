@@ -1,18 +1,20 @@
 """Masked language modelling with whole-word masks."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import pairwise
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from seqsmith.config import Settings
-from seqsmith.tasks.base import Sides, Task, text_seed
-from seqsmith.tasks.tokens import mask_token
+from seqsmith.config import Flat, Settings
+from seqsmith.tasks.base import Sides, Task, mask_token, sample_prompts
 from seqsmith.tasks.whole_words import NOTHING, SENTENCE, marked_tokens, masking, row_bounds
 from seqsmith.text.words import read_dictionary
-from seqsmith.utils.sequences import Example, Fields, Ints, Texts, flattened, framed, starts_of
+from seqsmith.utils.sequences import Example, Fields, Ints, Texts, flattened, starts_of
 from seqsmith.vocab import Vocabulary
+
+if TYPE_CHECKING:
+    from seqsmith.inference.model import TrainedModel
 
 RATE = 0.15
 # In a row that was masked beforehand, a chosen token's mark is this plus its original id.
@@ -20,19 +22,24 @@ LABEL = SENTENCE + 1
 
 
 class MaskedLanguageModelling(Task):
-    """A text's sides, and a stored row's fields, are its tokens and a mark for each.
+    """A stored example is a row of tokens, and a mark for each of them.
 
-    In a row that is to be masked afresh, marks say what each token begins, and the first is SENTENCE.
-    In one that was masked beforehand they are NOTHING or labels.
+    In a row that is masked afresh in each update, a mark says what its token begins, and the first mark is SENTENCE.
+    In a row that was masked beforehand, a mark is NOTHING or a label.
     """
 
-    fields = 2
-    labels_every_token = False
+    stacks, command, id_files, source_bos, fields = "encoder", "fill", "hdf5", True, 2
+    metrics = ("loss", "perplexity", "accuracy")  # Bits per byte would need every token to be predicted.
+    part_characters = 4000  # With short parts, some of a file that is one long document can be held out.
+
+    @classmethod
+    def defaults(cls, settings: Settings) -> Flat:
+        return {"unit": "document", "max_length": 128, "noise.rate": RATE, "validation.metrics": ["loss", "accuracy"]}
 
     def __init__(self, settings: Settings, vocab: Vocabulary) -> None:
         super().__init__(settings, vocab)
-        self.room, self.mask = settings.max_length - 2, mask_token(settings.noise, vocab)
-        self._masking = masking(vocab, self.mask, settings.noise.rate or RATE, most=self.room)
+        self.mask = mask_token(settings.noise, vocab)
+        self._masking = masking(vocab, self.mask, settings.noise.rate, most=self.room)
         self._dictionary = read_dictionary(settings.noise.dictionary)
 
     def encode(self, records: Sequence[Texts]) -> list[Sides]:
@@ -64,25 +71,26 @@ class MaskedLanguageModelling(Task):
         chosen = self._masking.choose(begins, lengths, random)
         chosen = chosen[fresh[chosen]]
         marks[chosen] = tokens[chosen] + LABEL
-        inputs = framed(self._masking.apply(tokens, chosen, random), lengths, self.vocab.bos, self.vocab.eos)
+        inputs = self.format.sources(self._masking.apply(tokens, chosen, random), lengths)
 
         places = np.flatnonzero(marks >= LABEL)
-        rows, labels = places + 1 - firsts.repeat(lengths)[places], marks[places] - LABEL
+        rows, labels = places + len(self.format.source_prefix) - firsts.repeat(lengths)[places], marks[places] - LABEL
         bounds = pairwise([*np.searchsorted(places, firsts).tolist(), len(places)])
         return [Example(None, row, labels[a:b], rows[a:b]) for row, (a, b) in zip(inputs, bounds, strict=True)]
 
-    def scored(self, sides: Sides) -> list[Example]:
-        """Masked as in training, and always alike."""
-        return self.examples(stored, np.random.default_rng(text_seed(sides))) if (stored := self.stored(sides)) else []
-
     def covering(self, sides: Sides) -> Iterator[Example]:
-        """Each word is masked in turn, which gives the pseudo-log-likelihood."""
+        """Mask each word in turn, which gives the pseudo-log-likelihood."""
         for tokens, marks in self.stored(sides):
-            row = np.array([self.vocab.bos, *tokens, self.vocab.eos])
-            for start, end in pairwise([*(np.flatnonzero(marks) + 1).tolist(), len(row) - 1]):
+            row = np.array(self.format.source(tokens))
+            bounds = np.append(np.flatnonzero(marks), len(tokens)) + len(self.format.source_prefix)
+            for start, end in pairwise(bounds.tolist()):
                 masked = row.copy()
                 masked[start:end] = self.mask
                 yield Example(None, masked, row[start:end], np.arange(start, end))
+
+    def samples(self, model: "TrainedModel", records: Sequence[Texts]) -> Iterable[tuple[str, str, str]]:
+        inputs, references = sample_prompts(records, masked=True)
+        return zip(inputs, references, model.fill(inputs), strict=True)
 
     def measure(self, stored: Sequence[Fields], examples: Sequence[Example]) -> dict[str, Any]:
         chosen = sum(len(example.labels) for example in examples)

@@ -1,4 +1,4 @@
-"""Text to tokens that know their words and sentences, and those to rows. `mask` and the mlm task share it."""
+"""Whole-word masking, for the mlm task and the `mask` command: finding words, cutting rows and choosing words."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -24,10 +24,10 @@ class Masking:
     rate: float
     mask: int
     ordinary: Ints  # the ids that may stand in at random
-    most: int  # chosen in one row
+    most: int  # the most tokens to choose in one row
 
     def choose(self, starts: Flags, lengths: Ints, random: np.random.Generator) -> Ints:
-        """The places of the tokens to predict, in order. `starts` marks each word's first token.
+        """Return the places of the tokens to predict, in order. `starts` marks each word's first token.
 
         The rate is applied to a row's number of words, so a long word is as likely to be chosen as a
         short one, and the same share of tokens is chosen on average. Filling a budget of tokens would
@@ -57,7 +57,7 @@ class Masking:
 def marked_tokens(
     texts: Sequence[str], vocab: Vocabulary, dictionary: Dictionary, lines_are_sentences: bool
 ) -> tuple[Ints, Ints, Ints]:
-    """The texts' tokens end to end, what each begins, and how many each text has.
+    """Return the texts' tokens end to end, a mark for what each token begins, and how many tokens each text has.
 
     A token that straddles two words makes them one, so a word is never masked in part.
     """
@@ -80,7 +80,7 @@ def marked_tokens(
 
 
 def row_bounds(marks: Ints, room: int) -> list[int]:
-    """Cuts one text into rows of at most `room` tokens: between sentences if it can, or else between words."""
+    """Cut one text into rows of at most `room` tokens: between sentences if it can, or else between words."""
     bounds = [0]
     while (start := bounds[-1]) + room < len(marks):
         # The last of the strongest boundaries in reach.
@@ -89,7 +89,7 @@ def row_bounds(marks: Ints, room: int) -> list[int]:
 
 
 def row_lengths(marks: Ints, lengths: Ints, room: int) -> Ints:
-    """For several texts laid end to end. No row spans two."""
+    """Return the lengths of the rows into which several texts, laid end to end, are cut. No row spans two texts."""
     texts = (marks[start:end] for start, end in pairwise([0, *lengths.cumsum().tolist()]))
     return np.array([end - start for text in texts for start, end in pairwise(row_bounds(text, room))], dtype=np.int64)
 

@@ -1,1 +1,1 @@
-"""From settings to a finished run folder."""
+"""From a request to a finished run folder: planning, the trainer, validation, resuming and continuing."""

@@ -1,34 +1,29 @@
 """What a new run takes from the model that it continues."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from seqsmith.checkpoint import MODEL, TRAINING, Checkpoint, Tensors
 from seqsmith.checkpoint.resize import resize_embeddings
-from seqsmith.config import Flat, Settings, build, everything, flag, given
+from seqsmith.config import Flat, Role, Settings, build, everything, fill_in, flag, given, select, updated
+from seqsmith.config.defaults import REPLAY
 from seqsmith.config.presets import differences
-from seqsmith.config.tasks import STACKS, is_paired, suits
+from seqsmith.config.values import tasks_of
 from seqsmith.convert.loading import open_model
-from seqsmith.data.dataset import Dataset, DatasetBuilder
-from seqsmith.data.replay import ancestors_hashes, keep_previous, old_dataset, preparation_of
-from seqsmith.data.sample import Hashes
+from seqsmith.data.builder import DatasetBuilder, with_reading_defaults
+from seqsmith.data.dataset import Dataset
+from seqsmith.data.replay import Previous, old_dataset, trained_hashes
+from seqsmith.data.sample import example_hashes
+from seqsmith.tasks import is_paired, task_of
 from seqsmith.training.optim import schedule
-from seqsmith.training.request import with_reading_defaults
-from seqsmith.utils import UserError
+from seqsmith.utils import UserError, log
 from seqsmith.utils.files import verify
 from seqsmith.vocab import Vocabulary, given_vocabulary
 
-# By the start of a setting's name.
-_ALWAYS = ("preset", "model.", "weight_smoothing", "noise.mask_")
-_WITH_TASK = ("max_length", "unit", "overlong", "label_smoothing", "noise.", "decoding.", "validation.beam")
-_WITH_OPTIMIZER = ("optimizer.name", "optimizer.betas", "optimizer.eps", "optimizer.clip")
-# These answer to the corpus, or name files that are not part of the model.
-_NEVER = (
-    *("model.dropout", "decoding.length_ratio", "decoding.piece_length", "noise.dictionary"),
-    *("schedule.dropout", "schedule.attention_", "schedule.ffn_", "schedule.factor", "schedule.offset", "schedule.end"),
-)
+_MOST_REPLAYS = 4  # how often a partial copy of the old data may be repeated
 
 
 def _run_of(checkpoint: Checkpoint) -> Path:
@@ -41,6 +36,8 @@ def _run_of(checkpoint: Checkpoint) -> Path:
 
 
 class Origin:
+    """The model that a run continues."""
+
     def __init__(self, request: Settings) -> None:
         assert request.origin
         try:
@@ -48,68 +45,95 @@ class Origin:
         except UserError:
             if not (request.origin.suffix == ".npz" and request.vocab.path):
                 raise
-            self.checkpoint = open_model(request.origin, given_vocabulary(request))  # it does not name its own
-        self.run = _run_of(self.checkpoint)
-        self.settings, self.vocab = self.checkpoint.settings_in(self.run), self.checkpoint.vocab
-
-    @contextmanager
-    def prepared(self, request: Settings, folder: Path) -> Iterator[tuple[DatasetBuilder, Dataset | None, Hashes]]:
-        """Yield how the new corpus is prepared, the old data if it is at hand, and the hashes of what was trained on.
-
-        The old validation set and the hashes are written to `folder`.
-        """
-        settings = with_reading_defaults(self.inherited(request))
-        state = self.checkpoint.state if self.has_task_of(settings) else {}
-        with old_dataset(self.run, self.settings, self.vocab, state) as old:
-            seen = ancestors_hashes(old, self.run / "previous" if state else None, settings, self.vocab)
-            keep_previous(old, seen, folder, settings, tokens=0)
-            yield preparation_of(settings, folder, self.vocab), old, seen
-
-    def has_task_of(self, settings: Settings) -> bool:
-        return (self.settings.task, is_paired(self.settings)) == (settings.task, is_paired(settings))
+            # A Marian model need not name its vocabulary.
+            self.checkpoint = open_model(request.origin, given_vocabulary(request))
+        self._run = _run_of(self.checkpoint)
+        self.settings, self.vocab = self.checkpoint.settings_in(self._run), self.checkpoint.vocab
+        self._old: Dataset | None = None
+        self._seen = example_hashes([])
 
     def inherited(self, request: Settings) -> Settings:
-        """The request, over what the model brings."""
-        old, wanted = everything(self.settings), given(request)
-        task = wanted.setdefault("task", self.settings.task)
-        self._check_shape(wanted, task)
-        prefixes = _ALWAYS + _WITH_TASK * (task == self.settings.task)
-        same_optimizer = wanted.get("optimizer.name") in (None, self.settings.optimizer.name)
-        prefixes += _WITH_OPTIMIZER * same_optimizer
-        if request.keep_schedule or "schedule" in request.reset:
-            prefixes += ("optimizer.lr",) * same_optimizer + ("schedule.",) * ("schedule.name" not in wanted)
-        kept = {name: old[name] for name in old if name.startswith(prefixes) and suits(name, task)}
-        kept = {name: value for name, value in kept.items() if not name.startswith(_NEVER)}
+        """Return the request, with the model's own settings where it inherits them and gives none."""
+        old, wanted = everything(self.settings), {"task": self.settings.task} | given(request)
+        task, same_task = task_of(build(wanted)), wanted["task"] == self.settings.task
+        self._check_architecture(wanted, task.stacks)
+        roles = Role.INHERITED | Role.WITH_TASK if same_task else Role.INHERITED
+        if same_optimizer := wanted.get("optimizer.name") in (None, self.settings.optimizer.name):
+            roles |= Role.WITH_OPTIMIZER
+        same_schedule = request.keep_schedule or "schedule" in request.reset
+        if same_schedule and "schedule.name" not in wanted:
+            roles |= Role.WITH_SCHEDULE
+        kept = {name: value for name, value in select(old, roles).items() if wanted["task"] in tasks_of(name)}
+        # The peak rate belongs to the optimizer and to the schedule together.
+        kept["optimizer.lr"] = old.get("optimizer.lr") if same_optimizer and same_schedule else None
         if request.keep_schedule:
             if "optimizer.lr" not in old:
                 raise UserError(f"--keep-schedule: {request.origin} was imported, and has no schedule to keep")
             kept["schedule.offset"] = old.get("schedule.offset", 0) + self.checkpoint.state["step"]
-        if task == self.settings.task and not request.validation.script:
+        if same_task and not request.validation.script:
             kept["validation.metrics"] = [name for name in old["validation.metrics"] if name != "script"] or None
-        if task != self.settings.task == "denoising":
-            kept["model.source_bos"] = True  # the encoder has never seen a source without it
+        if task_of(self.settings).source_bos and not task.source_bos:
+            kept["model.source_bos"] = True  # The encoder has never seen a source without it.
         if request.noise.infilling is False:
-            kept = {
-                name: kept[name] for name in kept if not name.startswith(("noise.rate", "noise.span", "noise.mask"))
-            }
-        return build({name: value for name, value in kept.items() if value is not None} | wanted)
+            kept |= dict.fromkeys(("noise.rate", "noise.span", "noise.mask_token", "noise.mask_id"))
+        return build(kept | wanted)
 
-    def _check_shape(self, wanted: Flat, task: str) -> None:
-        shape = self.settings.model
-        if STACKS[task] != shape.stacks:
-            raise UserError(f"--task {task} needs a model whose stacks are {STACKS[task]}; these are {shape.stacks}")
-        changed = build(everything(self.settings) | wanted)
-        presets = {"preset": (self.settings.preset or "none", changed.preset or "none")}
-        for name, (old, new) in (differences(self.settings, changed) | presets).items():
+    def _check_architecture(self, wanted: Flat, stacks: str) -> None:
+        own, changed = self.settings, updated(self.settings, wanted)
+        if stacks != own.model.stacks:
+            raise UserError(
+                f"--task {wanted['task']} needs a model whose stacks are {stacks}; these are {own.model.stacks}"
+            )
+        for name, (old, new) in (differences(own, changed) | {"preset": (own.preset, changed.preset)}).items():
             if old != new:
-                raise UserError(f"{flag(name)} cannot change: the model's weights are for {old}")
-        if odd := [
-            name for name in wanted if name.startswith("model.init") and wanted[name] != getattr(shape, name[6:])
-        ]:
-            raise UserError(f"{flag(odd[0])} would have no effect, because the weights are the model's")
+                raise UserError(f"{flag(name)} cannot change: the model's weights are for {old or 'none'}")
+        for name in ("model.init", "model.init_std"):
+            if name in wanted and wanted[name] != given(own).get(name):
+                raise UserError(f"{flag(name)} would have no effect, because the weights are the model's")
 
-    def _no_moments(self, settings: Settings) -> str | None:
-        """Why the moments are not kept, if they are not."""
+    def _has_task_of(self, settings: Settings) -> bool:
+        return (self.settings.task, is_paired(self.settings)) == (settings.task, is_paired(settings))
+
+    def builder(self, request: Settings, run: Path, scratch: Path) -> DatasetBuilder:
+        """Find the old data, and return the builder of the new corpus. `scratch` must last until `copy_old_data`."""
+        settings = with_reading_defaults(self.inherited(request))
+        alike, previous = self._has_task_of(settings), Previous(run, settings)
+        self._old = old_dataset(self._run, self.settings, self.vocab, self.checkpoint.state, scratch) if alike else None
+        named = previous.texts("train", self.vocab) if settings.previous.train else ()
+        self._seen = trained_hashes(self._old, self._run if alike and self.checkpoint.state else None, named)
+        previous.write(self._old, self._seen, tokens=0)
+        return previous.builder(self.vocab)
+
+    def with_replay(self, settings: Settings) -> Settings:
+        """Choose the share of old data, which depends on whether any is at hand."""
+        if self._old or settings.previous.train:
+            return fill_in(settings, {"replay": REPLAY})
+        alike = self._has_task_of(settings)
+        gone = "the model's old data is not at hand" if alike else "the model's old data is for another task"
+        if settings.replay:
+            raise UserError(f"--replay {settings.replay}: {gone}. Name what to replay with --previous.train.")
+        if alike and "replay" not in given(settings):
+            log.warning(
+                f"{gone}, so nothing is replayed, and the model may forget it. "
+                "Name it with --previous.train and --previous.valid."
+            )
+        return fill_in(settings, {"replay": 0.0})
+
+    def copy_old_data(self, settings: Settings, run: Path, steps: int) -> int | None:
+        """Copy enough old data for `steps` updates. If that is only a part of it, return the most updates it allows."""
+        old, tokens = self._old, settings.replay * steps * settings.batch_tokens
+        Previous(run, settings).write(old, self._seen, tokens)
+        if (
+            old
+            and tokens
+            and not settings.previous.train
+            and tokens < old.store.last_lengths(np.arange(len(old.store))).sum()
+        ):
+            return _MOST_REPLAYS * steps
+        return None
+
+    def _why_no_moments(self, settings: Settings) -> str | None:
+        """Return why the optimizer's moments are not kept, or None if they are."""
         if "optimizer" in settings.reset:
             return "--reset optimizer"
         if not any(name.startswith("momentum/") for name in self.checkpoint.tensors(TRAINING)):
@@ -122,23 +146,25 @@ class Origin:
         return bool(settings.weight_smoothing) and "raw/embedding" in self.checkpoint.tensors(TRAINING)
 
     def state(self, settings: Settings) -> dict[str, Any]:
+        """Return the fields of the new run's training state that come from this model."""
         averaged = self.checkpoint.state.get("averaged", 0) if self._keeps_average(settings) else 0
         own = everything(self.settings)
         origin = {name: own[name] for name in ("task", "optimizer.name", "optimizer.lr") if name in own}
         return {"averaged": averaged, "validated": -1, "origin": origin}
 
-    def tensors(self, settings: Settings, vocab: Vocabulary) -> list[Tensors]:
-        """The weights and the training state to start from."""
+    def tensors(self, settings: Settings, vocab: Vocabulary) -> tuple[Tensors, Tensors]:
+        """Return the weights and the training tensors to start from, resized for `vocab`."""
         if (self.checkpoint.path / TRAINING).exists() and self.checkpoint.imported is None:
             verify(self.checkpoint.path, skip=(MODEL,))
         training = self.checkpoint.tensors(TRAINING)
-        if self._no_moments(settings):
+        if self._why_no_moments(settings):
             training = {name: tensor for name, tensor in training.items() if name.startswith("raw/")}
-        return resize_embeddings(self.vocab, vocab, self.checkpoint.tensors(MODEL), training)
+        weights, training = resize_embeddings(self.vocab, vocab, self.checkpoint.tensors(MODEL), training)
+        return weights, training
 
-    def plan(self, settings: Settings, vocab: Vocabulary, previous: bool) -> Iterator[str]:
-        """What is kept and what is reset."""
-        added, why = vocab.size - self.vocab.size, self._no_moments(settings)
+    def describe(self, settings: Settings, vocab: Vocabulary, previous: bool) -> Iterator[str]:
+        """Yield lines that say what is kept and what is reset."""
+        added, why = vocab.size - self.vocab.size, self._why_no_moments(settings)
         if vocab.data == self.vocab.data:
             words = f"kept: {vocab.size:,} entries"
         elif vocab.pieces[: self.vocab.size] == self.vocab.pieces:
@@ -156,7 +182,7 @@ class Origin:
         if settings.keep_schedule:
             rate = f"kept, from {schedule.learning_rate(self.settings, self.checkpoint.state['step']):.3g}"
         rows = {
-            "weights": "kept" + f"; frozen: {', '.join(settings.freeze)}" * bool(settings.freeze),
+            "weights": f"kept; frozen: {', '.join(settings.freeze)}" if settings.freeze else "kept",
             "vocabulary": words,
             "averaged weights": average,
             "moments": f"reset ({why})" if why else f"kept ({settings.optimizer.name})",

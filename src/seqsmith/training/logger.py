@@ -1,22 +1,21 @@
-"""Everything that a run writes and says while it trains. Only the first process has one."""
+"""Everything that a run writes and says while it trains. Only rank 0 has a logger."""
 
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict
 from typing import Any
 
 from torch import Tensor
 
 from seqsmith.checkpoint import Checkpoint, Tensors
-from seqsmith.config import Settings
 from seqsmith.config.defaults import ENDLESS
-from seqsmith.data.dataset import Dataset
-from seqsmith.reporting.metrics import Metrics
+from seqsmith.inference.model import TrainedModel
+from seqsmith.reporting.metrics import MetricsLog, scalars
 from seqsmith.reporting.page import REPORT, SAMPLES, report
-from seqsmith.training.callbacks import Callback
+from seqsmith.training.callbacks import Callback, Run
 from seqsmith.training.optim.schedule import learning_rate
+from seqsmith.training.plan import Plan
 from seqsmith.training.run_folder import RunFolder
-from seqsmith.training.state import TrainingState
 from seqsmith.training.validation import run_script
 from seqsmith.utils import log
 from seqsmith.utils.files import append_json_lines, write_atomic
@@ -24,62 +23,69 @@ from seqsmith.utils.files import append_json_lines, write_atomic
 _REPORT_SECONDS = 60
 
 
-class Scribe:
-    def __init__(
-        self, run: RunFolder, settings: Settings, dataset: Dataset, state: TrainingState, observer: Callback
-    ) -> None:
-        self._run, self._settings, self._vocab, self._state = run, settings, dataset.vocab, state
-        self._observer, self.metrics = observer, Metrics(run.path, state)
-        files = dataset.audit["valid"]["corpora"] if dataset.valid else []
-        self._valid_lines = [record.line for record in dataset.valid] if len(files) == 1 else []
-        self._line_count = sum(file["read"] for file in files)
+class RunLogger:
+    def __init__(self, folder: RunFolder, plan: Plan, callbacks: Sequence[Callback]) -> None:
+        self._folder, self._callbacks = folder, callbacks
+        self._metrics = MetricsLog(folder.path, plan.state.step, plan.state.validated)
+        self.run = Run(plan.settings, plan.dataset, plan.state, self._metrics.history)
         self._reported = time.monotonic()
-        observer.began(settings, dataset, state, self.metrics.history)
 
-    def trained(self, pace: str) -> None:
-        settings, state = self._settings, self._state
+    def notify(self, event: str, *arguments: object) -> None:
+        """Call the method named `event` of each callback."""
+        for callback in self._callbacks:
+            getattr(callback, event)(self.run, *arguments)
+
+    def close(self) -> None:
+        self._metrics.close()
+
+    def log_training(self, pace: str) -> None:
+        settings, state = self.run.settings, self.run.state
         loss, lr = state.interval_loss / state.interval_labels, learning_rate(settings, state.step)
         values = {"loss": loss, "lr": lr, "tokens": state.tokens, "seconds": state.seconds}
         values |= {"skipped": state.skipped, "grad_norm": state.grad_norm}
-        self._observer.recorded(self.metrics.record("train", state.step, values), state)
-        total = f"/{settings.steps}" * (settings.steps < ENDLESS)
-        log.info(f"update {state.step}{total}: loss {loss:.3f}, lr {lr:.2e}, {pace}")
+        progress = f"{state.step}/{settings.steps}" if settings.steps < ENDLESS else state.step
+        log.info(f"update {progress}: loss {loss:.3f}, lr {lr:.2e}, {pace}")
+        self.notify("on_metrics", scalars(self._metrics.record("train", state.step, values)))
         self._report(always=False)
 
-    def script_score(self, outputs: list[str]) -> dict[str, float]:
-        """Writes the translations, if there are any, and gives them to the script, if there is one."""
-        path, script = self._run.path / "valid.output", self._settings.validation.script
-        if outputs and self._valid_lines:  # a script compares line by line, so a pair that was dropped keeps its line
-            by_line = dict(zip(self._valid_lines, outputs, strict=True))
-            outputs = [by_line.get(line, "") for line in range(1, self._line_count + 1)]
-        if outputs:
-            path = self._observer.translations(self._state) or self._run.file(path.name)
-            write_atomic(path, "".join(f"{line}\n" for line in outputs))
+    def write_translations(self, outputs: list[str]) -> dict[str, float]:
+        """Write the validation's translations, and return the score that the script gives them, if there is one."""
+        dataset, script = self.run.dataset, self.run.settings.validation.script
+        if len(files := dataset.audit["valid"]["corpora"]) == 1:
+            # A script compares line by line, so a pair that was dropped keeps its line.
+            by_line = {record.line: output for record, output in zip(dataset.valid, outputs, strict=True)}
+            outputs = [by_line.get(line, "") for line in range(1, files[0]["read"] + 1)]
+        chosen = (callback.translations_path(self.run) for callback in self._callbacks)
+        path = next(filter(None, chosen), None) or self._folder.file("valid.output")
+        write_atomic(path, "".join(f"{line}\n" for line in outputs))
         return {"script": run_script(script, path)} if script else {}
 
-    def validated(self, by_set: dict[str, dict[str, Any]], shown: Iterable[dict[str, str]]) -> None:
-        append_json_lines(self._run.file(SAMPLES), ({"step": self._state.step} | sample for sample in shown))
-        state, names = self._state, dict.fromkeys(["loss", *self._settings.validation.metrics])
+    def log_validation(self, by_set: dict[str, dict[str, Any]], model: TrainedModel) -> None:
+        state, valid = self.run.state, self.run.dataset.valid
+        shown = [record.texts for record in valid[len(valid) // 6 :: max(1, len(valid) // 3)][:3]]
+        samples = model.task.samples(model, shown) if shown else []
+        rows = (dict(zip(("step", "input", "reference", "output"), (state.step, *one), strict=True)) for one in samples)
+        append_json_lines(self._folder.file(SAMPLES), rows)
+        names = dict.fromkeys(["loss", *self.run.settings.validation.metrics])
+        verdict = f"the best is still at {state.best_step}" if state.stalled else "new best"
         for name, scores in by_set.items():
-            self._observer.recorded(self.metrics.record("valid", state.step, {"set": name, **scores}), state)
             figures = ", ".join(f"{metric} {scores[metric]:.4g}" for metric in names if metric in scores)
-            verdict = f"the best is still at {state.best_step}" if state.stalled else "new best"
             log.info(
                 f"validation at {state.step}: {figures} ({verdict if name == 'valid' else 'on the previous data'})"
             )
+        for name, scores in by_set.items():
+            self.notify("on_metrics", scalars(self._metrics.record("valid", state.step, {"set": name, **scores})))
 
     def save(self, weights: Tensors, training: Tensors, values: Iterator[Tensor]) -> None:
-        state = self._state
-        self.metrics.sync()
-        checkpoint = Checkpoint(
-            self._run.checkpoints / f"step-{state.step}", self._settings, self._vocab, asdict(state)
-        )
-        checkpoint.write(weights, training, values)
-        self._run.tidy(state.best_step, self._settings.keep_checkpoints)
-        self._observer.saved(checkpoint)
-        self._report(always=state.step == self._settings.steps or state.validated == state.step)
+        settings, state = self.run.settings, self.run.state
+        self._metrics.sync()
+        path = self._folder.checkpoints / f"step-{state.step}"
+        Checkpoint(path, settings, self.run.dataset.vocab, asdict(state)).write(weights, training, values)
+        self._folder.tidy(state.best_step, settings.keep_checkpoints)
+        self.notify("on_save", path)
+        self._report(always=state.step in (settings.steps, state.validated))
 
     def _report(self, always: bool) -> None:
         if always or time.monotonic() > self._reported + _REPORT_SECONDS:
-            report([self._run.path], self._run.file(REPORT))
+            report([self._folder.path], self._folder.file(REPORT))
             self._reported = time.monotonic()

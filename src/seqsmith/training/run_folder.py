@@ -9,11 +9,12 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from seqsmith.checkpoint import CONFIG, Checkpoint, first_intact, read_state, saved_steps
+from seqsmith.checkpoint import Checkpoint, first_intact, read_state, saved_steps
 from seqsmith.config import Settings
-from seqsmith.config.loading import to_yaml
+from seqsmith.config.loading import CONFIG, to_yaml
 from seqsmith.data.dataset import Dataset
 from seqsmith.data.readers.paths import STORE_NAME, expand
+from seqsmith.data.replay import PREVIOUS
 from seqsmith.utils import UserError, log
 from seqsmith.utils.console import printable
 from seqsmith.utils.files import (
@@ -49,8 +50,7 @@ class RunFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
         self.checkpoints, self.tokens = path / "checkpoints", path / "tokens"
-        self.previous = path / "previous"
-        self.smaller_passes = path / ".micro-batch-tokens"  # left by a process that ran out of memory alone
+        self._limit_file = path / ".micro-batch-tokens"
         self._log_file = _LogFile(path / "train.log")
 
     def own(self, *names: str) -> None:
@@ -100,13 +100,24 @@ class RunFolder:
                 yield
             finally:
                 log.removeHandler(self._log_file)
+                # A continued run that could not begin leaves no copy of the old data behind.
+                if not is_run(self.path) and PREVIOUS in written_by_run(self.path) and (self.path / PREVIOUS).exists():
+                    remove_folder(self.path / PREVIOUS)
+
+    def micro_batch_limit(self) -> int | None:
+        """Return the micro-batch size that a process left here when it ran out of memory alone, if one did."""
+        text = self._limit_file.read_text() if self._limit_file.exists() else ""
+        return int(text) if text.isdecimal() else None
+
+    def limit_micro_batch(self, tokens: int) -> None:
+        write_atomic(self._limit_file, str(tokens))
 
     def newest(self) -> Checkpoint | None:
         saved = list(saved_steps(self.checkpoints).values())
         return first_intact(saved, for_training=True) if saved else None
 
     def begin(self, settings: Settings, dataset: Dataset, step: int) -> None:
-        """The first writes, made once it is certain that this command may go on from `step`."""
+        """Make the first writes, once it is certain that this command may go on from `step`."""
         copy, vocab = self.path / dataset.vocab.filename, dataset.vocab.data
         if not (copy.is_file() and copy.read_bytes() == vocab):
             write_atomic(self.file(copy.name), vocab)

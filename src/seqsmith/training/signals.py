@@ -28,14 +28,14 @@ class StopRequest:
             self.check()
 
     def check(self) -> None:
-        """A signal to any process stops them all."""
+        """Raise Interrupted, in every process, if any of them has been asked to stop."""
         if number := self._group.largest(self.signal_number or (signal.SIGPIPE if stderr_lost.is_set() else 0)):
             self._at_once = False
             raise Interrupted(number)
 
     @contextmanager
     def listening(self) -> Iterator[None]:
-        main = threading.current_thread() is threading.main_thread()  # no other may set a handler
+        main = threading.current_thread() is threading.main_thread()  # No other thread may set a handler.
         # `nohup` asks for a hang-up to be ignored.
         heard = [one for one in _SIGNALS if one != signal.SIGHUP or signal.getsignal(one) != signal.SIG_IGN]
         previous = {number: signal.signal(number, self._handle) for number in heard if main}
@@ -47,7 +47,7 @@ class StopRequest:
 
     @contextmanager
     def interruptible(self) -> Iterator[None]:
-        """For long work that changes nothing, and so can be abandoned at any point by a process that is alone."""
+        """Let a signal interrupt this block at once if there is one process. Use it for work that changes nothing."""
         self._at_once = self._group.size == 1
         try:
             self.check()

@@ -1,5 +1,6 @@
-"""A model, its optimizer and its moving average: one update at a time."""
+"""One update of a model: forward and backward passes, the optimizer's step, and the moving average."""
 
+import heapq
 import math
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -9,13 +10,12 @@ import torch
 from torch import Tensor
 
 from seqsmith.checkpoint import Tensors
-from seqsmith.config import Settings
+from seqsmith.config import ResolvedSettings
 from seqsmith.distributed.group import ProcessGroup
 from seqsmith.distributed.strategies import choose_strategy, local, part, whole
 from seqsmith.model.build import Placement, build_model
 from seqsmith.model.packed import Batch
 from seqsmith.model.transformer import Transformer
-from seqsmith.training.micro_batches import OutOfMemoryAlone, halved, micro_batches, shares_of
 from seqsmith.training.optim import Optimizer
 from seqsmith.training.optim.schedule import dropouts, learning_rate
 from seqsmith.training.state import TrainingState
@@ -25,51 +25,89 @@ from seqsmith.utils.errors import Diverged
 from seqsmith.utils.sequences import Example
 
 MAX_SKIPPED_IN_A_ROW = 20
+MOST_EXCESS_LOSS = 10  # See TrainingState.excess_loss.
+_LOSS_MARGIN = 1.2
 _FIRST_LOSS_SCALE = 2.0**15
 _LOSS_SCALE_WINDOW = 2000  # healthy updates before the scale doubles
-_MOST_UNSETTLED = 10
-_LOSS_MARGIN, MOST_EXCESS_LOSS = 1.2, 10
+_MOST_PENDING = 10  # updates that an accelerator may run behind the host
 _ALONE = ProcessGroup()
 
 
-class _Outcome(NamedTuple):
+class OutOfMemoryAlone(Exception):
+    """One process ran out of memory where the others cannot be told. Its argument is a micro-batch size to try."""
+
+
+class _Pending(NamedTuple):
     step: int
     labels: int
-    figures: Tensor  # the summed loss and the gradient's norm, which the device may not have reached yet
+    figures: Tensor  # the summed loss and the gradient's norm, which the device may not have computed yet
+
+
+def _shares_of(examples: Sequence[Example], count: int) -> list[Sequence[Example]]:
+    """Divide the examples evenly among `count` processes: the longest first, each to the process that has least."""
+    if count == 1:
+        return [examples]
+    shares, loads = [list[Example]() for _ in range(count)], [(0, 0, rank) for rank in range(count)]
+    for example in sorted(examples, key=lambda example: (len(example.target), example.length), reverse=True):
+        targets, sources, rank = loads[0]
+        shares[rank].append(example)
+        source = 0 if example.source is None else len(example.source)
+        heapq.heapreplace(loads, (targets + len(example.target), sources + source, rank))
+    return list(shares)
+
+
+def _micro_batches(examples: Sequence[Example], tokens: int) -> list[list[Example]]:
+    """Divide the examples into parts of at most `tokens` target tokens, or of one example, by similar length."""
+    parts: list[list[Example]] = []
+    room = 0
+    for example in sorted(examples, key=lambda example: len(example.target)):
+        if len(example.target) > room:
+            parts.append([])
+            room = tokens
+        parts[-1].append(example)
+        room -= len(example.target)
+    return parts
+
+
+def _halved(examples: Sequence[Example], tokens: int, processes: int, step: int) -> int:
+    """Return the micro-batch size to try after running out of memory."""
+    if len(_micro_batches(examples, tokens)) == len(examples):
+        raise UserError(
+            f"out of memory at update {step}, even with one example at a time. "
+            "Give --recompute, lower --max-length, or choose a smaller model."
+        )
+    return max(1, min(tokens, sum(len(example.target) for example in examples) // processes) // 2)
 
 
 class TrainStep:
-    """`sizes` are those of the target's vocabulary and the source's. With several processes, all is collective."""
+    """Holds the model and its optimizer. With several processes, every method must be called by all of them."""
 
     def __init__(
         self,
-        settings: Settings,
-        sizes: tuple[int, int],
+        settings: ResolvedSettings,
+        vocab_sizes: tuple[int, int],
         device: torch.device,
         state: TrainingState,
         group: ProcessGroup = _ALONE,
-        weights: Tensors | None = None,
-        training: Tensors | None = None,
+        saved: tuple[Tensors, Tensors] | None = None,
     ) -> None:
-        self.settings, self.state, self.group = settings, state, group
-        self._sizes, self._layout = sizes, choose_strategy(settings.parallel, device, group)
+        """`saved` has the weights and the training tensors to start from. Without it the model is initialised."""
+        self.settings, self.state, self.group, self._vocab_sizes = settings, state, group, vocab_sizes
+        self._strategy, (weights, training) = choose_strategy(settings.parallel, device, group), saved or (None, {})
         torch.default_generator.manual_seed(settings.seed)
-        self.model = build_model(
-            settings.model,
-            sizes,
-            DTYPES[settings.precision],
-            self._layout,
-            weights,
-            training=True,
-            freeze=settings.freeze,
-            recompute=settings.recompute,
-            compile=settings.compile,
-        )
-        self._optimizer = Optimizer(self.model, self._layout, settings.optimizer)
+        options = settings.model_dump(include={"freeze", "recompute", "compile"})
+        dtype = DTYPES[settings.precision]
+        self.model = build_model(settings.model, vocab_sizes, dtype, self._strategy, weights, training=True, **options)
+        self._optimizer = Optimizer(self.model, self._strategy, settings.optimizer)
         self._raw: Tensors = self.model.state_dict()
         self._average = {name: weight.clone() for name, weight in self._raw.items() if settings.weight_smoothing}
-        self._unsettled: list[_Outcome] = []
-        self._restore(training or {})
+        # A frozen weight stays equal to its average, or the average would go on moving towards it.
+        frozen = {f"raw/{name}" for name, weight in self.model.named_parameters() if not weight.requires_grad}
+        for name, tensor in self.training_tensors.items():
+            if name in training and name not in frozen:
+                local(tensor).copy_(part(training[name], tensor))
+        self._pending: list[_Pending] = []
+        state.micro_batch_tokens = settings.micro_batch_tokens
         if settings.precision != "fp16":
             state.loss_scale = 1.0
         elif state.loss_scale == 1:
@@ -77,67 +115,63 @@ class TrainStep:
 
     @property
     def weights(self) -> Tensors:
-        """What is validated and used."""
+        """The weights that are validated and used, which are the moving average if there is one."""
         return self._average or self._raw
 
     @property
     def training_tensors(self) -> Tensors:
+        """The optimizer's state, and the raw weights behind a moving average."""
         return self._optimizer.state | {f"raw/{name}": self._raw[name] for name in self._average}
 
     def for_inference(self) -> Transformer:
-        """The whole model, for inference."""
+        """Return a copy of the whole model, with the weights that are validated."""
         dtype = self.model.dtype
         weights = {name: whole(weight.to(dtype)) for name, weight in self.weights.items()}
-        return build_model(self.settings.model, self._sizes, dtype, Placement(self.model.device), weights)
+        return build_model(self.settings.model, self._vocab_sizes, dtype, Placement(self.model.device), weights)
 
-    def _restore(self, training: Tensors) -> None:
-        """Take over the saved moments, and the raw weights behind an average. What is not saved stays as it is."""
-        # A frozen weight stays equal to its average, or the average would go on moving towards it.
-        frozen = {f"raw/{name}" for name, weight in self.model.named_parameters() if not weight.requires_grad}
-        for name, tensor in self.training_tensors.items():
-            if name in training and name not in frozen:
-                local(tensor).copy_(part(training[name], tensor))
-
-    def _passes(self, examples: Sequence[Example]) -> Tensor:
-        settings, state, layout = self.settings, self.state, self._layout
-        rank, size = (self.group.rank, self.group.size) if layout.shares_batch else (0, 1)
+    def _forward_backward(self, examples: Sequence[Example]) -> Tensor:
+        """Accumulate the gradients of this process's share of the examples, and return its summed loss."""
+        settings, state, strategy, device = self.settings, self.state, self._strategy, self.model.device
+        rank, size = (self.group.rank, self.group.size) if strategy.shares_batch else (0, 1)
         # Dropout depends on the seed and the step alone, so there is no random state to save.
-        seed = np.random.SeedSequence([settings.seed, state.step]).generate_state(rank + 1)[rank]
-        seed_generators(int(seed), self.model.device)
-        for name, rate in dropouts(settings, state.step + 1).items():
-            setattr(self.model.rates, name, rate)
-        scale = state.loss_scale * layout.loss_factor / max(1, sum(len(example.labels) for example in examples))
-        shares = [micro_batches(share, settings.micro_batch_tokens) for share in shares_of(examples, size)]
-        # Sharded weights are gathered in every pass, so each process must make as many as the busiest.
-        count = max(1, len(shares[rank])) if layout.survives_oom else max(map(len, shares))
-        total = torch.zeros((), device=self.model.device)
-        for number, some in enumerate([*shares[rank], *[None] * count][:count], 1):
-            if number == count:
-                layout.before_last_pass()
-            loss = self.model(Batch.of(some or examples[:1], self.model.device), settings.label_smoothing) * bool(some)
+        seed_generators(int(np.random.SeedSequence([settings.seed, state.step]).generate_state(rank + 1)[rank]), device)
+        vars(self.model.rates).update(dropouts(settings, state.step + 1))
+        scale = state.loss_scale * strategy.loss_factor / max(1, sum(len(example.labels) for example in examples))
+        shares = [_micro_batches(share, state.micro_batch_tokens) for share in _shares_of(examples, size)]
+        # Sharded weights are gathered in every pass, so each process must make as many passes as the busiest.
+        own, count = shares[rank], max(1, len(shares[rank]) if strategy.survives_oom else max(map(len, shares)))
+        total = torch.zeros((), device=device)
+        for number in range(count):
+            if number == count - 1:
+                strategy.before_last_pass()
+            if number < len(own):
+                loss = self.model(Batch.of(own[number], device), settings.label_smoothing)
+            else:  # This process has run out of examples, and makes a pass that counts for nothing.
+                loss = 0 * self.model(Batch.of(examples[:1], device), settings.label_smoothing)
             (loss * scale).backward()
             total += loss.detach()
         return total
 
     def gradients(self, examples: Sequence[Example]) -> Tensor:
-        """Leave the gradient of the mean loss, times the loss scale, in the model. Returns the summed loss."""
-        layout = self._layout
+        """Leave the gradient of the mean loss, times the loss scale, in the model, and return the summed loss."""
+        strategy, state = self._strategy, self.state
         while True:
-            layout.begin_update(self.model)
+            strategy.begin_update(self.model)
             try:
-                loss = self._passes(examples)
+                loss = self._forward_backward(examples)
             except (RuntimeError, MemoryError) as error:
                 if not out_of_memory(error):
                     raise
-                loss = None  # and go on outside the handler, whose traceback keeps the failed pass's tensors alive
-            if loss is None and not layout.survives_oom:
-                raise OutOfMemoryAlone(halved(examples, self.settings.micro_batch_tokens, 1, self.state.step + 1))
-            layout.end_update(self.model)
+                loss = None  # The retry is outside the handler, whose traceback keeps the failed pass's tensors alive.
+            if loss is None and not strategy.survives_oom:
+                raise OutOfMemoryAlone(_halved(examples, state.micro_batch_tokens, 1, state.step + 1))
+            strategy.end_update(self.model)
             if not self.group.largest(loss is None) and loss is not None:
-                return layout.summed(loss) if layout.shares_batch else loss
-            tokens = halved(examples, self.settings.micro_batch_tokens, self.group.size, self.state.step + 1)
-            self.settings.micro_batch_tokens = tokens
-            log.warning(f"out of memory at update {self.state.step + 1}: redoing it in parts of {tokens} tokens")
+                return strategy.summed(loss) if strategy.shares_batch else loss
+            state.micro_batch_tokens = _halved(examples, state.micro_batch_tokens, self.group.size, state.step + 1)
+            log.warning(
+                f"out of memory at update {state.step + 1}: redoing it in parts of {state.micro_batch_tokens} tokens"
+            )
 
     def update(self, examples: Sequence[Example]) -> None:
         state, loss = self.state, self.gradients(examples)
@@ -150,14 +184,14 @@ class TrainStep:
             rate = max(self.settings.weight_smoothing, 9 / (state.averaged + 9))
             torch._foreach_lerp_(list(map(local, self._average.values())), list(map(local, self._raw.values())), rate)
         labels = sum(len(example.labels) for example in examples)
-        self._unsettled.append(_Outcome(state.step, labels, torch.stack([loss, norm])))
-        # fp16's loss scale must answer at once.
-        if loss.is_cpu or self.settings.precision == "fp16" or len(self._unsettled) >= _MOST_UNSETTLED:
+        self._pending.append(_Pending(state.step, labels, torch.stack([loss, norm])))
+        # In fp16 the next update's loss scale depends on this one's result.
+        if loss.is_cpu or self.settings.precision == "fp16" or len(self._pending) >= _MOST_PENDING:
             self.synchronize()
 
     def synchronize(self) -> None:
         """Wait for the device, and bring the state up to date with how the updates went."""
-        state, outcomes, self._unsettled = self.state, self._unsettled, []
+        state, outcomes, self._pending = self.state, self._pending, []
         for step, labels, figures in outcomes:
             loss, norm = figures.tolist()
             if not math.isfinite(loss + norm):
@@ -181,11 +215,9 @@ class TrainStep:
 
     def _skip(self, step: int) -> None:
         state = self.state
-        state.healthy_streak, state.skipped_streak, state.skipped = (
-            0,
-            state.skipped_streak + 1,
-            state.skipped + 1,
-        )
+        state.healthy_streak = 0
+        state.skipped_streak += 1
+        state.skipped += 1
         if self.settings.precision == "fp16":
             state.loss_scale /= 2
         log.warning(f"skipped update {step}: its gradient is not finite ({state.skipped} skipped so far)")

@@ -1,70 +1,87 @@
-"""What a run says before it trains."""
+"""What a run says before it trains and after it has finished."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
-from seqsmith.checkpoint import CONFIG
-from seqsmith.config import Settings, everything, flag
-from seqsmith.config.defaults import BY_LENGTH, ENDLESS
+import torch
+
+from seqsmith.config import Role, Settings, everything, flag, select
+from seqsmith.config.defaults import ENDLESS
+from seqsmith.config.loading import CONFIG
 from seqsmith.data.dataset import Dataset
 from seqsmith.data.findings import summary
 from seqsmith.data.readers.record import Record
 from seqsmith.distributed.group import ProcessGroup
 from seqsmith.inference.model import TrainedModel
 from seqsmith.text.words import count_words
+from seqsmith.training.callbacks import Run
 from seqsmith.training.continuing import Origin
 from seqsmith.training.hardware import parameter_count
 from seqsmith.training.optim import schedule
 from seqsmith.training.plan import Plan
-from seqsmith.training.state import TrainingState
-from seqsmith.training.validation import validate
+from seqsmith.training.validation import validation_scores
 from seqsmith.utils import log
+from seqsmith.utils.console import duration
+from seqsmith.utils.devices import DTYPES
 from seqsmith.vocab import Vocabulary
 
+_SUITS_POORLY = 1.3  # times as many tokens for a word of the new text as for one of the old
+_TITLES = {"valid": "new data", "previous": "old data"}
 
-def announce(plan: Plan, origin: Origin | None, written: bool = True) -> None:
-    settings, dataset, shape, step = plan.settings, plan.dataset, plan.settings.model, plan.state.step
+
+def log_plan(plan: Plan, origin: Origin | None, written: bool = True) -> None:
+    settings, dataset, config = plan.settings, plan.dataset, plan.settings.model
     for line in summary(dataset.audit):
         log.info(line)
     for line in dataset.audit["warnings"]:
         log.warning(line)
-    for line in origin.plan(settings, dataset.vocab, bool(dataset.previous)) if origin else ():
-        log.info(line)
-    layers = f"{shape.layers}" + f"+{shape.decoder_layers or shape.layers}" * (shape.stacks == "encoder-decoder")
+    if origin:
+        for line in origin.describe(settings, dataset.vocab, bool(dataset.previous)):
+            log.info(line)
+    preset = f"preset {settings.preset}, " if settings.preset else ""
+    layers = "+".join(
+        map(str, (config.layers, config.decoder_layers or config.layers)[: len(config.stacks.split("-"))])
+    )
     log.info(
-        f"Model: {f'preset {settings.preset}, ' if settings.preset else ''}"
-        f"{layers} layer{'s' * (layers != '1')} of width {shape.width}, "
-        f"{parameter_count(settings, dataset):,} parameters, dropout {shape.dropout}."
+        f"Model: {preset}{layers} {'layer' if layers == '1' else 'layers'} of width {config.width}, "
+        f"{parameter_count(settings, dataset):,} parameters, dropout {config.dropout}."
     )
     batch = f"{settings.batch_examples} examples" if settings.batch_examples else f"{settings.batch_tokens} tokens"
-    epochs = settings.steps * settings.batch_tokens * (1 - (settings.replay or 0)) / dataset.facts.target_tokens
+    epochs = settings.steps * settings.batch_tokens * (1 - settings.replay) / dataset.facts.target_tokens
     length = f"{settings.steps} updates of {batch} ({epochs:.1f} epochs)"
-    shared = f", {settings.parallel}-parallel over {settings.processes} processes" * (settings.processes > 1)
-    log.info(
-        f"Plan: {length if settings.steps < ENDLESS else f'updates of {batch}, until it is stopped,'} with "
-        f"{settings.optimizer.name} at {settings.optimizer.lr:g}, in {settings.precision} on {settings.device}"
-        f"{shared}.{f' Every setting is in {settings.out / CONFIG}.' * written}"
-    )
+    shared = f", {settings.parallel}-parallel over {settings.processes} processes" if settings.processes > 1 else ""
+    where = f" Every setting is in {settings.out / CONFIG}." if written else ""
+    if settings.steps >= ENDLESS:
+        length = f"updates of {batch}, until it is stopped,"
+    optimizer = f"{settings.optimizer.name} at {settings.optimizer.lr:g}"
+    log.info(f"Plan: {length} with {optimizer}, in {settings.precision} on {settings.device}{shared}.{where}")
     if late := [change for change in settings.schedule.dropout_steps or () if change >= settings.steps]:
         log.warning(f"the run ends before dropout changes at update {late[0]} (--schedule.dropout-steps)")
-    if plan.resumed and step < settings.steps:
-        log.info(f"Resuming from update {step}.")
-        if settings.steps != (earlier := plan.resumed.settings.steps):
-            log.info(f"--steps was {earlier} and is now {settings.steps}: {schedule.describe(settings, step + 1)}.")
-            before, now = everything(plan.resumed.settings), everything(settings)
-            changes = [f"{flag(name)} {now[name]:g}" for name in sorted(BY_LENGTH) if now[name] != before[name]]
-            if changes:
-                log.info(f"For the new length, these are now: {', '.join(changes)}.")
-    elif plan.resumed:
+    if plan.resumed:
+        _log_resumption(settings, plan.resumed.settings, plan.state.step)
+    elif origin and dataset.vocab.data == origin.vocab.data:
+        new, old = (plan.state.before.get(name, {}).get("tokens per word") for name in _TITLES)
+        if new and old and new > _SUITS_POORLY * old:
+            log.info(
+                f"The vocabulary takes {new:.2f} tokens for a word of the new text, and {old:.2f} of the old. "
+                "With --add-tokens 2000 the model would probably learn it faster."
+            )
+
+
+def _log_resumption(settings: Settings, earlier: Settings, step: int) -> None:
+    if step == settings.steps:
         limit = "epochs" if settings.epochs else "steps"
         log.info(f"This run has already made its {step} updates. To go on, give more --{limit}.")
+        return
+    log.info(f"Resuming from update {step}.")
+    if settings.steps != earlier.steps:
+        log.info(f"--steps was {earlier.steps} and is now {settings.steps}: {schedule.describe(settings, step + 1)}.")
+        before, now = (select(everything(one), Role.BY_LENGTH) for one in (earlier, settings))
+        if changes := [f"{flag(name)} {value:g}" for name, value in now.items() if value != before[name]]:
+            log.info(f"For the new length, these are now: {', '.join(changes)}.")
 
 
-_SUITS_POORLY = 1.3
-_TITLES = {"valid": "new data", "previous": "old data"}
-
-
-def _sets(dataset: Dataset) -> dict[str, list[Record]]:
+def _validation_sets(dataset: Dataset) -> dict[str, list[Record]]:
     return {name: records for name, records in (("valid", dataset.valid), ("previous", dataset.previous)) if records}
 
 
@@ -74,42 +91,52 @@ def _tokens_per_word(vocab: Vocabulary, records: Sequence[Record]) -> float:
     return tokens / max(1, sum(count_words("\n".join(texts)) for _, texts in columns))
 
 
-def before(old: TrainedModel | None, vocab: Vocabulary, dataset: Dataset, group: ProcessGroup) -> dict[str, Any]:
-    """`old` is given where the run's own validation at step 0 would not be of the model as it was."""
-    found = {name: {"tokens per word": _tokens_per_word(vocab, records)} for name, records in _sets(dataset).items()}
-    for name, records in _sets(dataset).items() if old else ():
-        assert old
-        # With the old vocabulary a pair may be longer than the model can take.
-        fitting = [one for one in records if not old.settings.model.max_positions or _fits(old, one)]
-        found[name] |= validate(old, [one._replace(tokens=None) for one in fitting], group)[0] if fitting else {}
+def scores_before(origin: Origin, plan: Plan, device: torch.device, group: ProcessGroup) -> dict[str, Any]:
+    """Measure a continued model as it came. If its vocabulary stays, the validation at step 0 gives its scores."""
+    sets, settings = _validation_sets(plan.dataset), plan.settings
+    found = {name: {"tokens per word": _tokens_per_word(origin.vocab, records)} for name, records in sets.items()}
+    if plan.dataset.vocab.data != origin.vocab.data:
+        old = TrainedModel(origin.checkpoint.model(device, DTYPES[settings.precision]), origin.vocab, settings)
+        for name, records in sets.items():
+            # With the old vocabulary, a pair may be longer than the model's positions allow.
+            if fitting := [record._replace(tokens=None) for record in records if _fits(old, record)]:
+                found[name] |= validation_scores(old, fitting, group)[0]
     return found
 
 
-def suggest_growth(found: dict[str, Any]) -> None:
-    new, old = (found.get(name, {}).get("tokens per word") for name in _TITLES)
-    if new and old and new > _SUITS_POORLY * old:
-        log.info(
-            f"The vocabulary takes {new:.2f} tokens for a word of the new text, and {old:.2f} of the old. "
-            "With --add-tokens 2000 the model would probably learn it faster."
-        )
-
-
 def _fits(model: TrainedModel, record: Record) -> bool:
-    examples = model.task.scored(model.task.encode([record.texts])[0])
-    return all(example.length <= model.settings.model.max_positions for example in examples)
+    limit = model.settings.model.max_positions
+    return not limit or all(one.length <= limit for one in model.task.scored(model.task.encode([record.texts])[0]))
 
 
-def table(settings: Settings, dataset: Dataset, state: TrainingState, history: list[dict[str, Any]]) -> Iterator[str]:
-    """After is at the best checkpoint. Loss is per token, so bits per byte stands in for it where it can."""
-    step = state.step if state.best_step is None else state.best_step
-    scores = {(one["set"], one["step"]): one for one in history if one["kind"] == "valid"}
-    yield f"{'':<27}{'before':>9}{'after':>9}"
-    for name, records in _sets(dataset).items():
-        old = scores.get((name, 0), {}) | state.before.get(name, {})
-        new = scores.get((name, step), {}) | {"tokens per word": _tokens_per_word(dataset.vocab, records)}
-        metrics = [one for one in settings.validation.metrics if one not in ("loss", "perplexity")]
+def log_result(run: Run) -> None:
+    state, best = run.state, run.step if run.state.best_step is None else run.state.best_step
+    if best == 0:
+        log.warning(
+            "no validation on the new data beat the one at the start, so the run stands for the model as it came. "
+            f"The trained one is {run.path / 'checkpoints' / 'last'}."
+        )
+    if state.step < run.settings.steps:
+        log.info(f"Stopped early: {state.stalled} validations brought no new best (--validation.patience).")
+    if state.before:
+        _log_comparison(run, best)
+    log.info(
+        f"Finished: {state.step} updates in {duration(state.seconds)} of training. "
+        f"The model is {run.path}, at its best checkpoint, step-{best}."
+    )
+
+
+def _log_comparison(run: Run, best: int) -> None:
+    """Compare a continued model as it came with its best checkpoint, on the new data and on the old."""
+    scores = {(one["set"], one["step"]): one for one in run.history if one["kind"] == "valid"}
+    metrics = [one for one in run.settings.validation.metrics if one not in ("loss", "perplexity")]
+    log.info(f"{'':<27}{'before':>9}{'after':>9}")
+    for name, records in _validation_sets(run.dataset).items():
+        old = scores.get((name, 0), {}) | run.state.before.get(name, {})
+        new = scores.get((name, best), {}) | {"tokens per word": _tokens_per_word(run.dataset.vocab, records)}
+        # The loss is per token, and so cannot be compared across vocabularies as bits per byte can.
         for metric in dict.fromkeys(
             ["tokens per word", "bits_per_byte" if "bits_per_byte" in new else "loss", *metrics]
         ):
             if metric in old and metric in new:
-                yield f"  {_TITLES[name]:<10}{metric:<15}{old[metric]:>9.3f}{new[metric]:>9.3f}"
+                log.info(f"  {_TITLES[name]:<10}{metric:<15}{old[metric]:>9.3f}{new[metric]:>9.3f}")

@@ -8,46 +8,39 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from seqsmith.config.schema import ranking
+from seqsmith.config.checks import DECODED_METRICS
 from seqsmith.data.readers.record import Record
 from seqsmith.distributed.group import ProcessGroup
 from seqsmith.evaluation.likelihood import likelihood, score_records
+from seqsmith.evaluation.metrics import ranking
 from seqsmith.inference.model import TrainedModel
-from seqsmith.inference.translate import translate
 from seqsmith.training.state import TrainingState
 from seqsmith.utils import UserError
 from seqsmith.utils.errors import Diverged
 
-_FROM_TRANSLATIONS = {"bleu", "chrf", "script"}
 
-
-def validate(model: TrainedModel, valid: Sequence[Record], group: ProcessGroup) -> tuple[dict[str, Any], list[str]]:
-    """The scores, and a translation of each pair if a metric needs them."""
+def validation_scores(
+    model: TrainedModel, valid: Sequence[Record], group: ProcessGroup
+) -> tuple[dict[str, Any], list[str]]:
+    """Return the scores, and a translation of each pair if a metric needs them."""
     settings, outputs = model.settings.validation, []
     scored = group.scatter_map(partial(score_records, model.transformer, model.task), valid)
     scores: dict[str, Any] = likelihood(model.task, valid, scored)
     if not math.isfinite(scores["loss"]):
         raise Diverged("the validation loss is not finite")
-    if _FROM_TRANSLATIONS.intersection(settings.metrics):
+    if DECODED_METRICS.intersection(settings.metrics):
         sources, references = zip(*(record.texts for record in valid), strict=True)
-        work = partial(
-            translate, model.engine, model.settings.model, model.vocab, settings=model.decoding(beam=settings.beam)
-        )
+        work = partial(model.search, settings=model.decoding(beam=settings.beam))
         outputs = [ranked[0].text for ranked in group.scatter_map(work, sources)]
         scores |= group.broadcast(lambda: model.text_scores(outputs, references, settings.metrics))
     return scores, outputs
 
 
 def run_script(command: str, output: Path) -> float:
-    """No shell is involved, so the file's name stays a name."""
+    """Run the validation script and return its score. No shell is involved, so the file's name cannot run anything."""
     try:
-        done = subprocess.run(
-            [*shlex.split(command), output],
-            stdin=subprocess.DEVNULL,
-            capture_output=True,
-            text=True,
-            errors="replace",
-        )
+        words = [*shlex.split(command), str(output)]
+        done = subprocess.run(words, stdin=subprocess.DEVNULL, capture_output=True, text=True, errors="replace")
     except OSError as error:
         raise UserError(f"--validation.script cannot be run: {error}") from None
     if done.returncode:

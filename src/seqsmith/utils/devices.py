@@ -6,7 +6,6 @@ from contextlib import contextmanager
 
 import torch
 
-from seqsmith.config.schema import Precision
 from seqsmith.utils.errors import UserError
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
@@ -47,7 +46,7 @@ def choose_device(names: str | None, rank: int | None = None) -> torch.device:
     return device
 
 
-def choose_precision(device: torch.device) -> Precision:
+def choose_precision(device: torch.device) -> str:
     """Emulated bf16 is slower than fp32, so it takes the instructions, not mere support."""
     if device.type == "cuda":
         return "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp16"

@@ -10,7 +10,8 @@ from typing import Any, Literal
 
 from pydantic import Field
 
-from seqsmith.config.schema import MAX_SEQ_LEN, Encoding, File, FileOrName, Section, optional
+from seqsmith.config.fields import Encoding, File, FileOrName, Section, optional
+from seqsmith.config.schema import MAX_SEQ_LEN
 from seqsmith.data.readers.paths import expand
 from seqsmith.utils import UserError, log
 from seqsmith.utils.console import progress_bar

@@ -1,22 +1,20 @@
-"""An Eole file's model and training sections, as our settings."""
+"""Turns an Eole file's model and training sections into our settings."""
 
 import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from seqsmith.checkpoint import CONFIG, Checkpoint
 from seqsmith.compat.eole.config import Config
 from seqsmith.compat.eole.data import Data
 from seqsmith.compat.flags import encoding, parse_flags
-from seqsmith.compat.runs import Dialect, as_begun, decay_of_all_weights, gpus, link, resumes
-from seqsmith.config import Flat, Settings, build, flatten, read_yaml
+from seqsmith.compat.runs import CompatCallback, as_begun, decay_of_all_weights, gpus, link, resumes, stored_settings
+from seqsmith.config import Flat, Settings, build, flatten
 from seqsmith.convert.loading import open_model
-from seqsmith.data.dataset import Dataset
-from seqsmith.distributed.launcher import is_worker
-from seqsmith.training.run import follow, run_request
-from seqsmith.training.state import TrainingState
+from seqsmith.training.callbacks import Callback, Run
+from seqsmith.training.run import run_request
 from seqsmith.utils import UserError, log
+from seqsmith.utils.files import link_target
 
 _ACTIVATIONS = {
     "relu": ("relu", False),
@@ -34,9 +32,9 @@ _POSITIONS = {
 _RESETS = {"none": [], "states": ["optimizer"], "keep_states": ["schedule"], "all": ["optimizer", "schedule"]}
 
 
-def _shape(config: Config, paired: bool) -> Flat:
+def _architecture(config: Config, paired: bool) -> Flat:
     def both(name: str, like: Any) -> Any:
-        """It may be given for the model, or for each stack."""
+        """Return a key that may be given for the whole model or for each stack."""
         common = config.get(f"model.{name}", like)
         values = [
             config.get(f"model.{stack}.{name}", like if common is None else common) for stack in ("encoder", "decoder")
@@ -63,7 +61,7 @@ def _shape(config: Config, paired: bool) -> Flat:
         "stacks": "encoder-decoder" if paired else "decoder",
         "width": width,
         "heads": both("heads", 8),
-        "layers": layers[not paired],
+        "layers": layers[0] if paired else layers[1],
         "decoder_layers": layers[1] if paired and layers[0] != layers[1] else None,
         "kv_heads": both("heads_kv", int),
         "ffn": both("transformer_ff", 2048),
@@ -147,7 +145,7 @@ def _hardware(config: Config, overridden: bool) -> Flat:
 
 
 def _starting_point(config: Config, data: Data, out: Path, steps: int) -> Flat:
-    """Where the weights and the vocabulary come from."""
+    """Return the settings that say where the weights and the vocabulary come from."""
     source, reset = config.get("training.train_from", str), config.choice("training.reset_optim", "none", _RESETS)
     update, fresh = config.get("training.update_vocab", False), _initialisation(config) | data.vocabulary_settings()
     if resumes(source, out):
@@ -156,9 +154,7 @@ def _starting_point(config: Config, data: Data, out: Path, steps: int) -> Flat:
         log.info("train_from is in model_path, so that run resumes from its newest checkpoint.")
         source, begun = None, as_begun(out) or {}
         if "origin" in begun:
-            own = {
-                name: value for name, value in fresh.items() if name in read_yaml(out / CONFIG) and name != "model.init"
-            }
+            own = {name: fresh[name] for name in fresh.keys() & stored_settings(out).keys() - {"model.init"}}
             return own | begun | {"steps": steps - begun.get("schedule.offset", 0)}
     if not source:
         return fresh | {"preset": "eole-lm", "steps": steps}
@@ -173,29 +169,31 @@ def _starting_point(config: Config, data: Data, out: Path, steps: int) -> Flat:
     return chosen | {"origin": source, "replay": 0, "reset": reset, "keep_schedule": keeps, "steps": steps - made}
 
 
-class _Run(Dialect):
+class _Outputs(CompatCallback):
     def __init__(self, tensorboard: str | None) -> None:
         self._tensorboard = tensorboard
 
-    def began(self, settings: Settings, dataset: Dataset, state: TrainingState, history: list[dict[str, Any]]) -> None:
-        super().began(settings, dataset, state, history)
+    def on_start(self, run: Run) -> None:
+        super().on_start(run)
         if self._tensorboard:
-            link(Path(self._tensorboard) / settings.out.name, settings.out / "tensorboard")
+            link(Path(self._tensorboard) / run.path.name, run.path / "tensorboard")
 
-    def saved(self, checkpoint: Checkpoint) -> None:
-        run, step = self.settings.out, checkpoint.state["step"] + (self.settings.schedule.offset or 0)
-        link(run / f"step_{step}", checkpoint.path)
-        for path in run.glob("step_*"):
-            if re.fullmatch(r"step_\d+", path.name) and path.is_symlink() and not path.exists():
+    def on_save(self, run: Run, checkpoint: Path) -> None:
+        link(run.path / f"step_{run.step + (run.settings.schedule.offset or 0)}", checkpoint)
+        for path in run.path.glob("step_*"):
+            if re.fullmatch(r"step_\d+", path.name) and (target := link_target(path)) and not target.exists():
                 path.unlink()
 
 
-def translated(path: Path, overrides: Mapping[str, Any]) -> tuple[Settings, Dialect]:
-    """`overrides` are settings of ours."""
+def from_eole(path: Path, overrides: Mapping[str, Any]) -> tuple[Settings, list[Callback]]:
+    """Return the settings that an Eole file amounts to, under `overrides` of ours, and the callback for its links."""
     config, changes = Config(path), flatten(overrides)
     data, steps = Data(config), config.get("training.train_steps", 100_000)
-    out, shape = Path(changes.get("out", config.get("training.model_path", "model"))), _shape(config, data.paired)
-    scored = ["bleu"] * ("BLEU" in config.get("valid_metrics", []))
+    out, shape = (
+        Path(changes.get("out", config.get("training.model_path", "model"))),
+        _architecture(config, data.paired),
+    )
+    scored = ["bleu"] if "BLEU" in config.get("valid_metrics", []) else []
     if odd := set(config.get("valid_metrics", [])) - {"BLEU"}:
         raise config.refusal("valid_metrics", f"{min(odd)} is not supported here")
     settings = {
@@ -215,17 +213,16 @@ def translated(path: Path, overrides: Mapping[str, Any]) -> tuple[Settings, Dial
         "validation.metrics": ["perplexity", "accuracy", *scored],
     }
     log_dir = config.get("tensorboard_log_dir", "runs/eole")
-    observer, _ = _Run(log_dir if config.get("tensorboard", False) else None), config.get("overwrite", False)
+    outputs = _Outputs(log_dir if config.get("tensorboard", False) else None)
+    config.get("overwrite", False)  # It concerns only build_vocab.
     config.pass_over(not config.get("tensorboard", False) and "tensorboard is not true", "tensorboard_log_dir")
     encoder = (f"model.encoder.{key}" for key in config.under("model.encoder."))
     config.pass_over(not data.paired and "a language model has no encoder", *encoder)
     config.close()
-    return build(flatten(settings) | changes), observer
+    return build(flatten(settings) | changes), [outputs]
 
 
 def command(words: Sequence[str]) -> None:
-    if is_worker():
-        return follow()
     action, flags = words[0] if words else "", [re.sub("^-(?=[a-z_]{2})", "--", word) for word in words[1:]]
     if action not in ("build_vocab", "train"):
         raise UserError(
@@ -236,8 +233,7 @@ def command(words: Sequence[str]) -> None:
     if "config" not in given:
         raise UserError("-config is required")
     if action == "train":
-        run_request(*translated(Path(given["config"]), {"encoding": encoding(given)}))
+        run_request(*from_eole(Path(given["config"]), {"encoding": encoding(given)}))
     else:
         config = Config(Path(given["config"]))
         Data(config).write_vocabularies(given.get("n_sample", config.get("n_sample", -1)), encoding(given))
-    return None

@@ -1,4 +1,4 @@
-"""`marian-decoder`'s flags."""
+"""Translates with the flags of `marian-decoder`."""
 
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -6,9 +6,8 @@ from typing import NamedTuple
 
 from seqsmith.compat.flags import Flags, encoding, report_unused, with_defaults
 from seqsmith.compat.marian.flags import COMMON, hardware, read_flags
-from seqsmith.convert.loading import open_model
+from seqsmith.convert.loading import from_checkpoint, open_model
 from seqsmith.convert.marian.options import read_vocabularies
-from seqsmith.inference.model import from_checkpoint
 from seqsmith.utils import UserError
 
 _DECODER: Flags = COMMON | {"models": list, "input": list, "output": "stdout", "n-best": False, "max-length": 1000}
@@ -25,7 +24,7 @@ class Decoding(NamedTuple):
     input: Path | None
     output: Path | None
     encoding: str
-    answer: Callable[[list[str], int], Iterator[str]]  # from lines, and the number of the first
+    answer: Callable[[list[str], int], Iterator[str]]  # from input lines and the number of the first, to output lines
 
 
 def decoder(words: Sequence[str]) -> Decoding:
@@ -51,9 +50,5 @@ def decoder(words: Sequence[str]) -> Decoding:
     source, output = (flags["input"] or ["stdin"])[0], flags["output"]
     if source != "stdin" and Path(source).resolve() == Path(output).resolve():
         raise UserError("--output is the same file as --input")
-    return Decoding(
-        None if source == "stdin" else Path(source),
-        None if output == "stdout" else Path(output),
-        encoding(flags),
-        answer,
-    )
+    files = (None if name in ("stdin", "stdout") else Path(name) for name in (source, output))
+    return Decoding(next(files), next(files), encoding(flags), answer)

@@ -1,9 +1,9 @@
-"""`marian`'s flags, as our settings."""
+"""Turns the flags of `marian` into our settings."""
 
 import math
 import os
 import shlex
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 import torch
@@ -18,9 +18,8 @@ from seqsmith.config.loading import read_mapping
 from seqsmith.convert.marian import options
 from seqsmith.data.dataset import Dataset
 from seqsmith.data.sample import Sample
-from seqsmith.distributed.launcher import is_worker
 from seqsmith.training.hardware import tokens_within
-from seqsmith.training.run import follow, run_request
+from seqsmith.training.run import run_request
 from seqsmith.utils import UserError, log
 from seqsmith.utils.devices import choose_device
 from seqsmith.utils.files import make_folder, write_atomic
@@ -104,26 +103,18 @@ def _report(typed_in: Flags, flags: Flags) -> None:
     report_unused(typed_in, reasons)
 
 
-def _lines(files: Sequence[str], encoding: str) -> Iterator[str]:
-    return (line.strip() for file in files for line in read_lines(Path(file), encoding))
-
-
 def _make_vocabularies(flags: Flags) -> None:
     sizes = [typed("--dim-vocabs", size, int) for size in flags["dim-vocabs"] or [0]]
     for path, size in zip(map(Path, flags["vocabs"]), (sizes[0], sizes[-1]), strict=True):
-        texts = _lines(
-            [file for file, own in zip(flags["train-sets"], flags["vocabs"], strict=True) if Path(own) == path],
-            encoding(flags),
-        )
+        files = [file for file, own in zip(flags["train-sets"], flags["vocabs"], strict=True) if Path(own) == path]
+        texts = (line.strip() for file in files for line in read_lines(Path(file), encoding(flags)))
         if path.exists():
             if 0 < size < (found := load_vocabulary(path).size):
                 raise UserError(f"--dim-vocabs {size} would cut {path}, which has {found} entries: not supported here")
             continue
         log.info(f"Making the vocabulary {path}.")
         if path.suffix == ".spm":
-            sample = Sample()
-            for text in texts:
-                sample.add(text)
+            sample = Sample.of((text,) for text in texts)
             vocab = learn_vocabulary((text for (text,) in sample), "unigram", size or 32_000)
         else:
             vocab = MarianVocabulary.learn(texts, size or None)
@@ -169,7 +160,7 @@ def _validation(flags: Flags) -> Flat:
 
 
 def _origin(flags: Flags, run: Path) -> Flat:
-    """A model that Marian itself left at --model is kept aside, and training goes on from its weights."""
+    """Return where training starts from. A model that Marian left at --model is copied aside, and continued."""
     model = Path(flags["model"])
     begun = as_begun(run)
     if flags["no-reload"] and (model.exists() or begun is not None):
@@ -190,8 +181,10 @@ def _limits(flags: Flags) -> list[tuple[int, str]]:
     return [limit for limit in (*limits, (flags["after-epochs"], "e"), (flags["after-batches"], "u")) if limit[0]]
 
 
-class _Run(Outputs):
-    def sized(self, settings: Settings, dataset: Dataset) -> Flat:
+class _Sizes(Outputs):
+    """Also turns the sizes that Marian counts in words, labels or epochs into tokens and updates."""
+
+    def choose_settings(self, settings: Settings, dataset: Dataset) -> Flat:
         flags, facts, chosen = self.flags, dataset.facts, given(settings)
         if flags["mini-batch-fit"] and not settings.batch_tokens:
             fitting = tokens_within(chosen["memory"] << 20, settings, dataset, choose_device(settings.device))
@@ -206,9 +199,9 @@ class _Run(Outputs):
         tokens = chosen.get("batch_tokens") or chosen["batch_examples"] * facts.target_tokens / facts.examples
 
         def updates(count: int, unit: str) -> int:
-            return (
-                updates_in(count, chosen, facts) if unit == "e" else math.ceil(count / (tokens if unit == "t" else 1))
-            )
+            if unit == "e":
+                return updates_in(count, chosen, facts)
+            return math.ceil(count / tokens) if unit == "t" else count
 
         sized = {ours: updates(*period(theirs, flags[theirs])) or ENDLESS for theirs, ours in _PERIODS.items()}
         made = (settings.schedule.offset or 0) + 1  # by Marian itself
@@ -240,24 +233,23 @@ def _batching(typed_in: Flags, flags: Flags, device: str | None, run: Path) -> F
     return chosen
 
 
-def train(words: Sequence[str]) -> None:
-    if is_worker():
-        return follow()
+def command(words: Sequence[str]) -> None:
     typed_in = read_flags("marian", words, _FLAGS, _SHORT)
     flags = with_defaults(typed_in, _FLAGS)
     flags["vocabs"] = flags["vocabs"] or [f"{file}.yml" for file in flags["train-sets"] or ()]
-    for name in ("train-sets", "vocabs", *["valid-sets"] * bool(flags["valid-sets"])):
-        if len(flags[name] or ()) != 2:
+    for name in ("train-sets", "vocabs", "valid-sets"):
+        if len(flags[name] or ()) != 2 and (flags[name] or name != "valid-sets"):
             raise UserError(f"--{name} takes two files, the source's and the target's")
     if not flags["model"].endswith(".npz"):
         raise UserError("--model must end in .npz")
     for name in _PERIODS:
         period(name, flags[name])
-    run, devices, _ = Path(f"{flags['model']}.run"), hardware(flags), _limits(flags)
+    _limits(flags)  # Like the periods, they are checked before anything is written.
+    run, devices = Path(f"{flags['model']}.run"), hardware(flags)
     dropouts = {"dropout": "", "attention_dropout": "-attention", "ffn_dropout": "-ffn"}
     if flags["transformer-dropout"] and not all("d" in flags[f"transformer-postprocess{one}"] for one in ("", "-emb")):
         log.warning(
-            "--transformer-dropout acts here on the embeddings and on each sublayer's output, whatever the letters"
+            "--transformer-dropout acts on the embeddings and each sublayer's output here, whatever the letters"
         )
     settings = {
         **options.to_settings(flags),
@@ -286,13 +278,9 @@ def train(words: Sequence[str]) -> None:
     }
     build(chosen := flatten(settings))
     _report(typed_in, flags)
-    if (
-        chosen["model.tied"] == "all"
-        and len({Path(name).resolve() for name in flags["vocabs"]}) > 1
-        and not all(map(os.path.exists, flags["vocabs"]))
-    ):
+    two_files = len({Path(name).resolve() for name in flags["vocabs"]}) > 1
+    if chosen["model.tied"] == "all" and two_files and not all(map(os.path.exists, flags["vocabs"])):
         raise UserError("--tied-embeddings-all needs one vocabulary: name the same file twice in --vocabs")
     _make_vocabularies(flags)
     origin = _origin(flags, run)
-    run_request(build(chosen | origin | ({} if "origin" in origin else {"preset": "marian-base"})), _Run(flags))
-    return None
+    run_request(build(chosen | origin | ({} if "origin" in origin else {"preset": "marian-base"})), [_Sizes(flags)])

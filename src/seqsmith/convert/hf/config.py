@@ -1,4 +1,4 @@
-"""A config.json, to our model settings and back."""
+"""Converts a config.json to our model settings, and back."""
 
 import json
 from pathlib import Path
@@ -32,7 +32,7 @@ def family_of(config: Config) -> Family:
 
 
 def _flattened(config: Config) -> Config:
-    """Each release of transformers has kept the rotary options somewhere else."""
+    """Return the config with its nested options on top. Each release of transformers has nested them in another way."""
     flat = dict(config)
     for name in ("rope_scaling", "rope_parameters"):
         if isinstance(rope := config.get(name), dict):
@@ -46,7 +46,7 @@ def _flattened(config: Config) -> Config:
 
 
 def to_settings(config: Config, family: Family) -> Flat:
-    flat, shape, givers = _flattened(config), dict(family.fixed), dict[str, str]()
+    flat, model, givers = _flattened(config), dict(family.fixed), dict[str, str]()
     for name, (default, only) in family.unsupported.items():
         if flat.get(name, default) != only:
             raise UserError(f"{name} is {flat.get(name, default)}, and only {only} is supported here")
@@ -55,15 +55,15 @@ def to_settings(config: Config, family: Family) -> Flat:
         if not isinstance(value, str if ours == "activation" else int | float | None):
             raise UserError(f"{theirs} cannot be {value!r:.40}")
         if value is not None and givers.setdefault(ours, theirs) == theirs:
-            shape[ours] = value
-        elif value not in (None, shape.get(ours)) and "dropout" not in ours:
+            model[ours] = value
+        elif value not in (None, model.get(ours)) and "dropout" not in ours:
             raise UserError(f"{theirs} is {value}, and only the same as {givers[ours]} is supported here")
-    if not (activation := _ACTIVATIONS.get(_SYNONYMS.get(shape["activation"], shape["activation"]))):
-        raise UserError(f"{givers['activation']} is {shape['activation']}, which is not supported here")
-    if missing := {"width", "heads", "layers"} - shape.keys():
+    if not (activation := _ACTIVATIONS.get(_SYNONYMS.get(model["activation"], model["activation"]))):
+        raise UserError(f"{givers['activation']} is {model['activation']}, which is not supported here")
+    if missing := {"width", "heads", "layers"} - model.keys():
         raise UserError(f"it does not give the {min(missing)}")
-    head_size, longest = shape.pop("head_size", None), shape.pop("longest", None)
-    if head_size is not None and head_size * shape["heads"] != shape["width"]:
+    head_size, longest = model.pop("head_size", None), model.pop("longest", None)
+    if head_size is not None and head_size * model["heads"] != model["width"]:
         raise UserError(f"{givers['head_size']} is {head_size}, and only the width over the heads is supported here")
     pad = config.get("pad_token_id", family.padding_token)
     for name, only, value in (
@@ -73,27 +73,25 @@ def to_settings(config: Config, family: Family) -> Flat:
         if only not in (None, value):
             raise UserError(f"{name} is {value}, and only {only} is supported here")
     if family.counted_offset:
-        shape["max_positions"] -= family.counted_offset
-    shape["activation"] = activation
-    shape.setdefault("ffn", 4 * shape["width"])
-    for name, usual in (("decoder_layers", shape["layers"]), ("kv_heads", shape["heads"]), ("rope_base", 10_000)):
-        shape[name] = None if shape.get(name) == usual else shape.get(name)
-    chosen = {f"model.{name}": value for name, value in shape.items() if value is not None}
-    if family.task == "lm":
-        chosen["max_length"] = min(longest or shape["max_positions"], 1024)
-    elif family.task == "mlm":
-        chosen["max_length"] = min(longest or shape["max_positions"], 512)
+        model["max_positions"] -= family.counted_offset
+    model["activation"] = activation
+    model.setdefault("ffn", 4 * model["width"])
+    for name, usual in (("decoder_layers", model["layers"]), ("kv_heads", model["heads"]), ("rope_base", 10_000)):
+        model[name] = None if model.get(name) == usual else model.get(name)
+    chosen = {f"model.{name}": value for name, value in model.items() if value is not None}
+    if limit := {"decoder": 1024, "encoder": 512}.get(model["stacks"]):
+        chosen["max_length"] = min(longest or model["max_positions"], limit)
     return given(build(chosen))
 
 
 def from_settings(settings: Settings, family: Family) -> Config:
-    shape = settings.model
-    own: Config = shape.model_dump() | {
-        "activation": next(theirs for theirs, ours in _ACTIVATIONS.items() if ours == shape.activation),
-        "decoder_layers": shape.decoder_layers or shape.layers,
-        "kv_heads": shape.kv_heads or shape.heads,
-        "rope_base": shape.rope_base or 10_000.0,
-        "head_size": shape.width // shape.heads,
+    model = settings.model
+    own: Config = model.model_dump() | {
+        "activation": next(theirs for theirs, ours in _ACTIVATIONS.items() if ours == model.activation),
+        "decoder_layers": model.decoder_layers or model.layers,
+        "kv_heads": model.kv_heads or model.heads,
+        "rope_base": model.rope_base or 10_000.0,
+        "head_size": model.width // model.heads,
         "longest": max(1024, 2 * settings.max_length),
     }
     if family.counted_offset:
@@ -110,7 +108,7 @@ def from_settings(settings: Settings, family: Family) -> Config:
 
 
 def bart_settings(path: Path) -> Flat:
-    """The shape that a BartConfig describes. Its vocabulary size and special ids are the vocabulary's to give."""
+    """Return the architecture that a BartConfig describes. The size and the special ids come from the vocabulary."""
     config = read_json(path)
     if "d_model" not in config or config.get("model_type", "bart") != "bart":
         raise UserError(f"{path} is not a BartConfig")

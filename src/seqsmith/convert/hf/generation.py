@@ -1,4 +1,4 @@
-"""A model's generation settings, to our decoding settings and back."""
+"""Converts a model's generation settings to our decoding settings, and back."""
 
 from pathlib import Path
 
@@ -6,7 +6,7 @@ import torch
 from pydantic import ConfigDict, Field
 
 from seqsmith.config import DecodingSettings, validate
-from seqsmith.config.schema import Section
+from seqsmith.config.fields import Section
 from seqsmith.convert.hf.config import Config, read_json
 from seqsmith.convert.portable import PortableModel
 from seqsmith.inference.constraints import banned_sequences
@@ -48,25 +48,23 @@ class _Generation(Section):
 
 
 def _always_banned(model: PortableModel) -> set[int]:
-    one_line = model.settings.task == "translation"
+    one_line = model.command == "translate"
     return set(banned_tokens(model.vocab, torch.device("cpu"), one_line).tolist())
 
 
-def _start_length(model: PortableModel) -> int:
-    return 2 if model.architecture.eos_start else 1
-
-
 def _constraints(theirs: _Generation, model: PortableModel) -> Config:
-    """Return those that forbid more than our search does anyway, by our names."""
-    vocab, lm = model.vocab, model.settings.task == "lm"
+    """Return the settings that forbid more than our search does anyway, by our names."""
+    vocab, lm = model.vocab, model.command == "generate"
     sequences = [*theirs.bad_words_ids, *([token] for token in theirs.suppress_tokens)]
     sequences = [ids for ids in sequences if ids and all(0 <= token < vocab.size for token in ids)]
     already = _always_banned(model) if sequences else set()
     banned = [" ".join(map(vocab.piece, ids)) for ids in sequences if ids[-1] not in already]
     chosen = {"banned_pieces": banned, "no_repeat_ngram_size": theirs.no_repeat_ngram_size}
     if theirs.min_new_tokens:  # A forced BOS is a new token there, and a start token here.
-        chosen["min_new_tokens"] = theirs.min_new_tokens - (_start_length(model) - 1)
-    elif theirs.min_length > (1 if lm else _start_length(model) + 1):  # Only a language model may write nothing.
+        chosen["min_new_tokens"] = theirs.min_new_tokens - (len(model.format.target_prefix) - 1)
+    elif theirs.min_length > (
+        1 if lm else len(model.format.target_prefix) + 1
+    ):  # Only a language model may write nothing.
         chosen["min_length"] = theirs.min_length
     return {name: value for name, value in chosen.items() if value}
 
@@ -75,9 +73,9 @@ def read_generation(folder: Path, config: Config, model: PortableModel) -> None:
     """Make the folder's generation settings the model's decoding settings, and name those that cannot be applied."""
     given = read_json(folder / FILE) if (folder / FILE).exists() else config
     given = {name: value for name, value in given.items() if value is not None}
-    theirs, task, vocab = validate(_Generation, given), model.settings.task, model.vocab
+    theirs, command, vocab = validate(_Generation, given), model.command, model.vocab
     chosen, neutral, unused = _constraints(theirs, model), dict(_NEUTRAL), []
-    if task == "denoising":  # Filling is held to the text around the masks, which these could contradict.
+    if command == "fill":  # Filling is held to the text around the masks, which these could contradict.
         unused += ["bad_words_ids or suppress_tokens" if name == "banned_pieces" else name for name in chosen]
         chosen = {}
     beam = theirs.num_beams or model.settings.decoding.beam
@@ -85,9 +83,9 @@ def read_generation(folder: Path, config: Config, model: PortableModel) -> None:
         neutral["early_stopping"] = False
         if chosen:
             neutral["renormalize_logits"] = False
-    if beam > 1 or task == "translation":
+    if beam > 1 or command == "translate":
         chosen["length_penalty"] = theirs.length_penalty
-    if task == "lm":
+    if command == "generate":
         chosen["max_new_tokens"] = neutral["max_new_tokens"] = theirs.max_new_tokens
         if theirs.do_sample and beam == 1:
             chosen |= {"temperature": theirs.temperature, "top_k": theirs.top_k or None}
@@ -97,14 +95,15 @@ def read_generation(folder: Path, config: Config, model: PortableModel) -> None:
 
     # A token id may be 0, so these are neutral only if they are absent or name the token that we use.
     ids = {"eos_token_id": vocab.eos, "forced_eos_token_id": vocab.eos}
-    ids["forced_bos_token_id"] = vocab.bos if model.architecture.eos_start else -1
+    ids["forced_bos_token_id"] = next(iter(model.format.target_prefix[1:]), -1)
     unused += [name for name, token in ids.items() if given.get(name, token) not in (token, [token])]
     # 20 is the default that old files spell out, and a limit of the model's whole length changes nothing.
     if theirs.max_length != 20 and theirs.max_length < model.settings.max_length and not theirs.max_new_tokens:
         unused.append("max_length")
 
     chosen = {name: value for name, value in chosen.items() if value is not None} | {"beam": beam}
-    model.settings.decoding = model.settings.decoding.overridden(validate(DecodingSettings, chosen))
+    decoding = model.settings.decoding.overridden(validate(DecodingSettings, chosen))
+    model.settings = model.settings.model_copy(update={"decoding": decoding})
     if unused:
         log.warning(f"{folder}: these generation settings are not applied here: {', '.join(unused)}")
 
@@ -118,14 +117,14 @@ def from_settings(model: PortableModel, pad: int) -> Config:
     if decoding.samples:
         config |= {"do_sample": True, "temperature": decoding.temperature or 1.0}
         config |= {"top_k": decoding.top_k or 0, "top_p": decoding.top_p or 1.0}
-    if model.architecture.eos_start:
-        config["forced_bos_token_id"] = vocab.bos
-        suppressed.discard(vocab.bos)  # Suppressing it would undo the forcing.
+    for forced in model.format.target_prefix[1:]:
+        config["forced_bos_token_id"] = forced
+        suppressed.discard(forced)  # Suppressing it would undo the forcing.
     config |= {"suppress_tokens": sorted(suppressed), "no_repeat_ngram_size": decoding.no_repeat_ngram_size}
     config["bad_words_ids"] = banned_sequences(decoding, vocab) or None
-    if settings.task == "lm":
+    if model.command == "generate":
         config |= decoding.model_dump(include={"max_new_tokens", "min_new_tokens", "min_length"})
     else:
-        start = _start_length(model)
+        start = len(model.format.target_prefix)
         config |= {"max_length": settings.max_length, "min_length": start + max(1, decoding.fewest_new_tokens(start))}
     return {name: value for name, value in config.items() if value is not None}

@@ -1,4 +1,4 @@
-"""A folder of transformers', as a model of ours."""
+"""Reads a Hugging Face folder as a model of ours."""
 
 import re
 from pathlib import Path
@@ -8,12 +8,12 @@ import torch
 from safetensors import SafetensorError
 from safetensors.torch import load_file
 
-from seqsmith.config import flatten
+from seqsmith.config import Role, flatten, select
 from seqsmith.convert.hf.config import Config, family_of, read_json, to_settings
 from seqsmith.convert.hf.families import Family
 from seqsmith.convert.hf.generation import read_generation
 from seqsmith.convert.hf.tokenizer import read_vocabulary
-from seqsmith.convert.portable import PortableModel, imported_settings, usage
+from seqsmith.convert.portable import PortableModel, imported_settings
 from seqsmith.convert.weight_map import Tensors
 from seqsmith.model.layers import sinusoids
 from seqsmith.model.transformer import VOCABULARY_TENSORS
@@ -49,9 +49,9 @@ def _tensors(folder: Path, family: Family) -> Tensors:
     return {prefix + re.sub("(gamma|beta)$", lambda old: old_names[old[0]], name): one for name, one in tensors.items()}
 
 
-def _fill_in(tensors: Tensors, model: PortableModel, family: Family, config: Config) -> None:
-    """What transformers makes for itself when it loads, and so need not save."""
-    name, shape, tied = family.weights.name, model.architecture, config.get("tie_word_embeddings", family.tied)
+def _add_implied(tensors: Tensors, model: PortableModel, family: Family, config: Config) -> None:
+    """Add the tensors that transformers makes for itself when it loads, and so need not save."""
+    name, architecture, tied = family.weights.name, model.architecture, config.get("tie_word_embeddings", family.tied)
     shared = tensors.get(family.shared, tensors.get(name("embedding")))
     if shared is not None:
         tensors.setdefault(name("embedding"), shared)
@@ -59,12 +59,13 @@ def _fill_in(tensors: Tensors, model: PortableModel, family: Family, config: Con
             tensors[name("output_embedding")] = shared
         if len(model.stacks) == 2 and (tied or not family.tables_apart):
             tensors.setdefault(name("source_embedding"), shared)
-    if len(model.stacks) == 2 and shape.output_bias:
+    if len(model.stacks) == 2 and architecture.output_bias:
         tensors.setdefault(name("output_bias"), torch.zeros(1, model.vocab.size))
-    sized = shared is not None and shared.shape[-1] == shape.width  # before anything is made as large as it declares
-    for stack in model.stacks if sized and family.own_sinusoids else ():
-        table = sinusoids(torch.arange(min(shape.max_positions, 16_384)), shape.width, "sinusoidal")
-        tensors.setdefault(name(f"{stack}.position_embedding"), table)
+    # The width is checked against a real tensor before a table is made as large as the config declares.
+    if family.own_sinusoids and shared is not None and shared.shape[-1] == architecture.width:
+        table = sinusoids(torch.arange(min(architecture.max_positions, 16_384)), architecture.width, "sinusoidal")
+        for stack in model.stacks:
+            tensors.setdefault(name(f"{stack}.position_embedding"), table)
     if family.segments:  # with one segment, its embedding is a constant
         positions, segments = name("encoder.position_embedding"), family.segment_table
         if segments not in tensors:
@@ -85,7 +86,11 @@ def read_model(folder: Path) -> PortableModel:
     config = read_json(folder / "config.json")
     family, vocab = family_of(config), read_vocabulary(folder, config)
     chosen, tensors = to_settings(config, family), _tensors(folder, family)
-    chosen |= usage(flatten(own)) if isinstance(own := config.get("seqsmith"), dict) else {"task": family.task}
+    chosen |= (
+        select(flatten(own), Role.EXPORTED)
+        if isinstance(own := config.get("seqsmith"), dict)
+        else {"task": family.task}
+    )
     start = config.get("decoder_start_token_id", family.start_token)
     if chosen["model.stacks"] == "encoder-decoder" and start == vocab.eos != vocab.bos:
         chosen["model.eos_start"] = True
@@ -93,13 +98,13 @@ def read_model(folder: Path) -> PortableModel:
         _drop_added_padding(tensors, family, vocab.size)
         chosen["model.zero_start"] = True
     model = PortableModel(imported_settings(chosen | {"model.tied": "none"}), vocab, {})
-    _fill_in(tensors, model, family, config)
+    _add_implied(tensors, model, family, config)
     model.weights = family.weights.ours(tensors, model.shapes(), _IGNORED)
     if family.zero_padding and not model.weights["embedding"][vocab.bos].any():
-        model.architecture.zero_start = True
+        model.change(zero_start=True)
     model.tie_equal()
     model.drop_zero_output_bias()
     model.recognise_sinusoids()
-    if model.settings.task != "mlm":
+    if "decoder" in model.stacks:
         read_generation(folder, config, model)
     return model

@@ -1,6 +1,7 @@
-"""A folder's tokenizer as a vocabulary of ours, and the other way round."""
+"""Converts a Hugging Face folder's tokenizer to a vocabulary of ours, and back."""
 
 import json
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +10,8 @@ from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalize
 from seqsmith.config import Settings
 from seqsmith.convert.hf.config import Config, read_json
 from seqsmith.convert.hf.families import FAMILIES
+from seqsmith.tasks import task_of
+from seqsmith.tasks.sequence_format import SequenceFormat
 from seqsmith.utils import UserError
 from seqsmith.utils.files import read_small
 from seqsmith.vocab import FILENAMES, Vocabulary, load_vocabulary
@@ -20,11 +23,12 @@ from seqsmith.vocab.sentencepiece import SentencePieceVocabulary
 from seqsmith.vocab.tokenizer_json import TokenizerVocabulary
 
 _NEVER_MATCHED = -1000.0  # a unigram score, for pieces that no text may encode to
-_ENCODERS = [name for name, family in FAMILIES.items() if family.task == "mlm"]
+_ENCODERS = [name for name, family in FAMILIES.items() if family.fixed["stacks"] == "encoder"]
 _INPUTS = ["input_ids", "attention_mask"]
 
 
-def _frame(tokenizer: Any, before: list[int], after: list[int]) -> None:
+def _frame(tokenizer: Any, before: Sequence[int], after: Sequence[int]) -> None:
+    """Make the tokenizer put these special tokens around every text."""
     names = {f"token{token}": token for token in (*before, *after)}
     specials = [{"id": name, "ids": [one], "tokens": [tokenizer.id_to_token(one)]} for name, one in names.items()]
     single = [*(f"token{token}" for token in before), "$A", *(f"token{token}" for token in after)]
@@ -40,16 +44,15 @@ def _published(folder: Path) -> Any:
         tokenizer.add_special_tokens([name for name in usual if tokenizer.token_to_id(name) is not None])
         return tokenizer
     if (folder / "tokenizer.json").exists():
-        return Tokenizer.from_str(
-            read_small(folder / "tokenizer.json", "a vocabulary", megabytes=256).decode("utf-8-sig")
-        )
+        content = read_small(folder / "tokenizer.json", "a vocabulary", megabytes=256)
+        return Tokenizer.from_str(content.decode("utf-8-sig"))
     if (folder / "vocab.txt").exists():
         return from_vocab_txt(folder / "vocab.txt")
     return Tokenizer.from_buffer(load_vocabulary(folder).data)
 
 
 def read_vocabulary(folder: Path, config: Config) -> Vocabulary:
-    """An export of ours has its vocabulary beside the tokenizer that was made from it."""
+    """Read a folder's tokenizer. An export of ours also holds the vocabulary that it was made from, which is taken."""
     if own := [name for name in FILENAMES if name != "tokenizer.json" and (folder / name).exists()]:
         return load_vocabulary(folder / own[0])
     try:
@@ -60,16 +63,14 @@ def read_vocabulary(folder: Path, config: Config) -> Vocabulary:
         tokenizer, rows = _published(folder), config.get("vocab_size", 0)
         added = read_json(file) if (file := folder / "added_tokens.json").exists() else {}
         tokenizer.add_tokens(
-            [piece for piece in sorted(added, key=added.__getitem__) if tokenizer.token_to_id(piece) is None]
+            [one for one in sorted(added, key=added.__getitem__) if tokenizer.token_to_id(one) is None]
         )
         # The table may have rows that no token has. They still take part in the softmax.
         spare = range(tokenizer.get_vocab_size(), min(rows, tokenizer.get_vocab_size() + 10_000))
         tokenizer.add_special_tokens([f"<unused row {row}>" for row in spare])
         eos, start = config.get("eos_token_id"), config.get("decoder_start_token_id")
-        eos, bos = (
-            eos[0] if isinstance(eos, list) else eos,
-            config.get("bos_token_id") if start in (None, eos) else start,
-        )
+        eos = eos[0] if isinstance(eos, list) else eos
+        bos = config.get("bos_token_id") if start in (None, eos) else start
         framed = len(tokenizer.encode("").ids) == 2 and config.get("model_type") in _ENCODERS
         if eos is not None and not framed:
             roles = [eos if bos is None else bos, eos]
@@ -105,11 +106,11 @@ def _from_sentencepiece(vocab: SentencePieceVocabulary, pieces: list[str], masks
         steps += [normalizers.Replace(Regex(" {2,}"), " "), normalizers.Replace(Regex(r"\A | \z"), "")]
     own = [entry.piece for entry in proto.pieces if entry.type == entry.USER_DEFINED]
     if (masks or own) and not spec.remove_extra_whitespaces:  # the text after such a token gets no space of its own
-        tokenizer.pre_tokenizer = pre_tokenizers.Metaspace(
-            SPACE_MARK, "first" * spec.add_dummy_prefix or "never", False
-        )
+        scheme = "first" if spec.add_dummy_prefix else "never"
+        tokenizer.pre_tokenizer = pre_tokenizers.Metaspace(SPACE_MARK, scheme, False)
     else:
-        steps += [*[normalizers.Prepend(SPACE_MARK)] * spec.add_dummy_prefix, normalizers.Replace(" ", SPACE_MARK)]
+        steps += [normalizers.Prepend(SPACE_MARK)] if spec.add_dummy_prefix else []
+        steps.append(normalizers.Replace(" ", SPACE_MARK))
     tokenizer.normalizer = normalizers.Sequence(steps)
     undoing = [decoders.Replace(SPACE_MARK, " "), decoders.ByteFallback(), decoders.Fuse()]
     tokenizer.decoder = decoders.Sequence([*undoing, decoders.Strip(" ", int(spec.add_dummy_prefix), 0)])
@@ -118,7 +119,7 @@ def _from_sentencepiece(vocab: SentencePieceVocabulary, pieces: list[str], masks
 
 
 def takes_raw_text(vocab: Vocabulary) -> bool:
-    """Whether the tokenizer that is written segments as ours does. If not, it takes our pieces, between spaces."""
+    """Return whether the exported tokenizer segments raw text. If not, it takes our pieces with spaces between them."""
     return isinstance(sides_of(vocab)[1], SentencePieceVocabulary | TokenizerVocabulary | OpusVocabulary)
 
 
@@ -128,8 +129,9 @@ def padding_token(vocab: Vocabulary) -> int:
 
 
 def write_tokenizer(folder: Path, vocab: Vocabulary, settings: Settings, pad: int) -> None:
-    """`pad` may be the id just past the vocabulary's."""
-    (source, target), pieces, masks = sides_of(vocab), list(vocab.pieces), settings.task in ("mlm", "denoising")
+    """Write a tokenizer that transformers loads. `pad` may be one id past the vocabulary's."""
+    task = task_of(settings)
+    (source, target), pieces, masks = sides_of(vocab), list(vocab.pieces), task.command == "fill"
     if pad == vocab.size:
         pieces = [*("<unused pad>" if piece == "<pad>" else piece for piece in pieces), "<pad>"]
     roles: Config = {"eos_token": pieces[vocab.eos], "pad_token": pieces[pad], "model_input_names": _INPUTS}
@@ -142,9 +144,7 @@ def write_tokenizer(folder: Path, vocab: Vocabulary, settings: Settings, pad: in
         (folder / "tokenizer_config.json").write_text(json.dumps(roles | {"tokenizer_class": "MarianTokenizer"}))
         return
     if source is not target:
-        raise UserError(
-            "a stock transformers tokenizer cannot hold one vocabulary for the source and another for the target"
-        )
+        raise UserError("a stock transformers tokenizer cannot hold one vocabulary for each side")
     if isinstance(vocab, SentencePieceVocabulary):
         tokenizer = _from_sentencepiece(vocab, pieces, masks)
     elif isinstance(vocab, TokenizerVocabulary):
@@ -159,8 +159,10 @@ def write_tokenizer(folder: Path, vocab: Vocabulary, settings: Settings, pad: in
         roles["mask_token"] = mask
         tokenizer.add_special_tokens([AddedToken(mask, lstrip=True, normalized=False, special=True)])
     tokenizer.add_special_tokens([pieces[token] for token in (vocab.bos, vocab.eos, pad)])
-    before = [vocab.bos] if settings.task != "translation" or settings.model.source_bos else []
-    _frame(tokenizer, before, [] if settings.task == "lm" else [vocab.eos])
+    form = SequenceFormat.of(settings.model, vocab, task.source_bos)
+    _frame(
+        tokenizer, *((form.target_prefix, ()) if task.stacks == "decoder" else (form.source_prefix, form.source_suffix))
+    )
     tokenizer.save(str(folder / "tokenizer.json"))
     # Where no mask needs writing, a control token's name in the text stays text, as it does here.
     options = {"tokenizer_class": "PreTrainedTokenizerFast", "split_special_tokens": not masks}

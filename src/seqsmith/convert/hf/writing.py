@@ -1,4 +1,4 @@
-"""A model of ours, as a folder that a stock transformers class loads."""
+"""Writes a model of ours as a folder that a stock transformers class loads."""
 
 import json
 from pathlib import Path
@@ -6,19 +6,20 @@ from pathlib import Path
 import torch
 from safetensors.torch import save_file
 
-from seqsmith.config import everything
+from seqsmith.config import Role, everything, select
 from seqsmith.convert.hf import generation
 from seqsmith.convert.hf.config import from_settings
 from seqsmith.convert.hf.families import FAMILIES, Family
 from seqsmith.convert.hf.tokenizer import padding_token, write_tokenizer
-from seqsmith.convert.portable import PortableModel, usage
+from seqsmith.convert.portable import PortableModel
 from seqsmith.model.transformer import VOCABULARY_TENSORS
 from seqsmith.utils import UserError
 
-_NEVER = -1e4  # an output bias, which still fits fp16
+_NEVER = -1e4  # an output bias that rules a token out, and still fits fp16
 
 
 def _conformed(original: PortableModel, family: Family) -> tuple[PortableModel, list[str]]:
+    """Return the model rewritten to suit a family as far as that is exact, and what still does not suit it."""
     model, fixed = original.copy(), dict(family.fixed)
     model.add_biases(fixed["bias"], fixed["output_bias"])
     if not fixed["output_bias"]:
@@ -51,7 +52,7 @@ def _choose_family(original: PortableModel) -> tuple[PortableModel, Family]:
 
 
 def _with_zero_row(model: PortableModel) -> int:
-    """The id of a padding token whose vector is zero. It is the last, as the tools around MarianMTModel expect."""
+    """Give the model a padding token with a zero vector and return its id: the last, as OPUS-MT's tools expect."""
     pad = model.vocab.size - (model.vocab.pieces[-1] == "<pad>")
     for name in model.weights.keys() & set(VOCABULARY_TENSORS):
         old = model.weights[name]
@@ -62,28 +63,30 @@ def _with_zero_row(model: PortableModel) -> int:
 
 
 def write_model(original: PortableModel, folder: Path) -> str:
-    """Returns the class that loads it."""
+    """Write the folder, and return the name of the class that loads it."""
     model, family = _choose_family(original)
-    vocab, shape, name = model.vocab, model.architecture, family.weights.name
-    pad = _with_zero_row(model) if shape.zero_start else padding_token(vocab)
+    vocab, architecture, name = model.vocab, model.architecture, family.weights.name
+    pad = _with_zero_row(model) if architecture.zero_start else padding_token(vocab)
     tokens = {"pad_token_id": pad, "bos_token_id": vocab.bos, "eos_token_id": vocab.eos}
     if len(model.stacks) == 2:
-        tokens["decoder_start_token_id"] = pad if shape.zero_start else vocab.eos if shape.eos_start else vocab.bos
+        tokens["decoder_start_token_id"] = pad if architecture.zero_start else model.format.target_prefix[0]
     write_tokenizer(folder, vocab, model.settings, pad)
 
-    tied = shape.tied == "all" or (shape.tied == "output" and len(model.stacks) == 1)
+    tied = architecture.tied == "all" or (architecture.tied == "output" and len(model.stacks) == 1)
     config, sizes = from_settings(model.settings, family), {"vocab_size": len(model.weights["embedding"])}
-    config |= tokens | sizes | {"tie_word_embeddings": tied, "seqsmith": usage(everything(original.settings))}
+    config |= (
+        tokens | sizes | {"tie_word_embeddings": tied, "seqsmith": select(everything(original.settings), Role.EXPORTED)}
+    )
     for stack in config.keys() & {"encoder", "decoder"}:
         config[stack] |= tokens | sizes | {"tie_word_embeddings": tied}
     model.untie()
     tensors = family.weights.theirs({ours: model.weights[ours] for ours in model.shapes()})
     tensors[family.shared] = tensors[name("embedding")].clone()
     if tied:
-        copies = ("embedding", "output_embedding", *["source_embedding"] * (not family.tables_apart))
+        copies = ["embedding", "output_embedding"] + ([] if family.tables_apart else ["source_embedding"])
         tensors = {key: one for key, one in tensors.items() if key == family.shared or key not in map(name, copies)}
     if family.segments:
-        tensors[family.segment_table] = torch.zeros(2, shape.width)
+        tensors[family.segment_table] = torch.zeros(2, architecture.width)
         if not tied:
             tensors[family.untied_bias] = tensors[name("output_bias")].clone()
     if len(model.stacks) == 2:
@@ -92,6 +95,6 @@ def write_model(original: PortableModel, folder: Path) -> str:
         config["mask_token_id"] = pad if vocab.mask is None else vocab.mask
     save_file(tensors, folder / "model.safetensors", {"format": "pt"})
     (folder / "config.json").write_text(json.dumps(config, indent=1))
-    if model.settings.task != "mlm":
+    if "decoder" in model.stacks:
         (folder / generation.FILE).write_text(json.dumps(tokens | generation.from_settings(model, pad), indent=1))
     return family.class_name

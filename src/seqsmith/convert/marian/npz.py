@@ -25,12 +25,12 @@ from seqsmith.vocab.tokenizer_json import TokenizerVocabulary
 from seqsmith.vocab.words import WordVocabulary
 
 _OPTIONS = "special:model.yml"
-_MOST_EXPANSION = 20  # weights hardly compress
+_MOST_EXPANSION = 20  # of an archive; weights hardly compress, so more than this is no model
 
 
-def _weight_map(shape: ModelSettings) -> WeightMap:
+def _weight_map(config: ModelSettings) -> WeightMap:
     names: list[Rename] = [
-        ("^embedding", "Wemb" if shape.tied == "all" else "decoder_Wemb"),
+        ("^embedding", "Wemb" if config.tied == "all" else "decoder_Wemb"),
         ("^source_embedding", "encoder_Wemb"),
         ("^output_embedding", "decoder_ff_logit_out_Wt"),
         ("^output_bias", "decoder_ff_logit_out_b"),
@@ -38,7 +38,7 @@ def _weight_map(shape: ModelSettings) -> WeightMap:
         (r"norm\.weight", "norm.scale"),
         (r"\.embedding_norm\.(\w+)", r"_emb_ln_\1_pre"),
         (r"coder\.norm\.", "coder_top_ln_"),
-        (r"(attention|forward)\.norm\.(\w+)", r"\1.ln_\2" + "_pre" * (shape.norm_place == "pre")),
+        (r"(attention|forward)\.norm\.(\w+)", r"\1.ln_\2" + ("_pre" if config.norm_place == "pre" else "")),
         (r"attention\.ln", "attention.Wo_ln"),
         (r"attention\.([qkvo])\w+\.weight", r"attention.W\1"),
         (r"attention\.([qkvo])\w+\.bias", r"attention.b\1"),
@@ -82,7 +82,7 @@ def read_model(path: Path, vocab: Vocabulary | None = None) -> PortableModel:
 
 def npz_bytes(original: PortableModel) -> bytes:
     model = original.copy()
-    if model.settings.task != "translation":
+    if model.command != "translate":
         raise UserError(f"Marian cannot hold this model: it translates, and the task is {model.settings.task}")
     model.add_biases(layers=True, output=True)
     fixed = options.FIXED | ({} if model.architecture.norm_place == "pre" else {"norm_place": "post"})
@@ -110,7 +110,7 @@ def write_model(model: PortableModel, folder: Path) -> None:
     (folder / "model.npz").write_bytes(npz_bytes(model))
     if isinstance(
         model.vocab, SubwordNmtVocabulary | OnmtVocabulary | WordVocabulary
-    ):  # which know more than their lists
+    ):  # A list would lose part of these.
         (folder / options.OWN_VOCABULARY).write_bytes(model.vocab.data)
     (source, target), names = sides_of(model.vocab), []
     for name, side in (("source", source), ("target", target)):
@@ -119,6 +119,6 @@ def write_model(model: PortableModel, folder: Path) -> None:
         if isinstance(side, OpusVocabulary):
             (folder / f"{name}.spm").write_bytes(side.segmenter.data)
         pieces = isinstance(side, SentencePieceVocabulary)
-        names.append("vocab" + f".{name}" * (source is not target) + (".spm" if pieces else ".yml"))
+        names.append(("vocab" if source is target else f"vocab.{name}") + (".spm" if pieces else ".yml"))
         (folder / names[-1]).write_bytes(side.data if pieces else MarianVocabulary.of(side.pieces).data)
     write_decoder_options(model, folder / "model.npz", names, relative=True)

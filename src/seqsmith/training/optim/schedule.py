@@ -4,7 +4,7 @@ import math
 from bisect import bisect_left
 
 from seqsmith.config import Settings
-from seqsmith.config.checks import DROPOUTS
+from seqsmith.config.schema import DROPOUTS
 
 
 def learning_rate(settings: Settings, step: int) -> float:

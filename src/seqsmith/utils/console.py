@@ -1,4 +1,4 @@
-"""Messages and progress for people, on stderr. `logging.getLogger("seqsmith").setLevel(...)` quiets both."""
+"""Log messages and progress bars, on stderr. `logging.getLogger("seqsmith").setLevel(...)` quiets both."""
 
 import logging
 import re
@@ -8,9 +8,9 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 
 _public = logging.getLogger("seqsmith")
-stderr_lost = threading.Event()  # set when a message could not be written, as after the end of `| head`
+stderr_lost = threading.Event()  # set when a message could not be written, as when `| head` has exited
 
-# File names and corpus text end up in messages, and must not be able to drive the terminal.
+# File names and corpus text end up in messages, so their control characters must not reach the terminal.
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 
 
@@ -19,7 +19,7 @@ def printable(text: str) -> str:
 
 
 class _Stderr(logging.Handler):
-    """Looks sys.stderr up each time, because the progress bar redirects it."""
+    """A handler that looks up sys.stderr for each message, because the progress bar redirects it."""
 
     def emit(self, record: logging.LogRecord) -> None:
         prefix = "warning: " if record.levelno == logging.WARNING else ""
@@ -30,7 +30,7 @@ class _Stderr(logging.Handler):
 
 
 class _Log(logging.Logger):
-    """Gives every message to its own handlers, such as a run's log file, however quiet the public logger is."""
+    """A logger whose own handlers, such as a run's log file, get every message, however quiet the public logger is."""
 
     def isEnabledFor(self, level: int) -> bool:
         return True
@@ -67,7 +67,7 @@ def duration(seconds: float) -> str:
 
 @contextmanager
 def progress_bar(total: int) -> Iterator[Callable[[int, str], None]]:
-    """Yields a function of the work done and a status. Without a terminal the log lines are enough."""
+    """Yield a function that takes the amount done and a status text. The bar is drawn only on a terminal."""
     if not (sys.stderr.isatty() and _public.isEnabledFor(logging.INFO)):
         yield lambda done, status: None
         return

@@ -1,34 +1,28 @@
-"""Where to compute, and in which number format."""
+"""Choosing the device and the precision to compute with."""
 
-import importlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 import torch
 
 from seqsmith.config.schema import Precision
-from seqsmith.utils.errors import UserError
+from seqsmith.utils.errors import UserError, import_optional
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 
-def _load_tpu() -> None:
-    try:
-        importlib.import_module("torch_tpu")
-    except ImportError:
-        raise UserError(
-            "a TPU needs its makers' PyTorch plug-in: install torch-tpu. To run on the CPU, give --device cpu."
-        ) from None
-
-
 def choose_device(names: str | None, rank: int | None = None) -> torch.device:
-    """`rank` is that of a process on its machine, which takes its place in a list, or counts on from one device."""
+    """Return the device that --device gives to the process with this local rank.
+
+    From a list of devices, process n takes the nth. A single device is that of process 0, and the others count on.
+    """
     listed = (names or "").lower().replace(" ", "").split(",")
     if rank is not None and 1 < len(listed) <= rank:
         raise UserError(f"--device lists {len(listed)} devices, and this machine runs more processes")
     name = listed[rank or 0] if len(listed) > 1 else listed[0]
     if name.startswith("tpu"):
-        _load_tpu()
+        advice = "install torch-tpu. To run on the CPU, give --device cpu."
+        import_optional("torch_tpu", f"a TPU needs its makers' PyTorch plug-in: {advice}")
     accelerator = torch.accelerator.current_accelerator(check_available=True)
     try:
         device = torch.device(name.replace("gpu", "cuda")) if name else accelerator or torch.device("cpu")
@@ -40,15 +34,13 @@ def choose_device(names: str | None, rank: int | None = None) -> torch.device:
         device = torch.device(device.type, (device.index or 0) + rank)
     count = torch.accelerator.device_count() if accelerator and device.type == accelerator.type else 0
     if (device.index or 0) >= count:
-        raise UserError(
-            f"--device {device} is not available here{f', where there are {count}' * bool(count)}. "
-            "To run on the CPU, give --device cpu."
-        )
+        found = f", where there are {count}" if count else ""
+        raise UserError(f"--device {device} is not available here{found}. To run on the CPU, give --device cpu.")
     return device
 
 
 def choose_precision(device: torch.device) -> Precision:
-    """Emulated bf16 is slower than fp32, so it takes the instructions, not mere support."""
+    """Return the default precision. It is bf16 only on hardware that has it, as emulated bf16 is slower than fp32."""
     if device.type == "cuda":
         return "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp16"
     if device.type == "cpu" and (torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()):

@@ -1,8 +1,19 @@
-"""The ways in which a command ends early without a bug being to blame."""
+"""Exceptions that end a command early and are not bugs."""
+
+import importlib
+from typing import Any
 
 
 class UserError(Exception):
-    """Something that the user can put right. The message says what, and is shown without a traceback."""
+    """A problem that the user can fix. Its message is shown without a traceback."""
+
+
+def import_optional(module: str, message: str) -> Any:
+    """Import a library that only some users need. If it is not installed, raise a UserError with `message`."""
+    try:
+        return importlib.import_module(module)
+    except ImportError:
+        raise UserError(message) from None
 
 
 class Interrupted(KeyboardInterrupt):
@@ -14,7 +25,7 @@ class Interrupted(KeyboardInterrupt):
 
 
 class Diverged(UserError):
-    """The weights have become useless, and so must not be saved."""
+    """Training has diverged, so the weights are useless and must not be saved."""
 
     def __str__(self) -> str:
         return (

@@ -1,4 +1,4 @@
-"""Writes that happen whole or not at all, and checksums that notice later damage."""
+"""Atomic writes, checksums that detect later damage, locks, and which files belong to a run."""
 
 import hashlib
 import json
@@ -22,7 +22,7 @@ RUN_FILES = (
 
 
 class Damaged(UserError):
-    """A sealed folder no longer holds what was written."""
+    """A folder that `atomic_folder` wrote no longer matches its checksums."""
 
 
 @contextmanager
@@ -35,9 +35,9 @@ def os_errors(verb: str, path: Path | str) -> Iterator[None]:
 
 
 def read_small(path: Path, what: str, megabytes: int) -> bytes:
-    """A file that is read whole. The limit makes a corpus given in its place a quick error."""
+    """Read a whole file. The size limit gives a quick error if a corpus is passed by mistake."""
     with os_errors("read", path), path.open("rb") as file:
-        # In blocks, because one read would allocate the whole limit.
+        # The file is read in blocks, because a single read would allocate memory for the whole limit.
         content = b"".join(islice(iter(lambda: file.read(1 << 20), b""), megabytes + 1))
     if len(content) > megabytes << 20:
         raise UserError(f"{path} is too large for {what}: the limit is {megabytes} MB")
@@ -45,12 +45,13 @@ def read_small(path: Path, what: str, megabytes: int) -> bytes:
 
 
 def read_json_lines(path: Path) -> list[Any]:
-    """Of a log of ours. A line that a kill cut short, or that is damaged, must not stop anything."""
+    """Return the records of a run's log, if it exists. Lines that are damaged or were cut short are skipped."""
     records = []
     with os_errors("read", path):
-        for line in path.read_bytes().splitlines() if path.exists() else []:
-            with suppress(ValueError):
-                records.append(json.loads(line))
+        lines = path.read_bytes().splitlines() if path.exists() else []
+    for line in lines:
+        with suppress(ValueError):
+            records.append(json.loads(line))
     return [record for record in records if isinstance(record, dict) and isinstance(record.get("step"), int)]
 
 
@@ -81,15 +82,21 @@ def _partial(path: Path) -> Path:
     return path.with_name(f".{path.name}.partial")
 
 
-def write_atomic(path: Path, content: bytes | str) -> None:
-    partial = _partial(path)
+@contextmanager
+def atomic_file(path: Path, partial: Path) -> Iterator[Path]:
+    """Yield `partial` to be written, and rename it to `path` once all of it is on disk."""
     with os_errors("write", path):
         try:
-            partial.write_bytes(content.encode(errors="backslashreplace") if isinstance(content, str) else content)
+            yield partial
             sync(partial)
             partial.replace(path)
         finally:
             partial.unlink(missing_ok=True)
+
+
+def write_atomic(path: Path, content: bytes | str) -> None:
+    with atomic_file(path, _partial(path)) as partial:
+        partial.write_bytes(content.encode(errors="backslashreplace") if isinstance(content, str) else content)
 
 
 def link_atomic(path: Path, target: str) -> None:
@@ -107,7 +114,7 @@ def link_atomic(path: Path, target: str) -> None:
 
 
 def link_target(path: Path) -> Path | None:
-    """Return what a link leads to, also if it is a file that stands for one, as archives and some disks leave it."""
+    """Return a link's target, or None. Archives and some disks replace a link by a file with its path, which counts."""
     if path.is_symlink():
         return path.parent / path.readlink()
     with suppress(OSError, ValueError):
@@ -120,7 +127,7 @@ def link_target(path: Path) -> Path | None:
 
 @contextmanager
 def exclusive(lock: Path, refusal: str | None = None) -> Iterator[None]:
-    """Hold a lock, which the system frees however the process ends. If it is taken: wait, or refuse."""
+    """Hold a lock that is freed however the process ends. If it is taken, raise `refusal` if given, or else wait."""
     from filelock import FileLock, Timeout
 
     held = FileLock(lock, blocking=not refusal)
@@ -142,9 +149,8 @@ def written_by_run(folder: Path) -> set[str]:
             return set(names)
     # A run of format version 1 has no ledger, and a copy of a run may have lost its hidden files.
     saved = any(folder.glob("checkpoints/step-*/checkpoint.json"))
-    if any(folder.glob("tensorboard/events.out.tfevents.*.seqsmith")) or (
-        saved and (folder / "metrics.jsonl").exists()
-    ):
+    has_events = any(folder.glob("tensorboard/events.out.tfevents.*.seqsmith"))
+    if has_events or (saved and (folder / "metrics.jsonl").exists()):
         return {name for name in RUN_FILES if (folder / name).exists()}
     return {"checkpoints"} if saved else set()
 
@@ -159,7 +165,7 @@ def refuse_taken(out: Path) -> None:
 
 
 def remove_folder(path: Path) -> None:
-    """Rename first, so that a half-deleted folder never bears its name."""
+    """Delete a folder. It is renamed first, so that a half-deleted folder is never found under the old name."""
     doomed = path.with_name(f".{path.name}.removed")
     shutil.rmtree(doomed, ignore_errors=True)
     path.rename(doomed)
@@ -168,7 +174,7 @@ def remove_folder(path: Path) -> None:
 
 @contextmanager
 def atomic_folder(path: Path) -> Iterator[Path]:
-    """Yields a folder to fill. It gets checksums and its real name only once all of it is on disk."""
+    """Yield a temporary folder to fill. Once all of it is on disk, it gets checksums and is renamed to `path`."""
     partial = _partial(path)
     shutil.rmtree(partial, ignore_errors=True)
     try:
@@ -188,7 +194,7 @@ def atomic_folder(path: Path) -> Iterator[Path]:
 
 
 def verify(folder: Path, skip: Collection[str] = ()) -> dict[str, str]:
-    """Check a sealed folder, less the files in `skip`, and return its checksums by file name."""
+    """Check a folder's files, except those in `skip`, against its checksums. Return the checksums by file name."""
     try:
         lines = (folder / CHECKSUMS).read_text(encoding="ascii").split("\n")
         recorded = {name: digest for digest, name in (line.split("  ") for line in lines if line)}

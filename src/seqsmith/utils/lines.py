@@ -1,4 +1,4 @@
-"""Bytes to lines. All text enters here, so a line means the same thing to every command."""
+"""Decoding files into lines. All text enters here, so a line means the same thing to every command."""
 
 import codecs
 import io
@@ -14,18 +14,18 @@ from seqsmith.utils.files import os_errors
 
 MAX_LINE = 1_000_000  # characters
 
-# Decoding works a block ahead of the lines. Marking bad bytes, where strict decoding would raise, keeps
-# the line number. Valid text never decodes to a lone surrogate.
+# The decoder reads a block ahead, so a strict one would raise before the line with the bad bytes is reached. To report
+# the right line, bad bytes are replaced by a lone surrogate, which valid text never decodes to.
 _BAD_BYTES = "\udc80"
 codecs.register_error("seqsmith-mark", lambda error: (_BAD_BYTES, error.end))
 
 
 class Overlong(str):
-    """Stands for a line of MAX_LINE characters or more, which is never held in memory."""
+    """An empty placeholder for a line of MAX_LINE characters or more, which is never held in memory."""
 
 
 def read_fragments(path: Path, encoding: str | None) -> Iterator[str]:
-    """The text of a file, which may be compressed. See `decode_fragments`."""
+    """Yield the text of a file, which may be compressed, as `decode_fragments` does."""
     if path.is_dir():
         raise UserError(f"{path} is a folder, and a text file is needed here")
     with os_errors("read", path):
@@ -35,12 +35,12 @@ def read_fragments(path: Path, encoding: str | None) -> Iterator[str]:
 
 
 def decode_fragments(stream: IO[bytes], name: str, encoding: str | None) -> Iterator[str]:
-    """Lines with their LF, and without a byte-order mark. One of over MAX_LINE characters comes in parts."""
+    """Yield lines with their LF, without a byte-order mark. A line of over MAX_LINE characters comes in fragments."""
     text = io.TextIOWrapper(stream, encoding or "utf-8", errors="seqsmith-mark", newline="\n")
     number = 1
     try:
         fragment = text.readline(MAX_LINE + 1)
-        if "\0" in fragment[:2] and len(fragment) > 2:  # UTF-16 without a mark is valid UTF-8, full of NULs
+        if "\0" in fragment[:2] and len(fragment) > 2:  # UTF-16 with no byte-order mark passes for UTF-8 with NULs
             raise UnicodeError
         fragment = fragment.removeprefix("\ufeff")
         while fragment:
@@ -63,7 +63,7 @@ def decode_fragments(stream: IO[bytes], name: str, encoding: str | None) -> Iter
 
 
 def corpus_fragments(path: Path, encoding: str) -> Iterator[str]:
-    """`read_fragments`, refusing a file that would pass for one long line."""
+    """Yield what `read_fragments` does, but refuse a file whose lines end in CR alone: it would be one long line."""
     fragments = read_fragments(path, encoding)
     for first in islice(fragments, 1):
         if first[-1] != "\n" and first.count("\r") > 1:
@@ -73,7 +73,7 @@ def corpus_fragments(path: Path, encoding: str) -> Iterator[str]:
 
 
 def whole_lines(fragments: Iterator[str]) -> Iterator[str]:
-    """Only LF ends a line. A CR before it is not part of the text."""
+    """Yield lines without their LF or CRLF, and an `Overlong` for each that is too long. Only LF ends a line."""
     for fragment in fragments:
         if len(fragment) < MAX_LINE or fragment[-1] == "\n":
             yield fragment.rstrip("\r\n")
@@ -85,12 +85,12 @@ def whole_lines(fragments: Iterator[str]) -> Iterator[str]:
 
 
 def read_lines(path: Path, encoding: str | None = None) -> Iterator[str]:
-    """Without an encoding, it is a file such as a word list, which is UTF-8 whatever the corpus is."""
+    """Yield a file's lines. Give no encoding for files such as word lists, which are UTF-8 whatever --encoding says."""
     return whole_lines(read_fragments(path, encoding))
 
 
 def refuse_overlong(lines: Iterable[str], name: Path | str) -> Iterator[str]:
-    """For commands that answer every line, and so cannot drop one."""
+    """Raise an error at an overlong line. This is for commands that answer every line, and so cannot drop one."""
     for number, line in enumerate(lines, 1):
         if isinstance(line, Overlong):
             raise UserError(f"{name}, line {number}: a line must have under {MAX_LINE:,} characters")

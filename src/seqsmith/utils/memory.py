@@ -1,4 +1,4 @@
-"""Makes glibc keep the memory that is freed while a model computes.
+"""Making glibc keep the memory that is freed while a model computes.
 
 By default it hands large blocks back to the kernel, and every update or decoding step faults them in again.
 """
@@ -11,8 +11,8 @@ from contextlib import contextmanager
 
 _TRIM_THRESHOLD, _TOP_PAD, _MMAP_THRESHOLD, _MMAP_MAX = -1, -2, -3, -4  # from malloc.h
 _KEEPING = {_MMAP_MAX: 0, _TRIM_THRESHOLD: 2**31 - 1, _TOP_PAD: 64 << 20}
-# glibc cannot report its options, and stops adapting its two thresholds once any is set. These are its defaults,
-# with thresholds from the range within which it adapts them.
+# The earlier options cannot be restored exactly: glibc does not report them, and stops adapting its two thresholds once
+# any option is set. These are its defaults, with thresholds from the range within which it would adapt them.
 _USUAL = {_MMAP_MAX: 65_536, _MMAP_THRESHOLD: 1 << 20, _TRIM_THRESHOLD: 2 << 20, _TOP_PAD: 128 << 10}
 
 _lock = threading.Lock()

@@ -1,4 +1,4 @@
-"""One example as the model sees it, and arithmetic on sequences that are laid end to end."""
+"""The types of an example, and arithmetic on sequences that are concatenated into one array."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -24,25 +24,26 @@ class Example(NamedTuple):
 
 
 def starts_of(lengths: Ints) -> Ints:
-    """Where each of several sequences begins when they are laid end to end."""
+    """Return the index at which each sequence begins in their concatenation."""
     return lengths.cumsum() - lengths
 
 
 def positions_within(lengths: Ints) -> Ints:
-    """0, 1, ... within each of several sequences laid end to end."""
+    """Return each element's position within its own sequence: lengths [2, 3] give [0, 1, 0, 1, 2]."""
     return np.arange(lengths.sum()) - starts_of(lengths).repeat(lengths)
 
 
 def flattened(sequences: Sequence[Ids]) -> tuple[Ints, Ints]:
-    """The sequences end to end, and their lengths."""
+    """Return the concatenated sequences and their lengths."""
     lengths = np.fromiter(map(len, sequences), np.int64, len(sequences))
-    return np.concatenate(sequences, dtype=np.int64, casting="unsafe"), lengths  # an empty list is float
+    return np.concatenate(sequences, dtype=np.int64, casting="unsafe"), lengths  # NumPy takes an empty list for floats
 
 
 def framed(tokens: Ints, lengths: Ints, bos: int, eos: int) -> list[Ints]:
-    """Flat tokens back as sequences, each between BOS and EOS."""
+    """Split concatenated tokens into their sequences, and put each between BOS and EOS."""
     starts, ends = starts_of(lengths + 2), (lengths + 2).cumsum()
-    result, inside = np.full(ends[-1], eos), np.ones(ends[-1], dtype=bool)
+    inside = np.ones(ends[-1], dtype=bool)
     inside[starts] = inside[ends - 1] = False
+    result = np.full(ends[-1], eos)
     result[starts], result[inside] = bos, tokens
     return [result[start:end] for start, end in zip(starts.tolist(), ends.tolist(), strict=True)]

@@ -1,4 +1,4 @@
-"""Runs the same functions in this process, on a process pool, or on a Dask cluster."""
+"""Running jobs in this process, on a process pool, or on a Dask cluster."""
 
 import multiprocessing
 import os
@@ -7,22 +7,20 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import FIRST_EXCEPTION, BrokenExecutor, Executor, ProcessPoolExecutor, wait
 from contextlib import contextmanager
-from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import NamedTuple, TypeVar
 
-from seqsmith.utils.errors import UserError
+from seqsmith.utils.errors import UserError, import_optional
 
 Job = TypeVar("Job")
 Result = TypeVar("Result")
 
 
-@dataclass(frozen=True)
-class Workers:
-    count: int
-    executor: Executor | None  # None is this process
+class Workers(NamedTuple):
+    size: int
+    executor: Executor | None  # None runs the jobs in this process
 
     def map(self, work: Callable[[Job], Result], jobs: Sequence[Job], watch: Callable[[int], None]) -> list[Result]:
-        """The results in order. `watch` is called now and then with how many jobs are done."""
+        """Return the jobs' results in order. `watch` is called now and then with the number of finished jobs."""
         if self.executor is None:
             results = []
             for job in jobs:
@@ -54,7 +52,12 @@ def available_cores() -> int:
 @contextmanager
 def workers(count: int | None, scheduler: str | None) -> Iterator[Workers]:
     if scheduler:
-        with _dask_client(scheduler) as client:
+        dask = import_optional("distributed", "--scheduler needs Dask: install seqsmith with its extra [dask]")
+        try:
+            client = dask.Client(scheduler, timeout=10, set_as_default=False)
+        except (OSError, ValueError) as error:
+            raise UserError(f"cannot reach a Dask scheduler at {scheduler}: {error}") from None
+        with client:
             yield Workers(max(1, sum(client.nthreads().values())), client.get_executor(pure=False))
     elif (count := count or available_cores()) == 1:
         yield Workers(1, None)
@@ -68,15 +71,15 @@ def workers(count: int | None, scheduler: str | None) -> Iterator[Workers]:
             yield Workers(count, pool)
         except BaseException:
             for process in set(multiprocessing.active_children()) - before:
-                process.kill()  # or an error would be reported only after the longest job
+                process.kill()  # otherwise the error would be reported only when the longest job ends
             raise
         finally:
             pool.shutdown(cancel_futures=True)
 
 
 def _begin_worker() -> None:
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent decides
-    os.environ["TOKENIZERS_PARALLELISM"] = "false"  # a core each
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent handles Ctrl-C
+    os.environ["TOKENIZERS_PARALLELISM"] = "false"  # each worker has one core
 
     def leave_with_parent() -> None:
         if parent := multiprocessing.parent_process():
@@ -84,14 +87,3 @@ def _begin_worker() -> None:
             os._exit(1)
 
     threading.Thread(target=leave_with_parent, daemon=True).start()
-
-
-def _dask_client(scheduler: str) -> Any:
-    try:
-        from distributed import Client
-    except ImportError:
-        raise UserError("--scheduler needs Dask: install seqsmith with its extra [dask]") from None
-    try:
-        return Client(scheduler, timeout=10, set_as_default=False)
-    except (OSError, ValueError) as error:
-        raise UserError(f"cannot reach a Dask scheduler at {scheduler}: {error}") from None

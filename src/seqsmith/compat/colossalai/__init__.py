@@ -1,1 +1,1 @@
-"""Corpus work in shards, on a process pool or a cluster: `split` and `mask`."""
+"""The `split` and `mask` commands, which prepare a corpus in shards as ColossalAI's scripts do."""

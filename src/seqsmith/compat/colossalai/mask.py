@@ -1,4 +1,4 @@
-"""Sentence shards to whole-word-masked HDF5, a block at a time, so memory does not grow with a shard."""
+"""Writing sentence shards as whole-word-masked HDF5, a block at a time, so that memory does not grow with a shard."""
 
 import hashlib
 import os
@@ -27,14 +27,14 @@ from seqsmith.utils.workers import available_cores, workers
 from seqsmith.vocab import Vocabulary
 from seqsmith.vocab.base import MASK_NAMES
 
-_BLOCK_CHARACTERS = 1 << 18  # whose arrays stay in the processor's cache
+_BLOCK_CHARACTERS = 1 << 18  # small enough for a block's arrays to stay in the processor's cache
 _BLOCK_CELLS = 1 << 22
 _RECORDED = {"encoding", "seq_len", "max_predictions_per_seq", "dupe_factor", "seed"}
 
 
 @lru_cache(maxsize=1)
 def _vocabulary(path: Path, run: str) -> tuple[Vocabulary, int]:
-    """With its mask token. Kept between the shards of one run, and inherited by forked workers."""
+    """Return the vocabulary and its mask token. They are cached for one `run`, and inherited by forked workers."""
     vocab = open_vocabulary(path)
     if vocab.mask is None:
         raise UserError(f"--tokenizer_path {path} has no mask token: neither {' nor '.join(MASK_NAMES)}")
@@ -56,24 +56,26 @@ def _blocks(path: Path, encoding: str) -> Iterator[list[str]]:
 def _mask_shard(settings: MaskSettings, run: str, job: tuple[Path, Path]) -> Counter[str]:
     import h5py
 
-    (source, target), counts = job, Counter[str]()
-    (vocab, mask), dictionary = _vocabulary(settings.tokenizer_path, run), read_dictionary(settings.dictionary)
+    text_file, shard = job
+    counts: Counter[str] = Counter()
+    vocab, mask = _vocabulary(settings.tokenizer_path, run)
+    dictionary = read_dictionary(settings.dictionary)
     masker = masking(vocab, mask, RATE, settings.max_predictions_per_seq)
     frame = vocab.bos, vocab.eos, vocab.find("[PAD]") or vocab.find("<pad>") or 0
-    random = np.random.default_rng([settings.seed, *os.fsencode(target.name)])
-    with writing_shard(target) as path, path.open("w+b") as stream, h5py.File(stream, "w") as file:
+    random = np.random.default_rng([settings.seed, *os.fsencode(shard.name)])
+    step = max(1, _BLOCK_CELLS // settings.seq_len)
+    is_text = kind(text_file) != "json"
+    with writing_shard(shard) as path, path.open("w+b") as stream, h5py.File(stream, "w") as file:
         writer = MaskedRowWriter(file, settings.seq_len)
-        for texts in _blocks(source, settings.encoding):
-            tokens, marks, lengths = marked_tokens(texts, vocab, dictionary, lines_are_sentences=kind(source) != "json")
+        for texts in _blocks(text_file, settings.encoding):
+            tokens, marks, lengths = marked_tokens(texts, vocab, dictionary, lines_are_sentences=is_text)
             lengths = row_lengths(marks, lengths, settings.seq_len - 2)
             firsts, begins = starts_of(lengths), marks != NOTHING
             begins[firsts] = True
             counts.update(tokens=len(tokens), unknown=int((tokens == vocab.unk).sum()))
-            order, step = (
-                random.permutation(len(lengths) * settings.dupe_factor),
-                max(1, _BLOCK_CELLS // settings.seq_len),
-            )
-            for rows in (order[start : start + step] % len(lengths) for start in range(0, len(order), step)):
+            order = random.permutation(len(lengths) * settings.dupe_factor)
+            for start in range(0, len(order), step):
+                rows = order[start : start + step] % len(lengths)
                 places = firsts[rows].repeat(lengths[rows]) + positions_within(lengths[rows])
                 clean, chosen = tokens[places], masker.choose(begins[places], lengths[rows], random)
                 labels = np.full(len(clean), NO_LABEL)
@@ -84,7 +86,7 @@ def _mask_shard(settings: MaskSettings, run: str, job: tuple[Path, Path]) -> Cou
 
 
 def mask(**settings: Any) -> list[Path]:
-    """Write each file at `input_path` to `output_path` as masked rows, NAME.txt as NAME.h5, and return those."""
+    """Write each NAME.txt at `input_path` to `output_path` as NAME.h5 of masked rows, and return the new paths."""
     chosen = validate(MaskSettings, settings)
     if chosen.backend:
         log.info(f"There is one back end, so --backend {chosen.backend} makes no difference.")
@@ -96,7 +98,8 @@ def mask(**settings: Any) -> list[Path]:
         raise UserError(f"{sharing} input files would be written to {target}: give them different names")
     if not any(any(next(_blocks(file, chosen.encoding))) for file in files):
         raise UserError(f"{chosen.input_path}: the corpus is empty")
-    vocab, _ = _vocabulary(chosen.tokenizer_path, run := uuid.uuid4().hex)
+    run = uuid.uuid4().hex
+    vocab, _ = _vocabulary(chosen.tokenizer_path, run)
     digest = hashlib.sha256(vocab.data).hexdigest()
     words = hashlib.sha256(repr(read_dictionary(chosen.dictionary)).encode()).hexdigest()
     recorded = chosen.model_dump(include=_RECORDED) | {
@@ -111,12 +114,9 @@ def mask(**settings: Any) -> list[Path]:
             shard_folder(chosen.output_path, ".h5", recorded, origins) as missing,
             counting("shards", len(missing)) as show,
         ):
-            # The largest first, so that no worker is left with one at the end.
-            jobs = [
-                (file, targets[file])
-                for file in sorted(files, key=lambda file: -sizes[file])
-                if targets[file].name in missing
-            ]
+            # The largest files go first, so that no worker is left with a large one at the end.
+            largest_first = sorted(files, key=lambda file: -sizes[file])
+            jobs = [(file, targets[file]) for file in largest_first if targets[file].name in missing]
             counts = sum(pool.map(partial(_mask_shard, chosen, run), jobs, show), Counter[str]())
     if counts["tokens"]:
         log.info(

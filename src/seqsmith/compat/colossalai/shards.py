@@ -1,10 +1,10 @@
-"""The settings of `split` and `mask`. They keep the names that ColossalAI's scripts gave them."""
+"""What `split` and `mask` share: their settings, named as in ColossalAI's scripts, and resumable writing of shards."""
 
 import json
 import shutil
 import uuid
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import Any, Literal
 
@@ -14,26 +14,27 @@ from seqsmith.config.schema import MAX_SEQ_LEN, Encoding, File, FileOrName, Sect
 from seqsmith.data.readers.paths import expand
 from seqsmith.utils import UserError, log
 from seqsmith.utils.console import progress_bar
-from seqsmith.utils.files import exclusive, make_folder, os_errors, sync, write_atomic
+from seqsmith.utils.files import atomic_file, exclusive, make_folder, write_atomic
+
+# Our own files stay in one hidden folder, because other tools take every file in the output folder for a shard.
+_PRIVATE = ".seqsmith-shards"
 
 
 class ShardSettings(Section):
-    input_path: File = Field(description="A file, a folder or a glob.")
-    output_path: File = Field(description="The folder to write. The same command again completes it.")
+    input_path: File = Field(description="The file, folder or glob to read.")
+    output_path: File = Field(description="The folder to write. If the command is stopped, run it again to finish.")
     encoding: Encoding = Field(default="utf-8", description="Encoding of the input.")
     worker: int | None = optional("Processes to use; by default one for each core.", gt=0, le=4096)
     scheduler: str | None = optional("The address of a Dask scheduler whose workers see the same files.")
 
     def input_files(self) -> list[Path]:
-        """Less any shards of an earlier run that lie among them."""
+        """Return the input files, leaving out any shards that an earlier run wrote among them."""
         if self.worker and self.scheduler:
             raise UserError("--worker would have no effect, because the cluster at --scheduler has its own workers")
         found = expand([self.input_path], say_skipped=True)
         files = [file for file in found if not file.resolve().is_relative_to(self.output_path.resolve())]
-        # Only shards that were written here may be passed over. Anything else is the user's text.
-        if len(files) < len(found) and not (self.output_path / ".seqsmith-shards").exists():
-            files = []
-        if not files:
+        # Files in the output folder may be skipped only if they are our shards. Otherwise they are the user's text.
+        if not files or (len(files) < len(found) and not (self.output_path / _PRIVATE).exists()):
             raise UserError("--output_path holds the input, so the shards would be read as input too")
         return files
 
@@ -46,37 +47,26 @@ class SplitSettings(ShardSettings):
 class MaskSettings(ShardSettings):
     tokenizer_path: FileOrName = Field(description="A Hugging Face tokenizer's folder or name, or any vocabulary.")
     seq_len: int = Field(default=512, gt=2, le=MAX_SEQ_LEN, description="Tokens in a row, CLS and SEP included.")
-    max_predictions_per_seq: int = Field(default=80, gt=0, description="The most tokens chosen in a row.")
+    max_predictions_per_seq: int = Field(default=80, gt=0, description="The most tokens to mask in a row.")
     dupe_factor: int = Field(default=1, gt=0, le=1000, description="Copies of each row, each masked afresh.")
     seed: int = Field(default=1, ge=0, lt=2**63, description="Seeds the masks and the order of rows.")
-    dictionary: File | None = optional("More Chinese words, one a line, in jieba's format.")
-    backend: Literal["python", "c++"] | None = optional("Accepted for ColossalAI's sake: there is one back end.")
+    dictionary: File | None = optional("A file of more Chinese words, one on each line, in jieba's format.")
+    backend: Literal["python", "c++"] | None = optional("Has no effect. Accepted because ColossalAI's script takes it.")
 
 
-# Our own files stay in one hidden folder, because other tools take every file here for a shard.
-_PRIVATE = ".seqsmith-shards"
-
-
-@contextmanager
-def writing_shard(path: Path) -> Iterator[Path]:
-    # A name of its own each time: a cluster may run one job twice at once.
-    partial = path.parent / _PRIVATE / "partial" / uuid.uuid4().hex
-    with os_errors("write", path):
-        try:
-            yield partial
-            sync(partial)
-            partial.replace(path)
-        finally:
-            partial.unlink(missing_ok=True)
+def writing_shard(path: Path) -> AbstractContextManager[Path]:
+    # The temporary name is new each time, because a cluster may run the same job twice at once.
+    return atomic_file(path, path.parent / _PRIVATE / "partial" / uuid.uuid4().hex)
 
 
 @contextmanager
 def shard_folder(folder: Path, suffix: str, settings: dict[str, Any], origins: Mapping[str, str]) -> Iterator[set[str]]:
-    """Yields the names of the shards still to be made. `origins` has a digest of each shard's input, by name."""
+    """Lock the folder and yield the names of its missing shards. `origins` maps each name to a digest of its input."""
     private = folder / _PRIVATE
     make_folder(private)
     with exclusive(private / "lock", f"another command is still writing to {folder}"):
-        manifest, present = private / "manifest.json", {path.name for path in folder.glob(f"*{suffix}")}
+        manifest = private / "manifest.json"
+        present = {path.name for path in folder.glob(f"*{suffix}")}
         try:
             earlier = json.loads(manifest.read_bytes())
         except (FileNotFoundError, ValueError):
@@ -99,7 +89,7 @@ def shard_folder(folder: Path, suffix: str, settings: dict[str, Any], origins: M
 
 @contextmanager
 def counting(what: str, total: int) -> Iterator[Callable[[int], None]]:
-    """Shows how many are done: on a bar, or without a terminal in a line for each tenth."""
+    """Yield a function that shows how many are done: on a progress bar, and in a log line for each tenth."""
     tenths = 0
 
     def update(done: int) -> None:

@@ -1,1 +1,1 @@
-"""Files to lines, pairs and sentences, and what can be seen wrong with them."""
+"""Functions of strings: finding sentences and words."""

@@ -1,4 +1,4 @@
-"""Where sentences end, in scripts with spaces and without. No character is lost: the pieces join to the text."""
+"""Splitting text into sentences, in scripts with spaces and without. The sentences always join to the whole text."""
 
 import re
 
@@ -9,7 +9,7 @@ _UNSPACED = re.compile(f"[{_HAN}\u3000-\u30ff\uff00-\uffef]")
 # A run of marks ends one sentence at most, so there is no cut inside `……` or `？！`.
 _END = re.compile(
     f"(?P<marks>[。！？!?.…।؟።]+)(?P<closers>[{_CLOSERS}]*)(?P<space>\\s*)"
-    f"(?P<certain>(?<=[。！？])(?=[{_HAN}]))?"  # by far the commonest end in Chinese, which then needs no more thought
+    f"(?P<certain>(?<=[。！？])(?=[{_HAN}]))?"  # by far the commonest end in Chinese, which needs no further check
 )
 _NEXT = re.compile(f"[{_OPENERS}]*\\s?(.)", re.DOTALL)
 _NOT_AN_END = re.compile(r"(\d|(?<![A-Za-z])[A-Z])$")  # a list's number, or an initial
@@ -22,12 +22,11 @@ _ABBREVIATIONS = frozenset(
 
 
 def is_unspaced(character: str) -> bool:
-    """Whether this is Chinese or Japanese writing, which puts no space between sentences."""
+    """Return whether the character is Chinese or Japanese, which are written without spaces."""
     return _UNSPACED.fullmatch(character) is not None
 
 
-def close_up(text: str) -> str:
-    """Without the spaces that come before such writing."""
+def drop_spaces_before_unspaced(text: str) -> str:
     return re.sub(f" (?={_UNSPACED.pattern})", "", text)
 
 
@@ -35,10 +34,11 @@ def _ends_sentence(text: str, end: re.Match[str], uncased: bool) -> bool:
     following = _NEXT.match(text, end.end())
     if following is None or following[1] in ",;:，、；：":
         return False
-    marks, before, after = end["marks"], text[max(0, end.start() - 24) : end.start()], following[1]
+    marks, after = end["marks"], following[1]
+    before = text[max(0, end.start() - 24) : end.start()]
     if any(mark in marks for mark in "。！？"):
         return True
-    if not end["space"]:  # not `3.14` or `example.com`, but Chinese written with ASCII marks
+    if not end["space"]:  # Chinese written with ASCII marks ends here, but `3.14` and `example.com` do not
         return marks[-1] not in "…" and ".." not in marks and is_unspaced(after) and not _NOT_AN_END.search(before)
     if after.islower() and not uncased:
         return False
@@ -51,18 +51,19 @@ def _ends_sentence(text: str, end: re.Match[str], uncased: bool) -> bool:
 
 
 def split_sentences(text: str) -> list[str]:
-    """Each piece keeps its closing quotes and the white space after it. In doubt there is no cut."""
+    """Return the sentences, each with its closing quotes and the white space after it. In doubt, there is no cut."""
     uncased = text.islower()
-    cuts, quotes, counted = [0], 0, 0
+    cuts = [0]
+    quotes = counted_to = 0
     for end in _END.finditer(text):
         if end.lastgroup == "certain":
             cuts.append(end.end())
         elif _ends_sentence(text, end, uncased):
             cuts.append(end.end())
-            if (
-                end["closers"].endswith('"') and not end["space"]
-            ):  # with no space to tell, it opens if it is the odd one
-                quotes, counted = quotes + text.count('"', counted, end.end()), end.end()
+            if end["closers"].endswith('"') and not end["space"]:
+                # No space shows which sentence the quote belongs to. An odd-numbered one opens the next.
+                quotes += text.count('"', counted_to, end.end())
+                counted_to = end.end()
                 cuts[-1] -= quotes % 2
     return [text[start:stop] for start, stop in zip(cuts, [*cuts[1:], len(text)], strict=True) if stop > start]
 

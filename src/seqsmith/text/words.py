@@ -1,8 +1,8 @@
-"""Where words begin, in Chinese, in scripts with spaces, and in a mix of them."""
+"""Finding where words begin, in Chinese, in scripts with spaces, and in a mix of them."""
 
 import re
 import unicodedata
-from functools import cache, lru_cache
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -17,11 +17,15 @@ Dictionary = tuple[tuple[str, int | None], ...]  # words, each with its frequenc
 
 _ENTRY = re.compile(r"(\S+)(?:\s+(\d{1,12}))?(?:\s+[a-zA-Z]+)?")  # jieba's format: word, frequency, part of speech
 _OTHER, _LETTER, _SPACE, _MARK = range(1, 5)
+# Each code point's kind, or 0 until it is first met. Classifying all of them would slow the start-up.
+_KINDS = np.zeros(0x110000, dtype=np.uint8)
 
 
 def read_dictionary(path: Path | None) -> Dictionary:
+    if path is None:
+        return ()
     entries = []
-    for number, line in enumerate(read_lines(path) if path else (), 1):
+    for number, line in enumerate(read_lines(path), 1):
         if entry := _ENTRY.fullmatch(line.strip()):
             entries.append((entry[1], int(entry[2]) if entry[2] else None))
         elif line.strip():
@@ -48,14 +52,8 @@ def code_points(text: str) -> NDArray[np.uint32]:
 
 
 def distinct_points(points: NDArray[np.uint32]) -> list[int]:
-    """np.unique would import numpy.ma, which is a twentieth of the start-up."""
+    """Return the distinct values in order. np.unique would import numpy.ma, which adds 5% to the start-up."""
     return np.flatnonzero(np.bincount(points)).tolist()
-
-
-@cache
-def _known_kinds() -> NDArray[np.uint8]:
-    """Filled in as characters are met, which is quicker than classing a million at start-up."""
-    return np.zeros(0x110000, dtype=np.uint8)
 
 
 def _kind(character: str) -> int:
@@ -69,19 +67,21 @@ def _kind(character: str) -> int:
 
 
 def word_starts(text: str, dictionary: Dictionary = ()) -> NDArray[np.bool_]:
-    """For each character, whether a word begins there."""
-    points, table = code_points(text), _known_kinds()
-    for point in distinct_points(points[table[points] == 0]):
-        table[point] = _kind(chr(point))
-    kinds, starts, words = table[points], np.zeros(len(text), dtype=bool), _segmenter(dictionary).cut(text)
+    """Return for each character whether a word begins there."""
+    points = code_points(text)
+    for point in distinct_points(points[_KINDS[points] == 0]):
+        _KINDS[point] = _kind(chr(point))
+    words = _segmenter(dictionary).cut(text)
     sizes = np.fromiter(map(len, words), np.int64, len(words))
+    starts = np.zeros(len(text), dtype=bool)
     starts[sizes.cumsum() - sizes] = True
-    # jieba parts letters that are not ASCII, and combining marks, from their words.
+    # jieba splits non-ASCII letters and combining marks from their words, so they are joined again.
+    kinds = _KINDS[points]
     before, after = kinds[:-1], kinds[1:]
     starts[1:] &= ~((after == _MARK) | ((after == _LETTER) & ((before == _LETTER) | (before == _MARK))))
     return starts
 
 
 def count_words(text: str) -> int:
-    """What spaces part, but in Chinese what jieba parts."""
+    """Count the words between spaces, and in Chinese those that jieba finds."""
     return sum(len(_segmenter(()).cut(part)) if any(map(is_unspaced, part)) else 1 for part in text.split())

@@ -1,4 +1,4 @@
-"""One interface over every tokenizer: loading one, and learning one."""
+"""Loading and learning vocabularies, which have one interface whatever their format."""
 
 import json
 import re
@@ -25,7 +25,7 @@ __all__ = ["FILENAMES", "Vocabulary", "given_vocabulary", "learn_vocabulary", "l
 FILENAMES = (*ONE_SIDED, PairedVocabulary.filename)
 SMALLEST_SIZE = RESERVED + 4
 
-# A format is known by its content, whatever the file is called.
+# A format is recognised by how the file starts or by its JSON keys, whatever the file is called.
 _STARTS: dict[bytes, type[Vocabulary]] = {
     b"#version": SubwordNmtVocabulary,
     b"'<pad>": Tensor2TensorVocabulary,
@@ -43,9 +43,9 @@ def _parse(path: Path, data: bytes) -> Vocabulary:
     start = data[:4096].lstrip(b"\xef\xbb\xbf \r\n\t")
     if not start:
         raise ValueError("it is empty")
-    if path.name == PlainVocabulary.filename:  # ours, whose tokens may be anything
+    if path.name == PlainVocabulary.filename:  # a run's own list, whose tokens may look like any other format
         return PlainVocabulary(data)
-    if b"\x15" in data[:64] and data.startswith(b"\n"):  # protobuf's tags of a piece and of its score
+    if b"\x15" in data[:64] and data.startswith(b"\n"):  # the protobuf tags of a piece's score and of a piece
         return SentencePieceVocabulary(data)
     if b"\r" in data.strip() and b"\n" not in data.strip() and not start.startswith(b'{"'):
         raise ValueError("its lines end in CR alone: save it with LF or CRLF")
@@ -54,8 +54,9 @@ def _parse(path: Path, data: bytes) -> Vocabulary:
         if isinstance(content.get("</s>"), int):
             return MarianVocabulary(data)
         return next((kind for key, kind in _JSON_KEYS.items() if key in content), TokenizerVocabulary)(data)
-    if kinds := [kind for prefix, kind in _STARTS.items() if start.startswith(prefix)]:
-        return kinds[0](data)
+    for prefix, kind in _STARTS.items():
+        if start.startswith(prefix):
+            return kind(data)
     if re.search(rb"^\[(UNK|CLS|SEP|MASK)\][ \t\r]*$", data, re.MULTILINE):
         return TokenizerVocabulary(from_vocab_txt(path).to_str().encode())
     marian = re.search(rb"</s>['\"]?: +\d+[ \t\r]*(#.*)?$", data, re.MULTILINE)
@@ -63,8 +64,9 @@ def _parse(path: Path, data: bytes) -> Vocabulary:
 
 
 def load_vocabulary(path: Path) -> Vocabulary:
-    """From a vocabulary file, or from a run, a checkpoint or another folder with one."""
-    path = (path.is_file() and link_target(path)) or path
+    """Load a vocabulary from its file, or from a run, a checkpoint or another folder that holds one."""
+    if path.is_file():
+        path = link_target(path) or path
     if path.is_dir():
         found = [path / name for name in (*FILENAMES, "vocab.txt") if (path / name).is_file()]
         # A run's folder may hold the user's own vocabularies too. The run's is the one that its checkpoints have.
@@ -88,13 +90,15 @@ def _given(path: Path, size: int | None, settings: Settings, load: Callable[[Pat
     if settings.onmt.codes or settings.onmt.mode:
         return OnmtVocabulary.from_files(path, settings.onmt, size)
     vocab = load(path)
-    if size and not (isinstance(vocab, PlainVocabulary) and vocab.bos != vocab.eos):
-        raise UserError("--vocab.size would have no effect, because the vocabulary is given by --vocab.path")
-    return PlainVocabulary.of(eole_order(vocab.pieces, size)) if size else vocab
+    if not size:
+        return vocab
+    if isinstance(vocab, PlainVocabulary) and vocab.bos != vocab.eos:  # Eole's lists have a BOS, and Marian's do not
+        return PlainVocabulary.of(eole_order(vocab.pieces, size))
+    raise UserError("--vocab.size would have no effect, because the vocabulary is given by --vocab.path")
 
 
 def given_vocabulary(settings: Settings, load: Callable[[Path], Vocabulary] = load_vocabulary) -> Vocabulary:
-    """An Eole list is cut to vocab.size, as Eole cuts it."""
+    """Load the vocabulary, or the two, that the settings name. An Eole list is cut to vocab.size, as in Eole."""
     chosen = settings.vocab
     assert chosen.path
     target = _given(chosen.path, chosen.size, settings, load)
@@ -105,7 +109,7 @@ def given_vocabulary(settings: Settings, load: Callable[[Path], Vocabulary] = lo
 
 
 def learn_vocabulary(texts: Iterable[str], kind: VocabKind, size: int, onmt: OnmtSettings | None = None) -> Vocabulary:
-    """`size` is an upper bound: a small corpus gives a smaller vocabulary."""
+    """Learn a vocabulary of at most `size` entries. A small corpus gives fewer."""
     if size < SMALLEST_SIZE:
         raise UserError(
             f"a vocabulary size of {size} is too small: it must be at least {SMALLEST_SIZE}, "

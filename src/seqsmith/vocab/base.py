@@ -1,8 +1,8 @@
-"""What every kind of vocabulary offers."""
+"""The interface that every vocabulary format implements."""
 
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import cached_property
 from typing import ClassVar, NamedTuple, Self
 
@@ -11,41 +11,33 @@ from numpy.typing import NDArray
 
 from seqsmith.utils.sequences import Ints, flattened, starts_of
 
-# The control tokens of vocabularies that we learn, in id order. The last serves the masking objectives
-# and the first other libraries, so that a model keeps its vocabulary when its use changes.
+# The control tokens of vocabularies that we learn, in id order. Only the masking objectives need [MASK], and only other
+# libraries need <pad>. Both are always there, so that a model keeps its vocabulary when its use changes.
 CONTROLS = ("<pad>", "<unk>", "<s>", "</s>", "[MASK]")
 # They are followed by one token for each byte, which is what makes any text encodable.
 BYTE_PIECES = tuple(f"<0x{byte:02X}>" for byte in range(256))
 RESERVED = len(CONTROLS) + len(BYTE_PIECES)
-RESERVED_SURFACES = (*[b""] * len(CONTROLS), *(bytes([byte]) for byte in range(256)))
-MASK_NAMES = ("[MASK]", "<mask>")
-SPACE_MARK = "▁"  # SentencePiece's
-
 BYTE_OF = {piece: bytes([byte]) for byte, piece in enumerate(BYTE_PIECES)}
-
+MASK_NAMES = ("[MASK]", "<mask>")
+SPACE_MARK = "▁"  # how SentencePiece writes a space
 _BPE_MARK = re.compile(r"@@( |$)")
 
 
-def without_subword_marks(text: str) -> str:
-    if text.startswith(SPACE_MARK):
-        return text.replace(" ", "").replace(SPACE_MARK, " ").strip()
-    return _BPE_MARK.sub("", text)
-
-
 class Located(NamedTuple):
-    """Several texts, tokenised."""
+    """Several texts, with their tokens and the place of each token."""
 
-    text: str  # all of them, each followed by a line feed
-    tokens: Ints  # end to end
+    text: str  # all the texts, each followed by a line feed
+    tokens: Ints  # the tokens of all the texts
     places: Ints  # the character of `text` in which each token begins
-    lengths: Ints  # tokens in each
+    lengths: Ints  # the number of tokens in each text
 
 
 class Vocabulary(ABC):
-    """Text to ids and back. No text encodes to a control token, and `encode` adds none."""
+    """Converts text to ids and back. No text encodes to a control token, and `encode` adds none."""
 
-    filename: ClassVar[str]  # in a run or a checkpoint
-    data: bytes  # the file
+    filename: ClassVar[str]  # its name in a run or a checkpoint
+    presegmented: ClassVar[bool] = False  # whether it takes text that the user has already split into tokens
+    data: bytes  # the content of its file
     size: int
     bos: int
     eos: int
@@ -60,7 +52,7 @@ class Vocabulary(ABC):
 
     @property
     def source(self) -> "Vocabulary":
-        """What encodes the source of a pair."""
+        """The vocabulary that encodes the source of a pair."""
         return self
 
     @abstractmethod
@@ -69,19 +61,20 @@ class Vocabulary(ABC):
     @abstractmethod
     def decode(self, sequences: Sequence[Sequence[int]]) -> list[str]: ...
 
-    @abstractmethod
-    def piece(self, token: int) -> str: ...
+    def piece(self, token: int) -> str:
+        """Return a token's piece. A subclass must either override this or set `pieces`."""
+        return self.pieces[token]
 
     @cached_property
     def pieces(self) -> list[str]:
         return [self.piece(token) for token in range(self.size)]
 
     @cached_property
-    def _ids(self) -> dict[str, int]:
+    def ids(self) -> dict[str, int]:
         return {piece: token for token, piece in reversed(list(enumerate(self.pieces)))}
 
     def find(self, piece: str) -> int | None:
-        return self._ids.get(piece)
+        return self.ids.get(piece)
 
     @property
     def mask(self) -> int | None:
@@ -92,28 +85,28 @@ class Vocabulary(ABC):
         return unknown / max(1, sum(map(len, sequences)))
 
     def segment(self, texts: Sequence[str]) -> list[list[str]]:
-        """Pieces. One that has no id of its own is given as its text, where the format knows that."""
+        """Return each text's pieces. An unknown piece is given as its own text, if the format can tell what that is."""
         return [[self.pieces[token] for token in tokens] for tokens in self.encode(texts)]
 
     def spell(self, piece: str) -> list[int]:
-        """The tokens that make up a piece which is written in this vocabulary's way, but need not be in it."""
+        """Return the tokens that make up a piece, which is in this vocabulary's notation but need not be an entry."""
         return self.encode([piece])[0]
 
     def encode_after(self, text: str) -> list[int]:
-        """As text that follows other text, without the space that a tokenizer may put at the start."""
-        # A line feed is a token of its own, or none.
+        """Encode text that follows other text, so without the space that a tokenizer may put at the start."""
+        # A line feed can stand for the earlier text, because it is a token of its own or is dropped.
         before, tokens = self.encode(["\n", "\n" + text])
         return tokens[len(before) :] if tokens[: len(before)] == before else self.encode([text])[0]
 
     def decode_after(self, sequences: Sequence[Sequence[int]]) -> list[str]:
-        """As tokens that follow other tokens, with the space, if any, that comes between."""
+        """Decode tokens that follow other tokens, so with the space, if any, that comes between them."""
         (anchor,) = self.encode(["a"])
         before, *texts = self.decode([anchor, *([*anchor, *tokens] for tokens in sequences)])
         return [text[len(before) :] for text in texts]
 
     @cached_property
     def surfaces(self) -> list[bytes]:
-        """The UTF-8 that each token stands for in running text, for finding places in text by token."""
+        """The UTF-8 bytes that each token stands for in running text."""
         return [text.encode() for text in self.decode_after([[token] for token in range(self.size)])]
 
     @cached_property
@@ -127,15 +120,38 @@ class Vocabulary(ABC):
         return np.zeros(self.size, dtype=bool)
 
     def locate(self, texts: Sequence[str]) -> Located:
-        """The text is put together again from the tokens, so that it is the one that they describe."""
-        tokens, lengths = flattened([*self.encode(texts), []])
-        lengths, surfaces = lengths[:-1], [self.surfaces[token] for token in tokens.tolist()]
+        """Encode texts and find where each token begins. The text is rebuilt from the tokens, so that the two agree."""
+        tokens, lengths = flattened([*self.encode(texts), []])  # the empty sequence allows `texts` to be empty
+        lengths = lengths[:-1]
+        surfaces = [self.surfaces[token] for token in tokens.tolist()]
         starts = starts_of(np.fromiter(map(len, surfaces), np.int64)) + np.arange(len(texts)).repeat(lengths)
         bounds = zip(starts_of(lengths).tolist(), lengths.cumsum().tolist(), strict=True)
         data = b"".join(b"".join(surfaces[start:end]) + b"\n" for start, end in bounds)
-        characters = (np.frombuffer(data, np.uint8) & 0xC0 != 0x80).cumsum() - 1  # which one each byte is part of
+        characters = (np.frombuffer(data, np.uint8) & 0xC0 != 0x80).cumsum() - 1  # the character of each byte
         return Located(data.decode(), tokens, characters[starts], lengths)
 
     def desegment(self, text: str) -> str:
-        """Undo subword marks that the user's own files carry, so that BLEU counts words."""
-        return text
+        """Undo the subword marks in text that the user segmented, so that BLEU counts words."""
+        if not self.presegmented:
+            return text
+        if text.startswith(SPACE_MARK):
+            return text.replace(" ", "").replace(SPACE_MARK, " ").strip()
+        return _BPE_MARK.sub("", text)
+
+
+class ByteFallbackVocabulary(Vocabulary):
+    """Its ids are the control tokens, the bytes, and then its own entries. Text without an entry is spelt in bytes."""
+
+    unk, bos, eos = map(CONTROLS.index, ("<unk>", "<s>", "</s>"))
+    controls = frozenset(range(len(CONTROLS)))
+
+    def _set_entries(self, pieces: Iterable[str], surfaces: Iterable[bytes]) -> None:
+        self.pieces = [*CONTROLS, *BYTE_PIECES, *pieces]
+        self.surfaces = [*(b"" for _ in CONTROLS), *BYTE_OF.values(), *surfaces]
+        self.size = len(self.pieces)
+
+    def _byte_tokens(self, data: bytes) -> list[int]:
+        return [len(CONTROLS) + byte for byte in data]
+
+    def _text_of(self, tokens: Sequence[int]) -> str:
+        return b"".join(self.surfaces[token] for token in tokens).decode(errors="replace")

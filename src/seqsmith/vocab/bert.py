@@ -1,4 +1,4 @@
-"""BERT's WordPiece: reading a vocab.txt, and tokenising mostly without calling the tokenizer.
+"""BERT's WordPiece: reading and writing a vocab.txt, and a fast way to tokenise with it.
 
 BERT makes each Han character and each punctuation mark a word of its own, so those are looked up in a
 table. Only the runs between them go to the tokenizer, each distinct run once.
@@ -19,12 +19,13 @@ from seqsmith.utils.lines import read_lines
 from seqsmith.utils.sequences import Ints, positions_within, starts_of
 
 SPECIALS = ("[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]")
-_UNSEEN, _SPACE, _IN_RUN = -1, -2, -3
+_UNSEEN, _SPACE, _IN_RUN = -1, -2, -3  # the table's entries for characters that are not a token by themselves
 
 
 def from_vocab_txt(path: Path) -> Any:
-    """Case is kept if a tokenizer_config.json beside it says so, or if it has capitals."""
-    ids = {line: token for token, line in enumerate(line.strip(" \t") for line in read_lines(path)) if line}
+    """Build a BERT tokenizer. It is cased if a tokenizer_config.json beside it says so, or else if it has capitals."""
+    lines = (line.strip(" \t") for line in read_lines(path))
+    ids = {line: token for token, line in enumerate(lines) if line}
     if missing := [name for name in SPECIALS[1:] if name not in ids]:
         raise UserError(f"{path} is not a BERT vocab.txt: it has no line {missing[0]}")
     config: dict[str, Any] = {"do_lower_case": not any("A" <= piece[0] <= "Z" for piece in ids)}
@@ -49,7 +50,7 @@ def as_vocab_txt(tokenizer: Any, pieces: list[str]) -> bytes:
 
 
 def is_bert(tokenizer: Any) -> bool:
-    """Whether it treats each character without regard to its neighbours, which the table relies on."""
+    """Return whether the tokenizer treats each character regardless of its neighbours, as `CharacterTable` requires."""
     return (
         isinstance(tokenizer.model, models.WordPiece)
         and isinstance(tokenizer.normalizer, normalizers.BertNormalizer)
@@ -64,17 +65,17 @@ class CharacterTable:
         self._table = np.full(0x110000, _UNSEEN, dtype=np.int32)
 
     def _probe(self, points: list[int]) -> None:
-        """The tokenizer itself says what each character does between two letters."""
+        """Fill in the table for these characters, by seeing how the tokenizer treats each between two letters."""
         probes = self._tokenizer.encode_batch([f"a{chr(point)}a" for point in points], add_special_tokens=False)
         for point, probe in zip(points, probes, strict=True):
-            words = probe.word_ids
-            alone = words == [0, 1, 2] and probe.offsets[1] == (1, 2)
-            self._table[point] = (
-                probe.ids[1] if alone else _SPACE if probe.offsets == [(0, 1), (2, 3)] and words == [0, 1] else _IN_RUN
-            )
+            if probe.word_ids == [0, 1, 2] and probe.offsets[1] == (1, 2):
+                self._table[point] = probe.ids[1]
+            else:
+                separates = probe.offsets == [(0, 1), (2, 3)] and probe.word_ids == [0, 1]
+                self._table[point] = _SPACE if separates else _IN_RUN
 
     def locate(self, text: str) -> tuple[Ints, Ints]:
-        """The ids of a text, and the character at which each begins."""
+        """Return the ids of a text, and the character at which each begins."""
         points = code_points(text)
         self._probe(distinct_points(points[self._table[points] == _UNSEEN]))
         kinds = self._table[points]
@@ -88,11 +89,12 @@ class CharacterTable:
         ids = np.fromiter(chain.from_iterable(encoding.ids for encoding in encodings), np.int64)
         offsets = np.fromiter((offset for encoding in encodings for offset, _ in encoding.offsets), np.int64)
 
-        counts = (kinds >= 0).astype(np.int64)  # of the tokens that each character, or the run it begins, gives
+        counts = (kinds >= 0).astype(np.int64)  # the tokens of each character; a run's first character has all of its
         counts[firsts] = sizes[runs]
         places = np.arange(len(text)).repeat(counts)
         tokens = kinds[places].astype(np.int64)
-        in_run, pieces = tokens < 0, starts_of(sizes)[runs].repeat(sizes[runs]) + positions_within(sizes[runs])
+        in_run = tokens < 0
+        pieces = starts_of(sizes)[runs].repeat(sizes[runs]) + positions_within(sizes[runs])
         tokens[in_run] = ids[pieces]
         places[in_run] += offsets[pieces]
         return tokens, places

@@ -1,12 +1,12 @@
-"""Lists of tokens, as Marian and Eole keep them. What a list lacks becomes its unknown token."""
+"""Lists of tokens, as Marian and Eole keep them. Whatever a list lacks is encoded as its unknown token."""
 
 import json
 import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from typing import Self
+from typing import ClassVar, Self
 
-from seqsmith.vocab.base import Vocabulary, without_subword_marks
+from seqsmith.vocab.base import Vocabulary
 
 EOLE_SPECIALS = ("<unk>", "<blank>", "<s>", "</s>")
 _MARIAN_SPECIALS = ("</s>", "<unk>")
@@ -16,12 +16,12 @@ _MAPPING = re.compile(r"(.+): +(\d+)(?: +#.*)?", re.DOTALL)
 
 
 def _lines(data: bytes) -> list[str]:
-    """Only LF ends a line, and only ASCII space is trimmed: U+0085 and U+00A0 occur as tokens."""
+    """Split at LF only, and trim only ASCII white space, because U+0085 and U+00A0 occur as tokens."""
     return [line.strip(" \t\r") for line in data.decode("utf-8-sig").split("\n")]
 
 
 def read_entries(data: bytes) -> list[str]:
-    """The tokens of a file with one a line, each perhaps followed by its count."""
+    """Return the tokens of a file that has one on each line, optionally followed by its count."""
     entries = []
     for number, line in enumerate(_lines(data), 1):
         if entry := _ENTRY.fullmatch(line):
@@ -34,7 +34,7 @@ def read_entries(data: bytes) -> list[str]:
 
 
 def eole_order(entries: Sequence[str], size: int | None = None) -> list[str]:
-    """The specials, the entries, then filler up to a multiple of 8."""
+    """Return the tokens in Eole's id order: its specials, the entries, then filler up to a multiple of 8."""
     tokens = list(dict.fromkeys([*EOLE_SPECIALS, *entries]))[:size]
     filled = sum(token.startswith(_FILLER) for token in tokens)
     return tokens + [f"{_FILLER}{filled + number}" for number in range(-len(tokens) % 8)]
@@ -51,20 +51,23 @@ def in_id_order(ids: dict[str, int]) -> list[str]:
 
 
 class ListVocabulary(Vocabulary):
-    """For text that is already segmented, unless a subclass segments it."""
+    """A list of tokens. It takes text that is already segmented, unless a subclass overrides `segment`."""
 
-    def _list(self, tokens: list[str], specials: Sequence[str], bos: str = "</s>") -> None:
+    presegmented: ClassVar[bool] = True
+
+    def _set_tokens(self, tokens: list[str], specials: Sequence[str], bos: str = "</s>") -> None:
         self.pieces, self.size = tokens, len(tokens)
-        if missing := [name for name in ("</s>", "<unk>") if name not in self._ids]:
+        if missing := [name for name in ("</s>", "<unk>") if name not in self.ids]:
             raise ValueError(f"it has no {missing[0]}")
-        self.unk, self.eos, self.bos = self._ids["<unk>"], self._ids["</s>"], self._ids.get(bos, self._ids["</s>"])
+        self.unk, self.eos = self.ids["<unk>"], self.ids["</s>"]
+        self.bos = self.ids.get(bos, self.eos)
         self.controls = frozenset(
             token for token, piece in enumerate(tokens) if piece in specials or piece.startswith(_FILLER)
         )
-        self._text_ids = {piece: token for piece, token in self._ids.items() if token not in self.controls}
+        self._text_ids = {piece: token for piece, token in self.ids.items() if token not in self.controls}
 
     def with_tokens(self, tokens: list[str]) -> Self:
-        """The same, with these at its end."""
+        """Return a copy with these tokens added at the end."""
         raise NotImplementedError
 
     def segment(self, texts: Sequence[str]) -> list[list[str]]:
@@ -74,34 +77,28 @@ class ListVocabulary(Vocabulary):
         return " ".join(pieces)
 
     def missing(self, text: str) -> list[str]:
-        return [piece for piece in self.segment([text])[0] if piece not in self._ids]
+        return [piece for piece in self.segment([text])[0] if piece not in self.ids]
 
     def encode(self, texts: Sequence[str]) -> list[list[int]]:
-        unknown = self._ids["<unk>"]
+        unknown = self.ids["<unk>"]
         return [[self._text_ids.get(piece, unknown) for piece in pieces] for pieces in self.segment(texts)]
 
     def decode(self, sequences: Sequence[Sequence[int]]) -> list[str]:
         hidden = self.controls - {self.unk}
         return [self._joined([self.pieces[token] for token in tokens if token not in hidden]) for tokens in sequences]
 
-    def piece(self, token: int) -> str:
-        return self.pieces[token]
-
-    def desegment(self, text: str) -> str:
-        return without_subword_marks(text)
-
 
 class PlainVocabulary(ListVocabulary):
-    """A token a line. It is Marian's if it begins with that tool's specials, and otherwise Eole's."""
+    """One token on each line. The list is Marian's if it begins with Marian's specials, and otherwise Eole's."""
 
     filename = "vocab.list"
 
     def __init__(self, data: bytes) -> None:
         self.data, entries = data, read_entries(data)
         if tuple(entries[:2]) == _MARIAN_SPECIALS:
-            self._list(entries, _MARIAN_SPECIALS)
+            self._set_tokens(entries, _MARIAN_SPECIALS)
         else:
-            self._list(eole_order(entries), EOLE_SPECIALS, bos="<s>")
+            self._set_tokens(eole_order(entries), EOLE_SPECIALS, bos="<s>")
 
     @classmethod
     def of(cls, tokens: Sequence[str]) -> Self:
@@ -116,12 +113,13 @@ class PlainVocabulary(ListVocabulary):
 
 
 class MarianVocabulary(ListVocabulary):
-    """`token: id` lines, or the same as JSON. A YAML loader would take tokens such as `no` and `010` for others."""
+    """`token: id` lines, or the same as JSON. A YAML loader is not used: it would misread `no`, `010` and the like."""
 
     filename = "vocab.yml"
 
     def __init__(self, data: bytes) -> None:
-        self.data, ids = data, dict[str, int]()
+        self.data = data
+        ids: dict[str, int] = {}
         lines = _lines(data)
         if "".join(lines[:9]).startswith("{"):
             ids, lines = json.loads(data), []
@@ -133,7 +131,7 @@ class MarianVocabulary(ListVocabulary):
             elif line and line != "---" and not line.startswith("#"):
                 raise ValueError(f"line {number}: expected `token: id`")
         tokens = in_id_order(ids)
-        self._list(tokens, (*_MARIAN_SPECIALS, *{"<pad>"}.intersection(tokens[-1:])))
+        self._set_tokens(tokens, (*_MARIAN_SPECIALS, "<pad>") if tokens[-1:] == ["<pad>"] else _MARIAN_SPECIALS)
 
     @classmethod
     def of(cls, tokens: Sequence[str]) -> Self:

@@ -11,23 +11,19 @@ from pathlib import Path
 from typing import Any, Self
 
 from seqsmith.config.schema import OnmtSettings
-from seqsmith.utils import UserError
+from seqsmith.utils.errors import UserError, import_optional
 from seqsmith.utils.files import read_small
 from seqsmith.utils.lines import read_lines
 from seqsmith.vocab.lists import EOLE_SPECIALS, ListVocabulary, by_frequency, eole_order, read_entries
 from seqsmith.vocab.subword_nmt import WORD_END, read_merges
 
 _CASE_MARKS = ("｟mrk_case_modifier_C｠", "｟mrk_begin_case_region_U｠", "｟mrk_end_case_region_U｠")
-# pyonmttok deletes these, which would join the words around them.
+# pyonmttok deletes tabs and line breaks, which would join the words around them, so they are made spaces first.
 _BREAKS = str.maketrans("\t\n\r", "   ")
 
 
 def _library() -> Any:
-    try:
-        import pyonmttok
-    except ImportError:
-        raise UserError("OpenNMT tokenisation needs pyonmttok: install seqsmith with its extra [onmt]") from None
-    return pyonmttok
+    return import_optional("pyonmttok", "OpenNMT tokenisation needs pyonmttok: install seqsmith with its extra [onmt]")
 
 
 def _options(settings: OnmtSettings) -> dict[str, Any]:
@@ -37,7 +33,7 @@ def _options(settings: OnmtSettings) -> dict[str, Any]:
 
 
 def _tokenizer(options: dict[str, Any], codes: str | None = None, listed: Sequence[str] = ()) -> Any:
-    OnmtSettings(**options)  # a downloaded model's options must not be able to name files
+    OnmtSettings(**options)  # rejects unknown options, with which a downloaded model could name files to read
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "codes")
         path.write_bytes((codes or "").encode())
@@ -50,13 +46,14 @@ def _tokenizer(options: dict[str, Any], codes: str | None = None, listed: Sequen
 
 
 def _read_codes(path: Path) -> str:
-    """From a file of codes, or from the one that `vocab train` writes with everything in it."""
+    """Read BPE codes from a file of codes, or from the JSON file that `vocab train` writes."""
     learning = f"`seqsmith vocab train --kind onmt --train FILE --out {path}` learns them"
     if not path.exists():
         raise UserError(f"the BPE codes {path} do not exist: {learning}")
     text = "".join(f"{line.strip()}\n" for line in read_lines(path) if line.strip())
     try:
-        read_merges(codes := json.loads(path.read_bytes())["codes"] if text.startswith("{\n") else text)
+        codes = json.loads(path.read_bytes())["codes"] if text.startswith("{\n") else text
+        read_merges(codes)
     except (ValueError, KeyError, AttributeError):
         raise UserError(f"{path} does not hold BPE codes, which are two symbols a line: {learning}") from None
     return codes
@@ -64,12 +61,13 @@ def _read_codes(path: Path) -> str:
 
 class OnmtVocabulary(ListVocabulary):
     filename = "onmt.json"
+    presegmented = False
 
     def __init__(self, data: bytes) -> None:
         self.data, self._content = data, json.loads(data)
         self.codes: str = self._content["codes"]
-        self._list(self._content["tokens"], EOLE_SPECIALS, bos="<s>")
-        # After growth a merge can give a token with a joiner that the list lacks. It is then split again.
+        self._set_tokens(self._content["tokens"], EOLE_SPECIALS, bos="<s>")
+        # After growth, a merge can give a token whose form with a joiner is not listed. The tokenizer splits it again.
         listed = list(self._text_ids) if self._content.get("restricted") else []
         self._tokenizer = _tokenizer(self._content["options"], self.codes, listed)
 
@@ -84,7 +82,7 @@ class OnmtVocabulary(ListVocabulary):
 
     @classmethod
     def from_files(cls, vocabulary: Path | None, settings: OnmtSettings, size: int | None) -> Self:
-        """Without a vocabulary it only segments."""
+        """Build it from Eole's files. Without `vocabulary`, the result is only good for segmenting."""
         codes = _read_codes(settings.codes) if settings.codes else ""
         try:
             entries = read_entries(read_small(vocabulary, "a vocabulary", megabytes=256)) if vocabulary else []
@@ -100,7 +98,7 @@ class OnmtVocabulary(ListVocabulary):
 
     @classmethod
     def learn(cls, texts: Iterable[str], size: int, settings: OnmtSettings) -> Self:
-        """A symbol may need several entries, with joiners and without, so fewer merges are tried until all fit."""
+        """Learn BPE codes and their list, dropping merges until it fits: a symbol needs an entry per form of joiner."""
         options, texts = _options(settings), [text.translate(_BREAKS) for text in texts]
         learner = _library().BPELearner(tokenizer=_tokenizer(options), symbols=size)
         for text in texts or ["a"]:
@@ -122,18 +120,20 @@ class OnmtVocabulary(ListVocabulary):
             del merges[max(1, len(merges) - excess - size // 100) :]
 
     def eole_list(self) -> str:
-        """The vocabulary file from which Eole, and `from_files`, make the same ids."""
+        """Return the text of a vocabulary file from which Eole, and `from_files`, make the same ids."""
         return "".join(f"{piece}\n" for piece in self.pieces[len(EOLE_SPECIALS) : max(self._text_ids.values()) + 1])
 
     def segment(self, texts: Sequence[str]) -> list[list[str]]:
         return self._tokenizer.tokenize_batch([text.translate(_BREAKS) for text in texts], training=False)[0]
 
     def symbols(self, text: str) -> list[list[str]]:
-        """Each word, as the codes write its parts."""
+        """Return each word's symbols, in the notation of the BPE codes."""
         words: list[list[str]] = []
+        trailing = _library().TokenType.TRAILING_SUBWORD
         for token in self._tokenizer.tokenize(text.translate(_BREAKS), as_token_objects=True, training=False):
             if not token.is_placeholder():
-                words += [[]] * (token.type != _library().TokenType.TRAILING_SUBWORD)
+                if token.type != trailing:
+                    words.append([])
                 words[-1].append(token.surface)
         return [[*word[:-1], word[-1] + WORD_END] for word in words]
 
@@ -142,6 +142,3 @@ class OnmtVocabulary(ListVocabulary):
 
     def spell(self, piece: str) -> list[int]:
         return self.encode([piece.strip("￭")])[0]
-
-    def desegment(self, text: str) -> str:
-        return text

@@ -22,18 +22,19 @@ class OpusVocabulary(ListVocabulary):
     """As in OPUS-MT: a SentencePiece model segments, and a list that both sides share gives the ids."""
 
     filename = "listed.json"
+    presegmented = False
 
     def __init__(self, data: bytes) -> None:
         self.data, content = data, json.loads(data)
         self.segmenter = SentencePieceVocabulary(b64decode(content["segmenter"]))
-        self._list(content["tokens"], ("</s>", "<unk>", "<pad>"), bos="<pad>")
+        self._set_tokens(content["tokens"], ("</s>", "<unk>", "<pad>"), bos="<pad>")
 
     @classmethod
     def of(cls, segmenter: Vocabulary, tokens: list[str]) -> Self:
         return cls(json.dumps({"segmenter": b64encode(segmenter.data).decode(), "tokens": tokens}).encode())
 
     def segment(self, texts: Sequence[str]) -> list[list[str]]:
-        tags = [tag[0] if (tag := _LANGUAGE.match(text)) and tag[0] in self._ids else "" for text in texts]
+        tags = [tag[0] if (tag := _LANGUAGE.match(text)) and tag[0] in self.ids else "" for text in texts]
         rest = self.segmenter.segment([text[len(tag) :] for tag, text in zip(tags, texts, strict=True)])
         return [[tag, *pieces] if tag else pieces for tag, pieces in zip(tags, rest, strict=True)]
 
@@ -41,10 +42,7 @@ class OpusVocabulary(ListVocabulary):
         return "".join(pieces).replace(SPACE_MARK, " ").removeprefix(" ")
 
     def spell(self, piece: str) -> list[int]:
-        return [self._ids.get(self.segmenter.piece(part), self._ids["<unk>"]) for part in self.segmenter.spell(piece)]
-
-    def desegment(self, text: str) -> str:
-        return text
+        return [self.ids.get(self.segmenter.piece(part), self.ids["<unk>"]) for part in self.segmenter.spell(piece)]
 
 
 ONE_SIDED: dict[str, type[Vocabulary]] = {
@@ -57,16 +55,15 @@ ONE_SIDED: dict[str, type[Vocabulary]] = {
 
 
 class PairedVocabulary(Vocabulary):
-    """It acts as the target's, and `source` is the other."""
+    """A vocabulary for each side of a pair. Its methods are those of the target's, and `source` gives the other."""
 
     filename = "sides.json"
 
     def __init__(self, data: bytes) -> None:
         self.data = data
         self._source, self.target = (ONE_SIDED[name](b64decode(file)) for name, file in json.loads(data)["sides"])
-        target = self.target
-        self.size, self.controls, self.unk = target.size, target.controls, target.unk
-        self.bos, self.eos = target.bos, target.eos
+        self.size, self.controls = self.target.size, self.target.controls
+        self.unk, self.bos, self.eos = self.target.unk, self.target.bos, self.target.eos
 
     @classmethod
     def of(cls, source: Vocabulary, target: Vocabulary) -> Vocabulary:

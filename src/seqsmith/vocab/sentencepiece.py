@@ -11,7 +11,7 @@ from sentencepiece import SentencePieceProcessor, SentencePieceTrainer
 
 from seqsmith.vocab.base import BYTE_OF, BYTE_PIECES, CONTROLS, RESERVED, SPACE_MARK, Vocabulary
 
-_LONGEST_SPAN = 512  # characters; the trainer is slow on long unspaced lines, and has a limit
+_LONGEST_SPAN = 512  # characters; the trainer is slow on long lines without spaces, and limits their length
 
 
 class SentencePieceVocabulary(Vocabulary):
@@ -29,10 +29,10 @@ class SentencePieceVocabulary(Vocabulary):
 
     @classmethod
     def learn(cls, texts: Iterable[str], size: int, kind: str) -> Self:
-        """Lossless: nothing is normalised, and characters without a piece are spelt in bytes."""
+        """Learn a lossless model: nothing is normalised, and characters without a piece are spelt in bytes."""
         text = "\n".join(texts)
         counts = Counter(text)
-        # The trainer insists on a piece for every character it sees, so the rarest are kept from it.
+        # The trainer gives a piece to every character that it sees, so the rarest characters are cut out of its text.
         room = max(0, (size - RESERVED) * 3 // 4 - 1)
         common = {character for character, _ in counts.most_common(room)} | {" "}
         cuts = "".join(map(re.escape, counts.keys() - common | {"\n", "\r", "\t", "\0", SPACE_MARK}))
@@ -67,12 +67,12 @@ class SentencePieceVocabulary(Vocabulary):
 
     @cached_property
     def _spelt_mark(self) -> list[int]:
-        """The bytes of the space mark, if this model has byte pieces."""
+        """The byte tokens that spell the space mark, or none if this model has no byte pieces."""
         tokens = [self._model.piece_to_id(BYTE_PIECES[byte]) for byte in SPACE_MARK.encode()]
         return tokens if all(self._model.is_byte(tokens)) else []
 
     def _encode_with_marks(self, text: str) -> list[int]:
-        """SentencePiece would read a literal `▁` as a space. Spelt in bytes, it survives."""
+        """Encode text that has a literal `▁`. It is spelt in bytes, because SentencePiece would read it as a space."""
         first, *others = text.split(SPACE_MARK)
         tokens: list[int] = self._model.encode(first)
         # A line feed is spelt as one byte and never merges, so it absorbs the space that `encode` prepends.
@@ -94,7 +94,7 @@ class SentencePieceVocabulary(Vocabulary):
         return self._model.id_to_piece(token)
 
     def proto(self) -> Any:
-        """The model's description, as a copy that may be changed."""
+        """Return a copy of the model's protobuf message, which the caller may change."""
         from sentencepiece.sentencepiece_model_pb2 import ModelProto
 
         return ModelProto.FromString(self.data)
@@ -107,6 +107,7 @@ class SentencePieceVocabulary(Vocabulary):
 
     @cached_property
     def _verbatim(self) -> Any:
+        """The same model without normalisation, which encodes text exactly as it is given."""
         proto = self.proto()
         proto.normalizer_spec.add_dummy_prefix = proto.normalizer_spec.remove_extra_whitespaces = False
         proto.normalizer_spec.precompiled_charsmap = b""

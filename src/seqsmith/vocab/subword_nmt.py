@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from functools import lru_cache
 from itertools import pairwise
 
-from seqsmith.vocab.base import BYTE_PIECES, CONTROLS, RESERVED, RESERVED_SURFACES, Vocabulary
+from seqsmith.vocab.base import RESERVED, ByteFallbackVocabulary
 
 WORD_END, HEADER = "</w>", "#version: 0.2"
 
@@ -18,11 +18,11 @@ def read_merges(text: str) -> list[tuple[str, str]]:
     return [(left, right) for left, right in merges]
 
 
-def written(merges: Sequence[tuple[str, str]]) -> str:
+def format_merges(merges: Sequence[tuple[str, str]]) -> str:
     return "".join(f"{left} {right}\n" for left, right in merges)
 
 
-class SubwordNmtVocabulary(Vocabulary):
+class SubwordNmtVocabulary(ByteFallbackVocabulary):
     """Its entries are the symbols that the codes name, in their order. Other characters are spelt in bytes."""
 
     filename = "vocab.codes"
@@ -31,18 +31,17 @@ class SubwordNmtVocabulary(Vocabulary):
         self.data, text = data, data.decode("utf-8-sig")
         if not text.lstrip().startswith(HEADER):
             raise ValueError(f"only BPE codes that begin with `{HEADER}` are supported")
-        self.merges = read_merges(text)
-        self._ranks = {merge: rank for rank, merge in reversed(list(enumerate(self.merges)))}
-        printable = (f"{chr(point)}{end}" for point in range(33, 127) for end in ("", WORD_END))
-        symbols = dict.fromkeys([*printable, *(one for pair in self.merges for one in (*pair, "".join(pair)))])
+        merges = read_merges(text)
+        self._ranks = {merge: rank for rank, merge in reversed(list(enumerate(merges)))}
+        printable = [chr(point) + end for point in range(33, 127) for end in ("", WORD_END)]
+        merged = [symbol for left, right in merges for symbol in (left, right, left + right)]
+        symbols = dict.fromkeys(printable + merged)
         self.symbol_ids = {symbol: token for token, symbol in enumerate(symbols, RESERVED)}
-        self.pieces = [*CONTROLS, *BYTE_PIECES, *map(_marked, symbols)]
-        self.surfaces = [*RESERVED_SURFACES, *map(_surface, symbols)]
-        self.size, self.controls = len(self.pieces), frozenset(range(len(CONTROLS)))
-        self.unk, self.bos, self.eos = map(CONTROLS.index, ("<unk>", "<s>", "</s>"))
+        self._set_entries(map(_marked, symbols), map(_surface, symbols))
         self._word = lru_cache(1 << 18)(lambda word: self._tokens(self.symbols(word)))
 
     def symbols(self, word: str, end: str = WORD_END) -> list[str]:
+        """Split a word into characters, and apply the merges to them in the order of the codes."""
         symbols = [*word[:-1], word[-1:] + end]
         while len(symbols) > 1:
             best = min(pairwise(symbols), key=lambda pair: self._ranks.get(pair, sys.maxsize))
@@ -57,7 +56,7 @@ class SubwordNmtVocabulary(Vocabulary):
         tokens = []
         for symbol in symbols:
             known = self.symbol_ids.get(symbol)
-            tokens += [known] if known else [len(CONTROLS) + byte for byte in _surface(symbol)]
+            tokens += [known] if known else self._byte_tokens(_surface(symbol))
         return tokens
 
     def encode(self, texts: Sequence[str]) -> list[list[int]]:
@@ -70,11 +69,7 @@ class SubwordNmtVocabulary(Vocabulary):
         return self._tokens(self.symbols(piece[:-2], "") if piece.endswith("@@") else self.symbols(piece))
 
     def decode(self, sequences: Sequence[Sequence[int]]) -> list[str]:
-        joined = (b"".join(self.surfaces[token] for token in tokens) for tokens in sequences)
-        return [text.decode(errors="replace").removesuffix(" ") for text in joined]
-
-    def piece(self, token: int) -> str:
-        return self.pieces[token]
+        return [self._text_of(tokens).removesuffix(" ") for tokens in sequences]
 
 
 def _marked(symbol: str) -> str:
@@ -82,4 +77,4 @@ def _marked(symbol: str) -> str:
 
 
 def _surface(symbol: str) -> bytes:
-    return (symbol.removesuffix(WORD_END) + " " * symbol.endswith(WORD_END)).encode()
+    return (symbol.removesuffix(WORD_END) + " " if symbol.endswith(WORD_END) else symbol).encode()

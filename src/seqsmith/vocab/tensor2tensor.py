@@ -3,11 +3,12 @@
 import re
 from collections.abc import Sequence
 from functools import lru_cache
+from itertools import pairwise
 from typing import Self
 
 from seqsmith.vocab.base import Vocabulary
 
-_RUNS = re.compile(r"[^\W_]+|[\W_]+")  # of letters and digits, and of anything else
+_RUNS = re.compile(r"[^\W_]+|[\W_]+")  # a run of letters and digits, or a run of anything else
 _ESCAPE = re.compile(r"\\(u|\\|\d+;)")
 _PAD, _EOS = 0, 1
 
@@ -36,7 +37,7 @@ class Tensor2TensorVocabulary(Vocabulary):
         return "".join(letter if letter in self.alphabet else f"\\{ord(letter)};" for letter in word) + "_"
 
     def spell(self, piece: str) -> list[int]:
-        """The longest match, from the left."""
+        """Encode greedily from the left, taking the longest piece that matches each time."""
         tokens, start = [], 0
         while start < len(piece):
             ends = range(min(len(piece), start + self._longest), start, -1)
@@ -48,7 +49,7 @@ class Tensor2TensorVocabulary(Vocabulary):
         return tokens
 
     def words(self, text: str) -> list[list[int]]:
-        """A single space between two words is left out, and decoding puts it back."""
+        """Return each word's tokens. A single space between two words is left out, and decoding puts it back."""
         runs = _RUNS.findall(text)
         return [self._word(run) for index, run in enumerate(runs) if run != " " or index in (0, len(runs) - 1)]
 
@@ -58,14 +59,11 @@ class Tensor2TensorVocabulary(Vocabulary):
     def _decode(self, tokens: Sequence[int]) -> str:
         escaped = "".join(self.pieces[token] for token in tokens if token > _EOS)
         words = [_ESCAPE.sub(_unescaped, word) for word in escaped.split("_") if word]
-        gaps = (before[:1].isalnum() and word[0].isalnum() for before, word in zip(["", *words], words, strict=False))
-        return "".join(" " * gap + word for gap, word in zip(gaps, words, strict=True))
+        pairs = pairwise(["", *words])
+        return "".join(f" {word}" if before[:1].isalnum() and word[0].isalnum() else word for before, word in pairs)
 
     def decode(self, sequences: Sequence[Sequence[int]]) -> list[str]:
         return list(map(self._decode, sequences))
-
-    def piece(self, token: int) -> str:
-        return self.pieces[token]
 
 
 def _unescaped(escape: re.Match[str]) -> str:

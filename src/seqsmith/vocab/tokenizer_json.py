@@ -3,13 +3,12 @@
 import json
 from collections.abc import Sequence
 from functools import cached_property
-from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
 from tokenizers import Tokenizer, decoders
 
-from seqsmith.text.sentences import close_up
+from seqsmith.text.sentences import drop_spaces_before_unspaced
 from seqsmith.utils.sequences import starts_of
 from seqsmith.vocab.base import BYTE_OF, Located, Vocabulary
 from seqsmith.vocab.bert import CharacterTable, is_bert
@@ -24,23 +23,23 @@ class TokenizerVocabulary(Vocabulary):
 
     def __init__(self, data: bytes) -> None:
         self.data = data
-        source = data.decode("utf-8-sig")
-        self.tokenizer = tokenizer = Tokenizer.from_str(source)
+        content = data.decode("utf-8-sig")
+        self.tokenizer = tokenizer = Tokenizer.from_str(content)
         tokenizer.no_padding()
         tokenizer.no_truncation()
         if getattr(tokenizer.model, "dropout", None):
             tokenizer.model.dropout = None
-        # What the post-processor puts around a text settles the roles, where it puts something on both sides.
+        # If the post-processor puts one token on each side of a text, those are BOS and EOS.
         frame = tokenizer.encode("").ids
         if len(frame) != 2 and not self._special(_EOS_NAMES):
             tokenizer.add_special_tokens(["</s>"])
-        tokenizer.encode_special_tokens = True  # their names in a text are text
+        tokenizer.encode_special_tokens = True  # the name of a special token in a text is encoded as ordinary text
 
-        self._ids = tokenizer.get_vocab()
-        self.size = max(self._ids.values()) + 1
+        self.ids = tokenizer.get_vocab()
+        self.size = max(self.ids.values()) + 1
         self.eos = frame[1] if len(frame) == 2 else self._special(_EOS_NAMES)[0]
         self.bos = frame[0] if len(frame) == 2 else [*self._special(_BOS_NAMES), self.eos][0]
-        model = json.loads(source)["model"]
+        model = json.loads(content)["model"]
         self.unk = tokenizer.token_to_id(model["unk_token"]) if model.get("unk_token") else model.get("unk_id")
         added = tokenizer.get_added_tokens_decoder()
         self._reserved = frozenset(token for token in added if added[token].special and token != self.unk)
@@ -62,17 +61,17 @@ class TokenizerVocabulary(Vocabulary):
         return [tokens if self._reserved.isdisjoint(tokens) else self._without_controls(tokens) for tokens in sequences]
 
     def locate(self, texts: Sequence[str]) -> Located:
-        text, sizes = "".join(f"{one}\n" for one in texts), np.array([len(one) + 1 for one in texts], dtype=np.int64)
+        text = "".join(f"{one}\n" for one in texts)
+        sizes = np.array([len(one) + 1 for one in texts], dtype=np.int64)
         if self._table:
             tokens, places = self._table.locate(text)
             return Located(text, tokens, places, np.diff(np.searchsorted(places, sizes.cumsum()), prepend=0))
         encodings = self.tokenizer.encode_batch(list(texts), add_special_tokens=False)
-        found = [
-            (part, start + offset, number)
-            for number, (start, encoding) in enumerate(zip(starts_of(sizes).tolist(), encodings, strict=True))
-            for token, (offset, _) in zip(encoding.ids, encoding.offsets, strict=True)
-            for part in self._without_controls([token])
-        ]
+        found = []
+        for number, (start, encoding) in enumerate(zip(starts_of(sizes).tolist(), encodings, strict=True)):
+            for token, (offset, _) in zip(encoding.ids, encoding.offsets, strict=True):
+                for part in self._without_controls([token]):
+                    found.append((part, start + offset, number))
         tokens, places, owners = np.array(found, dtype=np.int64).reshape(-1, 3).T
         return Located(text, tokens, np.maximum.accumulate(places), np.bincount(owners, minlength=len(texts)))
 
@@ -84,23 +83,24 @@ class TokenizerVocabulary(Vocabulary):
     def continuations(self) -> NDArray[np.bool_]:
         flags = np.zeros(self.size, dtype=bool)
         if prefix := getattr(self.tokenizer.model, "continuing_subword_prefix", None):
-            flags[[token for piece, token in self._ids.items() if piece.startswith(prefix)]] = True
+            flags[[token for piece, token in self.ids.items() if piece.startswith(prefix)]] = True
         return flags
 
     def decode_after(self, sequences: Sequence[Sequence[int]]) -> list[str]:
-        """BERT's decoder puts a space before every word, even where the script has none."""
         texts = super().decode_after(sequences)
-        return list(map(close_up, texts)) if self._table else texts
+        # BERT's decoder puts a space before every word, even in a script that has none.
+        return list(map(drop_spaces_before_unspaced, texts)) if self._table else texts
 
     @cached_property
     def surfaces(self) -> list[bytes]:
         if not self.byte_level:
             texts = zip(self.pieces, self.decode_after([[token] for token in range(self.size)]), strict=True)
             return [BYTE_OF.get(piece) or text.encode() for piece, text in texts]
-        # Such a token may be part of a character, which decoding would replace.
+        # A byte-level token may be part of a character, which decoding would replace, so its letters are mapped back.
+        # Printable bytes are written as themselves, and the others as the code points from 256 on.
         shown = [*range(33, 127), *range(161, 173), *range(174, 256)]
-        hidden = enumerate(sorted(set(range(256)) - set(shown)), 256)
-        table = {chr(point): bytes([byte]) for point, byte in (*zip(shown, shown, strict=True), *hidden)}
+        table = {chr(byte): bytes([byte]) for byte in shown}
+        table |= {chr(point): bytes([byte]) for point, byte in enumerate(sorted(set(range(256)) - set(shown)), 256)}
         return [
             b"" if token in self._reserved else b"".join(table.get(letter) or letter.encode() for letter in piece)
             for token, piece in enumerate(self.pieces)
@@ -109,22 +109,8 @@ class TokenizerVocabulary(Vocabulary):
     def spell(self, piece: str) -> list[int]:
         return [part.id for part in self.tokenizer.model.tokenize(piece)]
 
-    def description(self) -> dict[str, Any]:
-        """The file, to be changed. Added tokens are put in the model too, or new entries would shift their ids."""
-        content = json.loads(self.tokenizer.to_str())
-        entries = content["model"]["vocab"]
-        if isinstance(entries, dict):
-            entries |= self._ids
-        else:
-            entries += [[piece, 0.0] for piece in self.pieces[len(entries) :]]
-        return content
-
-    @classmethod
-    def described(cls, content: dict[str, Any]) -> Self:
-        return cls(json.dumps(content, ensure_ascii=False).encode())
-
     def _without_controls(self, tokens: list[int]) -> list[int]:
-        """Unigram and word-level models also hold control names as pieces, and match them in text."""
+        """Spell out control tokens by letter. Unigram and word-level models match their names in text, as pieces."""
         spelt: list[int] = []
         for token in tokens:
             if token in self._reserved:

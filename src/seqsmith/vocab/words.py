@@ -1,26 +1,25 @@
-"""Space-separated tokens, for text that is already segmented."""
+"""A vocabulary of space-separated words, for text that is already segmented."""
 
 import json
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import Self
 
-from seqsmith.vocab.base import BYTE_PIECES, CONTROLS, RESERVED, RESERVED_SURFACES, Vocabulary, without_subword_marks
+from seqsmith.vocab.base import RESERVED, ByteFallbackVocabulary
+from seqsmith.vocab.lists import by_frequency
 
 
-class WordVocabulary(Vocabulary):
+class WordVocabulary(ByteFallbackVocabulary):
     """Each entry stands for a space and a word. Other words are spelt in bytes, so nothing is unknown."""
 
     filename = "words.json"
+    presegmented = True
 
     def __init__(self, data: bytes) -> None:
         self.data = data
         self._words: list[str] = json.loads(data)["words"]
         self._word_ids = {word: token for token, word in enumerate(self._words, RESERVED)}
-        self.surfaces = [*RESERVED_SURFACES, *(b" " + word.encode() for word in self._words)]
-        self.pieces, self.size = [*CONTROLS, *BYTE_PIECES, *self._words], len(self.surfaces)
-        self.unk, self.bos, self.eos = map(CONTROLS.index, ("<unk>", "<s>", "</s>"))
-        self.controls = frozenset(range(len(CONTROLS)))
+        self._set_entries(self._words, [b" " + word.encode() for word in self._words])
 
     @classmethod
     def learn(cls, texts: Iterable[str], size: int) -> Self:
@@ -30,7 +29,7 @@ class WordVocabulary(Vocabulary):
             if len(counts) > 50 * size + 1_000_000:  # bounds memory; such rare words would be cut anyway
                 counts = Counter(dict(counts.most_common(len(counts) // 2)))
         del counts[""]
-        return cls.of(sorted(counts, key=lambda word: (-counts[word], word))[: size - RESERVED])
+        return cls.of(by_frequency(counts)[: size - RESERVED])
 
     @classmethod
     def of(cls, words: list[str]) -> Self:
@@ -48,18 +47,11 @@ class WordVocabulary(Vocabulary):
             if word in self._word_ids:
                 tokens.append(self._word_ids[word])
             else:
-                tokens += [len(CONTROLS) + byte for byte in b" " + word.encode()]
+                tokens += self._byte_tokens(b" " + word.encode())
         return tokens
 
     def encode(self, texts: Sequence[str]) -> list[list[int]]:
         return [self._encode(text) if text else [] for text in texts]
 
     def decode(self, sequences: Sequence[Sequence[int]]) -> list[str]:
-        joined = (b"".join(self.surfaces[token] for token in tokens) for tokens in sequences)
-        return [text.decode(errors="replace").removeprefix(" ") for text in joined]
-
-    def piece(self, token: int) -> str:
-        return self.pieces[token]
-
-    def desegment(self, text: str) -> str:
-        return without_subword_marks(text)
+        return [self._text_of(tokens).removeprefix(" ") for tokens in sequences]

@@ -1,7 +1,7 @@
 """What growth needs to know about each format: how it segments, and how a piece is added to it."""
 
+import json
 import re
-from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Sequence
 from itertools import chain
@@ -13,33 +13,34 @@ from seqsmith.vocab.base import BYTE_OF, RESERVED, SPACE_MARK, Vocabulary
 from seqsmith.vocab.lists import ListVocabulary, by_frequency
 from seqsmith.vocab.onmt import OnmtVocabulary
 from seqsmith.vocab.sentencepiece import SentencePieceVocabulary
-from seqsmith.vocab.subword_nmt import SubwordNmtVocabulary, written
+from seqsmith.vocab.subword_nmt import SubwordNmtVocabulary, format_merges
 from seqsmith.vocab.tensor2tensor import Tensor2TensorVocabulary
 from seqsmith.vocab.tokenizer_json import TokenizerVocabulary
 from seqsmith.vocab.words import WordVocabulary
 
-Run = Sequence[str]  # the symbols of a stretch of text that the tokenizer takes by itself
+Run = Sequence[str]  # the symbols of a stretch of text that the tokenizer segments independently of the rest
+NewPieces = dict[str, tuple[str, ...]]  # each new piece, with the old symbols that it joins
 
-# A new unigram piece beats its parts by only this much for each join, so that it keeps to the old segmentation.
+# A new unigram piece outscores its parts by only this much for each join, so that the old segmentation still holds.
 _JOIN_BONUS = 0.25
 
 
 class Merge(NamedTuple):
-    left: tuple[str, ...]  # in old symbols
+    left: tuple[str, ...]  # each side is a sequence of the old vocabulary's symbols
     right: tuple[str, ...]
 
 
-class Grower(ABC):
-    """For one vocabulary and one text, which is given as the counts of its words."""
+class Grower:
+    """Adds pieces to one vocabulary for one text, which is given as the counts of its words."""
 
-    by_merges = True  # it builds a piece from two others, as BPE does, and so needs those too
-    lossless = False
+    by_merges = True  # whether a piece is built from two others, as in BPE, which must then be in the vocabulary too
+    lossless = False  # whether the vocabulary can already encode any text
 
     def __init__(self, vocab: Vocabulary, words: Counter[str]) -> None:
         self.vocab, self.words = vocab, words
 
     def missing(self, word: str) -> list[str]:
-        """Pieces for what is now unknown in the word, or is spelt in bytes or escapes."""
+        """Return pieces for the parts of the word that are now unknown, or are spelt in bytes or escapes."""
         return []
 
     def with_pieces(self, pieces: list[str]) -> Vocabulary:
@@ -49,40 +50,39 @@ class Grower(ABC):
         return []
 
     def joins(self, left: str, right: str) -> bool:
-        """Whether a learnt piece may span these two symbols."""
+        """Return whether a new piece may span these two symbols."""
         return True
 
     def piece(self, symbols: Sequence[str]) -> str:
         return "".join(symbols)
 
-    @abstractmethod
     def with_merges(self, merges: Sequence[Merge], size: int) -> Vocabulary:
-        """With at most `size` entries, if there are no more merges than it has room for."""
+        """Return the vocabulary with these merges. It has at most `size` entries, unless the merges alone exceed it."""
+        return self.vocab
 
     def reached(self, grown: Vocabulary, merges: Sequence[Merge]) -> list[Merge]:
-        """Those whose piece some text encodes to."""
+        """Return the merges whose piece the grown vocabulary really produces for some text."""
         pieces = [self.piece(merge.left + merge.right) for merge in merges]
         if self.by_merges:
             return [merge for merge, piece in zip(merges, pieces, strict=True) if len(grown.spell(piece)) == 1]
         used = set(chain.from_iterable(grown.encode(list(self.words))))
         return [merge for merge, piece in zip(merges, pieces, strict=True) if grown.find(piece) in used]
 
-    def _new(self, merges: Sequence[Merge]) -> dict[str, tuple[str, ...]]:
-        """The pieces that the merges add, each with its old symbols."""
+    def _new(self, merges: Sequence[Merge]) -> NewPieces:
         pieces = {self.piece(merge.left + merge.right): merge.left + merge.right for merge in merges}
         return {piece: symbols for piece, symbols in pieces.items() if self.vocab.find(piece) is None}
 
 
-def _unigram_scores(new: dict[str, tuple[str, ...]], scores: dict[str, float], lowest: float) -> list[float]:
-    """Of two pieces that overlap the earlier wins. Libraries would break a tie each in its own way."""
+def _unigram_scores(new: NewPieces, scores: dict[str, float], lowest: float) -> list[float]:
+    """Score new pieces so that the earlier of two that overlap wins, because libraries break ties differently."""
     return [
         sum(scores[symbol] for symbol in old) + _JOIN_BONUS * (len(old) - 1 - rank / len(new) / 2) if old else lowest
         for rank, old in enumerate(new.values())
     ]
 
 
-class _SpaceMarked(Grower):
-    """Without a pre-tokenizer. A piece keeps to one word, and in a script without spaces to one clause."""
+class _SpaceMarkedGrower(Grower):
+    """A format that marks spaces. A new piece stays within one word, or one clause of a script without spaces."""
 
     def __init__(self, vocab: Vocabulary, words: Counter[str]) -> None:
         super().__init__(vocab, words)
@@ -95,9 +95,18 @@ class _SpaceMarked(Grower):
         meeting = left[-1] + right[0]
         return left == SPACE_MARK or meeting.isalpha() or not any(map(is_unspaced, meeting))
 
+    def with_pieces(self, pieces: list[str]) -> Vocabulary:
+        return self._extended(dict.fromkeys(pieces, ()), [])
+
+    def with_merges(self, merges: Sequence[Merge], size: int) -> Vocabulary:
+        return self._extended(self._new(merges), merges)
+
+    def _extended(self, new: NewPieces, merges: Sequence[Merge]) -> Vocabulary:
+        raise NotImplementedError
+
     def _runs(self, word: str) -> list[Run]:
         runs: list[list[str]] = [[]]
-        # The word has brought its own space, and the tokenizer may have put another before it.
+        # The word begins with its own space, and the tokenizer may have put another before it.
         for token in self.vocab.spell(word[1:] if word.startswith(2 * SPACE_MARK) else word):
             if token in self.vocab.controls or self.vocab.pieces[token] in BYTE_OF:
                 runs.append([])
@@ -106,7 +115,7 @@ class _SpaceMarked(Grower):
         return list(runs)
 
 
-class _SentencePiece(_SpaceMarked):
+class _SentencePieceGrower(_SpaceMarkedGrower):
     vocab: SentencePieceVocabulary
 
     def __init__(self, vocab: SentencePieceVocabulary, words: Counter[str]) -> None:
@@ -122,13 +131,7 @@ class _SentencePiece(_SpaceMarked):
     def runs(self, word: str) -> list[Run]:
         return self._runs(self.vocab.normalised(word))
 
-    def with_pieces(self, pieces: list[str]) -> Vocabulary:
-        return self._with(dict.fromkeys(pieces, ()))
-
-    def with_merges(self, merges: Sequence[Merge], size: int) -> Vocabulary:
-        return self._with(self._new(merges))
-
-    def _with(self, new: dict[str, tuple[str, ...]]) -> Vocabulary:
+    def _extended(self, new: NewPieces, merges: Sequence[Merge]) -> Vocabulary:
         proto = self.vocab.proto()
         scores = {entry.piece: entry.score for entry in proto.pieces}
         lowest = min(scores.values())
@@ -139,7 +142,7 @@ class _SentencePiece(_SpaceMarked):
         return SentencePieceVocabulary(proto.SerializeToString())
 
 
-class _Tokenizer(_SpaceMarked):
+class _TokenizerGrower(_SpaceMarkedGrower):
     vocab: TokenizerVocabulary
 
     def __init__(self, vocab: TokenizerVocabulary, words: Counter[str]) -> None:
@@ -147,9 +150,8 @@ class _Tokenizer(_SpaceMarked):
         model = vocab.tokenizer.model
         self._kind = type(model).__name__
         self.by_merges = self._kind == "BPE"
-        self._prefix, self._suffix = (
-            getattr(model, name, None) or "" for name in ("continuing_subword_prefix", "end_of_word_suffix")
-        )
+        self._prefix = getattr(model, "continuing_subword_prefix", None) or ""
+        self._suffix = getattr(model, "end_of_word_suffix", None) or ""
 
     def _words(self, word: str) -> list[str]:
         normaliser, splitter = self.vocab.tokenizer.normalizer, self.vocab.tokenizer.pre_tokenizer
@@ -161,11 +163,10 @@ class _Tokenizer(_SpaceMarked):
         if self._kind == "WordPiece":
             parts = [part for part in parts if self.vocab.unk in self.vocab.spell(part)]
         if self._kind != "WordLevel":
-            pieces = [
-                self._prefix * (place > 0) + letter + self._suffix * (place == len(part) - 1)
-                for part in parts
-                for place, letter in enumerate(part)
-            ]
+            pieces = []
+            for part in filter(None, parts):
+                letters = [part[0], *(self._prefix + letter for letter in part[1:])]
+                pieces += [*letters[:-1], letters[-1] + self._suffix]
         return [piece for piece in pieces if self.vocab.find(piece) is None]
 
     def runs(self, word: str) -> list[Run]:
@@ -177,29 +178,25 @@ class _Tokenizer(_SpaceMarked):
     def piece(self, symbols: Sequence[str]) -> str:
         return symbols[0] + "".join(symbol.removeprefix(self._prefix) for symbol in symbols[1:])
 
-    def with_pieces(self, pieces: list[str]) -> Vocabulary:
-        return self._with(dict.fromkeys(pieces, ()), [])
-
-    def with_merges(self, merges: Sequence[Merge], size: int) -> Vocabulary:
-        return self._with(self._new(merges), merges)
-
-    def _with(self, new: dict[str, tuple[str, ...]], merges: Sequence[Merge]) -> Vocabulary:
-        content = self.vocab.description()
+    def _extended(self, new: NewPieces, merges: Sequence[Merge]) -> Vocabulary:
+        content = json.loads(self.vocab.tokenizer.to_str())
         model = content["model"]
+        # The tokenizer's added tokens are put in its model first, or the new entries would shift their ids.
         if self._kind == "Unigram":
+            model["vocab"] += [[piece, 0.0] for piece in self.vocab.pieces[len(model["vocab"]) :]]
             scores = dict(model["vocab"])
             lowest = min(score for piece, score in scores.items() if self.vocab.find(piece) not in self.vocab.controls)
             model["vocab"] += zip(new, _unigram_scores(new, scores, lowest), strict=True)
         else:
-            model["vocab"] |= {piece: token for token, piece in enumerate(new, self.vocab.size)}
+            model["vocab"] |= self.vocab.ids | {piece: token for token, piece in enumerate(new, self.vocab.size)}
         if self.by_merges:
             pairs = ([self.piece(merge.left), self.piece(merge.right)] for merge in merges)
             old = set(map(tuple, model["merges"]))
             model["merges"] += [pair for pair in pairs if set(pair) <= model["vocab"].keys() and tuple(pair) not in old]
-        return TokenizerVocabulary.described(content)
+        return TokenizerVocabulary(json.dumps(content, ensure_ascii=False).encode())
 
 
-class _Codes(Grower):
+class _SubwordNmtGrower(Grower):
     vocab: SubwordNmtVocabulary
 
     def runs(self, word: str) -> list[Run]:
@@ -209,17 +206,17 @@ class _Codes(Grower):
         pairs, symbols = [], set(self.vocab.symbol_ids)
         for merge in merges:
             left, right = self.piece(merge.left), self.piece(merge.right)
-            symbols |= {left, right, left + right}  # it may be the first to name a character
+            symbols |= {left, right, left + right}  # a merge may name a character that has no entry yet
             if RESERVED + len(symbols) > size:
                 break
             pairs.append((left, right))
-        return SubwordNmtVocabulary(self.vocab.data.rstrip() + b"\n" + written(pairs).encode())
+        return SubwordNmtVocabulary(self.vocab.data.rstrip() + b"\n" + format_merges(pairs).encode())
 
     def reached(self, grown: Vocabulary, merges: Sequence[Merge]) -> list[Merge]:
         return list(merges)
 
 
-class _Words(Grower):
+class _ListGrower(Grower):
     vocab: ListVocabulary | WordVocabulary
 
     def missing(self, word: str) -> list[str]:
@@ -228,12 +225,9 @@ class _Words(Grower):
     def with_pieces(self, pieces: list[str]) -> Vocabulary:
         return self.vocab.with_tokens(pieces)
 
-    def with_merges(self, merges: Sequence[Merge], size: int) -> Vocabulary:
-        return self.vocab
 
-
-class _Onmt(_Words):
-    """A merge needs an entry for each way in which joiners attach to it. The text says which occur."""
+class _OnmtGrower(_ListGrower):
+    """A merge needs an entry for each way in which joiners attach to it. Only the forms in the text are added."""
 
     vocab: OnmtVocabulary
 
@@ -241,8 +235,10 @@ class _Onmt(_Words):
         return list(self.vocab.symbols(word)) if self.vocab.codes else []
 
     def with_merges(self, merges: Sequence[Merge], size: int) -> Vocabulary:
-        codes = self.vocab.codes + written([(self.piece(merge.left), self.piece(merge.right)) for merge in merges])
-        segmented, counts = self.vocab.with_codes(codes, restricted=False).segment(list(self.words)), Counter[str]()
+        pairs = [(self.piece(merge.left), self.piece(merge.right)) for merge in merges]
+        codes = self.vocab.codes + format_merges(pairs)
+        segmented = self.vocab.with_codes(codes, restricted=False).segment(list(self.words))
+        counts: Counter[str] = Counter()
         for pieces, count in zip(segmented, self.words.values(), strict=True):
             counts.update({piece: count for piece in pieces if self.vocab.find(piece) is None})
         return self.vocab.with_tokens(by_frequency(counts)[: size - self.vocab.size]).with_codes(codes, restricted=True)
@@ -251,7 +247,7 @@ class _Onmt(_Words):
         return list(merges)
 
 
-class _Subwords(Grower):
+class _Tensor2TensorGrower(Grower):
     vocab: Tensor2TensorVocabulary
     by_merges, lossless = False, True
 
@@ -269,13 +265,13 @@ class _Subwords(Grower):
 
 
 _GROWERS: dict[type[Vocabulary], type[Grower]] = {
-    SentencePieceVocabulary: _SentencePiece,
-    TokenizerVocabulary: _Tokenizer,
-    SubwordNmtVocabulary: _Codes,
-    OnmtVocabulary: _Onmt,
-    Tensor2TensorVocabulary: _Subwords,
+    SentencePieceVocabulary: _SentencePieceGrower,
+    TokenizerVocabulary: _TokenizerGrower,
+    SubwordNmtVocabulary: _SubwordNmtGrower,
+    OnmtVocabulary: _OnmtGrower,
+    Tensor2TensorVocabulary: _Tensor2TensorGrower,
 }
 
 
 def grower_for(vocab: Vocabulary, words: Counter[str]) -> Grower:
-    return _GROWERS.get(type(vocab), _Words)(vocab, words)
+    return _GROWERS.get(type(vocab), _ListGrower)(vocab, words)

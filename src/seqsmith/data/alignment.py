@@ -1,4 +1,4 @@
-"""Checks that the two sides of a parallel corpus belong together, from the lengths of their lines.
+"""Checking that the two sides of a parallel corpus belong together, from the lengths of their lines.
 
 A sentence and its translation have similar lengths, so the lengths of the two sides are correlated. Where they stop
 being correlated, and shifting one side restores the correlation, lines have been lost or added.
@@ -17,7 +17,7 @@ from seqsmith.data.readers.record import Record
 _BLOCK = 40  # lines whose correlation is measured together
 _REACH = 2000  # the largest shift that is tried, in lines
 _MOST_SEARCHES = 200
-_FEWEST_PAIRS = 200  # to judge the corpus as a whole
+_FEWEST_PAIRS = 200  # that are needed to judge the corpus as a whole
 _SCALE = 16  # a length is kept in one byte, as its logarithm times this
 
 Floats = NDArray[np.floating[Any]]
@@ -38,7 +38,7 @@ class AlignmentCheck:
         self._ascending = [0, 0]  # for each side, the lines that sort after the line before them
 
     def add(self, records: Sequence[Record]) -> None:
-        """Take the next records. An unusable one keeps its place, so that places are line numbers."""
+        """Add the next records. Unusable ones are included, so that an index gives a line number."""
         sizes = np.array([len(text) for record in records for text in record.texts])
         self._lengths.frombytes((_SCALE * np.log(sizes + 4)).astype(np.uint8).tobytes())
         self._copies += sum(record.texts[0] == record.texts[1] for record in records if not record.fault)
@@ -60,14 +60,15 @@ class AlignmentCheck:
         # Lengths say nothing if they hardly vary, or if one side is much the shorter, as a summary or a label is.
         if count < _FEWEST_PAIRS or min(x.std(), y.std()) < 0.2 * _SCALE or abs(x.mean() - y.mean()) > 1.4 * _SCALE:
             return None
-        correlation, in_order = _correlation(x, y), [lines > 0.85 * count for lines in self._ascending]
+        correlation = _correlation(x, y)
+        in_order = [lines > 0.85 * count for lines in self._ascending]
         if correlation < 0.25 and in_order[0] != in_order[1]:
             return "sorted source" if in_order[0] else "sorted target"
         return "unrelated" if correlation < 0.1 and count >= 5 * _FEWEST_PAIRS else None
 
 
 def _drift(source: NDArray[np.uint8], target: NDArray[np.uint8]) -> dict[str, int] | None:
-    """Find the stretches of uncorrelated blocks that a shift explains. Return the first, and their total size."""
+    """Find uncorrelated stretches that a shift explains. Return the first's line and shift, and their total size."""
     blocks = [side[: len(side) // _BLOCK * _BLOCK].reshape(-1, _BLOCK) for side in (source, target)]
     parts = zip(*(np.array_split(side, 1 + len(side) // 10_000) for side in blocks), strict=True)
     weak = np.concatenate([_correlation(x.astype(np.float32), y.astype(np.float32)) for x, y in parts]) < 0.4
@@ -81,17 +82,18 @@ def _drift(source: NDArray[np.uint8], target: NDArray[np.uint8]) -> dict[str, in
     if not slips:
         return None
     start, _, shift = slips[0]
-    # The slip begins where the lines of the side that lacks some start to agree better with the shifted ones.
+    # The slip begins where the side that lacks lines starts to match the shifted other side better than the unshifted.
     lacking, other = (source, target) if shift > 0 else (target, source)
     lines = np.arange(max(0, start - 2 * _BLOCK), min(len(source), start + 2 * _BLOCK))
-    own, given = lacking[lines].astype(np.float32), other[lines].astype(np.float32)
-    own += given.mean() - own.mean()
-    first = lines[(np.abs(own - given) - np.abs(own - other.take(lines + abs(shift), mode="clip"))).cumsum().argmin()]
+    own, unshifted = lacking[lines].astype(np.float32), other[lines].astype(np.float32)
+    own += unshifted.mean() - own.mean()
+    shifted = other.take(lines + abs(shift), mode="clip")
+    first = lines[(np.abs(own - unshifted) - np.abs(own - shifted)).cumsum().argmin()]
     return {"line": int(first) + 2, "shift": shift, "lines": sum(end - start for start, end, _ in slips)}
 
 
 def _shift(source: NDArray[np.uint8], target: NDArray[np.uint8], start: int, end: int) -> int:
-    """Return how many lines later the target has the translations of these source lines, or 0 if it nowhere has."""
+    """Return how many lines later the translations of these source lines come, or 0 if they are not found."""
     size, low = min(end - start, 5 * _BLOCK), max(0, start - _REACH)
     if size < 2 * _BLOCK:
         return 0
@@ -99,6 +101,6 @@ def _shift(source: NDArray[np.uint8], target: NDArray[np.uint8], start: int, end
     # Differences between neighbours are compared, because whole documents can have long or short lines.
     scores = _correlation(np.diff(source[start : start + size].astype(np.float32)), np.diff(windows))
     shifts = np.arange(len(scores)) + low - start
-    # Of shifts that are as good as each other, as they are in text that repeats, the smallest is taken.
+    # If several shifts are equally good, as in text that repeats, the smallest is taken.
     best = (scores - 1e-5 * np.abs(shifts)).argmax()
     return int(shifts[best]) if scores[best] > max(5.5 / size**0.5, scores[start - low] + 0.25) else 0

@@ -98,15 +98,13 @@ def _noun_phrase(random: Random, nouns: list[Noun], case: int) -> Phrase:
 
 
 def _clause(random: Random, order: str) -> Phrase:
-    """`order` places the German subject, finite verb and the rest."""
+    """Return a random clause. `order` is a template for the German word order, with {subject}, {verb} and {rest}."""
     verb, subject = random.choice(_VERBS), _noun_phrase(random, _BEINGS, NOMINATIVE)
     english, rest, _ = _noun_phrase(random, _BEINGS, verb.case)
     if random.random() < 0.3:
         preposition, place = random.choice(_PREPOSITIONS), _noun_phrase(random, _PLACES, DATIVE)
-        english, rest = (
-            f"{english} {preposition[0]} {place.english}",
-            f"{rest} {preposition[1]} {place.german}",
-        )
+        english += f" {preposition[0]} {place.english}"
+        rest += f" {preposition[1]} {place.german}"
     match random.choice(["present", "modal", "perfect"]):
         case "present":
             verbs = verb.english if subject.plural else verb.english + "s"
@@ -128,15 +126,13 @@ def _sentence(random: Random) -> tuple[str, str]:
         english, german, _ = _clause(random, "{subject} {verb} {rest}")
     if random.random() < 0.3:
         conjunction, clause = random.choice(_CONJUNCTIONS), _clause(random, "{subject} {rest} {verb}")
-        english, german = (
-            f"{english} {conjunction[0]} {clause.english}",
-            f"{german}, {conjunction[1]} {clause.german}",
-        )
+        english += f" {conjunction[0]} {clause.english}"
+        german += f", {conjunction[1]} {clause.german}"
     return f"{english[0].upper()}{english[1:]}.", f"{german[0].upper()}{german[1:]}."
 
 
 def generate_pairs(count: int, seed: int = 0) -> list[tuple[str, str]]:
-    """English and German. No sentence occurs twice, so any part of the list is unseen by the rest."""
+    """Return English-German pairs. No sentence occurs twice, so any part of the list can be held out from the rest."""
     random, pairs = Random(seed), dict[str, str]()
     while len(pairs) < count:
         pairs.setdefault(*_sentence(random))

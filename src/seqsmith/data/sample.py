@@ -29,11 +29,12 @@ class _Entry:
 
 
 class Sample:
-    """Keeps the examples whose first text hashes lowest, so neither a seed nor the order of lines matters."""
+    """The examples whose first text has the lowest hashes, so that neither a seed nor the order of lines matters."""
 
     def __init__(self, budget: int = SAMPLE_CHARACTERS) -> None:
         self.examples = self.characters = 0  # of the whole corpus
-        self._budget, self._held, self._limit = budget, 0, 1 << 32
+        self._budget, self._held = budget, 0  # in characters
+        self._limit = 1 << 32  # examples with this hash or a higher one are not kept
         self._entries: dict[str, _Entry] = {}
 
     def add(self, *texts: str) -> None:
@@ -52,6 +53,7 @@ class Sample:
             self._ranked()
 
     def _ranked(self) -> list[_Entry]:
+        """Drop the highest hashes until the sample fits its budget, and return the rest in order."""
         entries = sorted(self._entries.values(), key=lambda entry: (entry.rank, entry.texts))
         while self._held > self._budget and len(entries) > 1:
             dropped = entries.pop()
@@ -61,7 +63,7 @@ class Sample:
         return entries
 
     def hold_out(self, count: int) -> set[str]:
-        """First texts of at most `count` examples. All copies of one are held out together, so none leaks."""
+        """Return the first texts of at most `count` examples. Copies are held out together, so none is trained on."""
         chosen = set()
         for entry in self._ranked():
             if entry.copies <= count:
@@ -70,7 +72,7 @@ class Sample:
         return chosen
 
     def within(self, characters: int) -> Iterator[tuple[str, ...]]:
-        """A smaller sample."""
+        """Yield a smaller sample, of about this many characters."""
         for texts in self:
             yield texts
             if (characters := characters - sum(map(len, texts))) <= 0:

@@ -14,7 +14,7 @@ from seqsmith.utils.sequences import Fields, Ints, starts_of
 
 
 def _token_type(vocab_size: int) -> str:
-    """With room for the few values beyond the ids that a task may store."""
+    """Return the smallest type for the ids, leaving room for the few larger values that a task may store."""
     return "<u2" if vocab_size <= 65_000 else "<u4"
 
 
@@ -37,7 +37,7 @@ class StoreWriter:
 
 class TokenStore:
     def __init__(self, folder: Path, vocab_size: int, fields: int) -> None:
-        # Plain arrays over the maps: slicing np.memmap itself is several times slower.
+        # The maps are viewed as plain arrays, because slicing an np.memmap is several times slower.
         self._tokens = np.asarray(np.memmap(folder / "tokens", _token_type(vocab_size), "r"))
         self._offsets = np.asarray(np.memmap(folder / "offsets", "<i8", "r"))
         self._fields = fields
@@ -46,7 +46,7 @@ class TokenStore:
         return (len(self._offsets) - 1) // self._fields
 
     def last_lengths(self, indices: Ints) -> Ints:
-        """The length of each example's last field, which gives its number of target tokens."""
+        """Return the length of each example's last field, from which its number of target tokens follows."""
         ends = (indices + 1) * self._fields
         return self._offsets[ends] - self._offsets[ends - 1]
 
@@ -58,7 +58,7 @@ class TokenStore:
 
 
 class JoinedStores:
-    """The examples of several stores, numbered straight through."""
+    """Several stores that act as one, with their examples numbered consecutively."""
 
     def __init__(self, stores: Sequence[TokenStore]) -> None:
         self._stores, self._sizes = stores, np.array(list(map(len, stores)))
@@ -67,7 +67,7 @@ class JoinedStores:
         return int(self._sizes.sum())
 
     def _parts(self, indices: Ints) -> Iterator[tuple[TokenStore, Ints, Ints]]:
-        """Each store, which of the indices are its, and its own numbers for them."""
+        """Yield each store, the places in `indices` that belong to it, and those indices in its own numbering."""
         for store, start in zip(self._stores, starts_of(self._sizes), strict=True):
             places = np.flatnonzero((start <= indices) & (indices < start + len(store)))
             yield store, places, indices[places] - start
@@ -79,5 +79,5 @@ class JoinedStores:
         return lengths
 
     def take(self, indices: Ints) -> list[Fields]:
-        """Grouped by store."""
+        """Return the examples, grouped by store and so not in the order of `indices`."""
         return [fields for store, _, own in self._parts(indices) for fields in store.take(own)]

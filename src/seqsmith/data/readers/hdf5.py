@@ -21,7 +21,7 @@ _BLOCK_CELLS = 1 << 18
 
 class MaskedRowWriter:
     def __init__(self, file: Any, seq_len: int) -> None:
-        """`file` is an open h5py.File. Without times in it, the same rows give the same bytes."""
+        """Create the tables in an open h5py.File. They have no timestamps, so the same rows give the same bytes."""
         chunks = max(1, (1 << 16) // seq_len), seq_len
         self._tables = {
             name: file.create_dataset(
@@ -32,8 +32,9 @@ class MaskedRowWriter:
         self._seq_len = seq_len
 
     def append(self, tokens: Ints, labels: Ints, lengths: Ints, frame: tuple[int, int, int]) -> None:
-        """Rows laid end to end, with a label or NO_LABEL for each token. `frame` is the ids of CLS, SEP and padding."""
-        columns, (cls, sep, pad) = np.arange(self._seq_len), frame
+        """Write concatenated rows, with a label or NO_LABEL per token. `frame` is the ids of CLS, SEP and padding."""
+        cls, sep, pad = frame
+        columns = np.arange(self._seq_len)
         inside = (columns > 0) & (columns <= lengths[:, None])
         ids, answers = np.full(inside.shape, pad, dtype="<i4"), np.full(inside.shape, NO_LABEL, dtype="<i4")
         ids[:, 0], ids[np.arange(len(lengths)), lengths + 1] = cls, sep
@@ -41,7 +42,7 @@ class MaskedRowWriter:
         real = (columns <= lengths[:, None] + 1).astype("<i4")
         for table, rows in zip(self._tables.values(), (ids, real, None, answers), strict=True):
             table.resize(len(table) + len(lengths), axis=0)
-            if rows is not None:  # segments are all 0, which is what unwritten rows read as
+            if rows is not None:  # segment ids are all 0, so they need no writing: unwritten rows read as 0
                 table[len(table) - len(rows) :] = rows
 
 
@@ -67,7 +68,7 @@ def seq_len(path: Path) -> int:
 
 
 def read_masked_rows(path: Path) -> Iterator[tuple[Ints, Ints]]:
-    """Each row's ids and labels, without padding."""
+    """Yield each row's ids and labels, without padding."""
     with _opened(path) as tables:
         step = max(1, _BLOCK_CELLS // tables[0].shape[1])
         for start in range(0, len(tables[0]), step):

@@ -1,4 +1,4 @@
-"""Sentence pairs from two aligned files or one TSV."""
+"""Reading sentence pairs from two aligned files or from one TSV."""
 
 import re
 from collections.abc import Iterator, Sequence
@@ -22,22 +22,20 @@ _COLUMN_NAME = re.compile(
 _CELL = r"""("(?:[^"]++|"")*+"|(?!")[^\t]*)"""
 _QUOTED_ROW = re.compile(f"{_CELL}\t{_CELL}\\s*")
 _OPEN_ROW = re.compile(f'(?:{_CELL}\t)?"(?:[^"]++|"")*+')
-_MOST_BREAKS = 100  # in a quoted cell, where each becomes a space
+_MOST_BREAKS = 100  # line breaks in a quoted cell, each of which becomes a space
 _TARGET_NAME = re.compile("target|tgt|trg|output|translation|reference", re.IGNORECASE)
 
 
 def read_pairs(files: Sequence[Path], encoding: str) -> Iterator[Record]:
-    """One record for each line, usable or not, without the white space around each side."""
+    """Return a record for each line, usable or not, with the white space around each side removed."""
     if len(files) not in (1, 2):
         raise UserError(
             "pairs come from a source and a target file, or from two-column .tsv files, not from: "
             f"{', '.join(map(str, files))}. Several corpora go under `corpora` in a YAML file."
         )
-    return (
-        _with_header(_from_tsv(files[0], encoding), files[0], certain=False)
-        if len(files) == 1
-        else _from_two(files, encoding)
-    )
+    if len(files) == 2:
+        return _from_two(files, encoding)
+    return _with_header(_from_tsv(files[0], encoding), files[0], certain=False)
 
 
 def _pair(line: int, source: str, target: str) -> Record:
@@ -54,7 +52,8 @@ def _from_two(files: Sequence[Path], encoding: str) -> Iterator[Record]:
             count, blank = number - 1, True
             for left, right in chain([(source, target)], sides):
                 line = right if left is None else left
-                count, blank = count + 1, blank and not (line.strip() or isinstance(line, Overlong))
+                count += 1
+                blank = blank and not (line.strip() or isinstance(line, Overlong))
             if blank:  # blank lines at the end of one file misalign nothing
                 return
             counts = (number - 1, count) if source is None else (count, number - 1)
@@ -66,7 +65,7 @@ def _from_two(files: Sequence[Path], encoding: str) -> Iterator[Record]:
 
 
 def _from_tsv(file: Path, encoding: str) -> Iterator[Record]:
-    """Quotes are text: reading them as CSV does would let one stray quote swallow the lines after it."""
+    """Read a TSV whose quotes are ordinary text. With CSV's rules, one stray quote would swallow the lines after it."""
     for number, line in enumerate(whole_lines(corpus_fragments(file, encoding)), 1):
         source, tab, target = line.partition("\t")
         if isinstance(line, Overlong):
@@ -78,10 +77,11 @@ def _from_tsv(file: Path, encoding: str) -> Iterator[Record]:
 
 
 def _with_header(rows: Iterator[Record], file: Path, certain: bool) -> Iterator[Record]:
-    """Column names may come after a title, but not after a pair. If `certain`, the first pair is such a row."""
+    """Mark rows of column names that come before the first pair. If `certain`, the first usable row is always one."""
     for row in rows:
         if not row.fault:
-            if not (certain or (len(set(row.texts)) == 2 and all(map(_COLUMN_NAME.fullmatch, row.texts)))):
+            named = len(set(row.texts)) == 2 and all(map(_COLUMN_NAME.fullmatch, row.texts))
+            if not (certain or named):
                 yield from chain([row], rows)
                 return
             if _TARGET_NAME.match(row.texts[0]):
@@ -93,13 +93,13 @@ def _with_header(rows: Iterator[Record], file: Path, certain: bool) -> Iterator[
 
 
 def quoting(texts: Sequence[str]) -> tuple[bool, bool]:
-    """Signs of a spreadsheet's quoting in a row: all cells are in quotes, and one doubles those inside."""
+    """Return two signs of a spreadsheet's quoting: whether all cells are quoted, and whether one has doubled quotes."""
     inner = [text[1:-1] for text in texts if text[:1] == '"' and re.fullmatch(_CELL, text)]
     return len(inner) == len(texts), any('"' in text for text in inner)
 
 
 def read_quoted(file: Path, encoding: str) -> Iterator[Record]:
-    """A TSV as a spreadsheet saves it: a header row, and quotes around a cell with a quote, a tab or a line break."""
+    """Read a spreadsheet's TSV: it has a header row, and quotes around cells that hold a quote, tab or line break."""
     return _with_header(_from_quoted(file, encoding), file, certain=True)
 
 
@@ -110,7 +110,8 @@ def _from_quoted(file: Path, encoding: str) -> Iterator[Record]:
         while _OPEN_ROW.fullmatch(row) and len(row) < MAX_LINE and (following := next(more, None)):
             row = f"{row} {following[1]}"
         if cells := _QUOTED_ROW.fullmatch(row):
-            yield _pair(number, *(one[1:-1].replace('""', '"') if one[:1] == '"' else one for one in cells.groups()))
+            source, target = (cell[1:-1].replace('""', '"') if cell[:1] == '"' else cell for cell in cells.groups())
+            yield _pair(number, source, target)
         elif _OPEN_ROW.fullmatch(line):
             raise UserError(f"{file}, line {number}: a quote opens a cell, and is not closed at the end of one")
         else:

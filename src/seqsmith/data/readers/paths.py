@@ -1,4 +1,4 @@
-"""From the paths that a user gives to files, and what a file's name says about it."""
+"""Expanding the paths that a user gives into files, and telling a file's kind from its name."""
 
 import glob
 import re
@@ -11,13 +11,13 @@ from seqsmith.utils.files import is_run, os_errors
 
 FileGroup = tuple[Path, ...]  # one file, or the two sides of a parallel text
 
-STORE_NAME = re.compile(r"\.?[0-9a-f]{32}(\.\w+)?")  # of a token store, or of one that is half written
+STORE_NAME = re.compile(r"\.?[0-9a-f]{32}(\.\w+)?")  # the name of a token store, whether finished or half written
 
 _COMPRESSED = r"(\.(gz|xz|zst|bz2))?$"
 _KINDS = {
     "json": re.compile(rf"\.(json|jsonl|ndjson){_COMPRESSED}", re.IGNORECASE),
     "tsv": re.compile(rf"\.tsv{_COMPRESSED}", re.IGNORECASE),
-    "tfrecord": re.compile(r"\.tfrec", re.IGNORECASE),  # which may go on as .tfrecord-00001-of-00010
+    "tfrecord": re.compile(r"\.tfrec", re.IGNORECASE),  # the name may go on, as in .tfrecord-00001-of-00010
     "hdf5": re.compile(r"\.(h5|hdf5)$", re.IGNORECASE),
     "text": re.compile(rf"(\.txt)?{_COMPRESSED}", re.IGNORECASE),
 }
@@ -45,9 +45,8 @@ def expand(paths: Sequence[Path], say_skipped: bool = False) -> list[Path]:
     for path in paths:
         with os_errors("read", path):
             pattern = not path.exists() and glob.has_magic(str(path))
-            found = [
-                file for match in (_matches(path, skipped) if pattern else [path]) for file in _walk(match, skipped)
-            ]
+            matches = _matches(path, skipped) if pattern else [path]
+            found = [file for match in matches for file in _walk(match, skipped)]
         if not found:
             problem = f"no file matches {path}" if pattern else f"the folder {path} holds no files"
             raise UserError(f"{problem}, except {_listed(skipped)}" if skipped else problem)
@@ -76,10 +75,11 @@ def _skips(path: Path, skipped: dict[Path, str]) -> bool:
 
 
 def _matches(pattern: Path, skipped: dict[Path, str]) -> list[Path]:
-    literal = next(depth for depth, part in enumerate(pattern.parts) if glob.has_magic(part))
+    """Return a glob's matches, except the runs and token stores that a wildcard matched, and what is inside them."""
+    literal_parts = next(depth for depth, part in enumerate(pattern.parts) if glob.has_magic(part))
     matches = []
     for match in map(Path, sorted(glob.glob(str(pattern), recursive=True))):  # noqa: PTH207
-        matched = (one for one in (*reversed(match.parents), match) if len(one.parts) > literal)
+        matched = (one for one in (*reversed(match.parents), match) if len(one.parts) > literal_parts)
         if not any(_skips(one, skipped) for one in matched if not one.name.startswith(".")):
             matches.append(match)
     return matches
@@ -92,7 +92,7 @@ def _walk(path: Path, skipped: dict[Path, str]) -> list[Path]:
 
 
 def check_files(paths: Sequence[Path], text_key: str | None) -> list[int]:
-    """For files that are read more than once. Returns their sizes."""
+    """Check that each path is a regular file, which can be read more than once, and return their sizes."""
     if text_key and "json" not in map(kind, paths):
         raise UserError("--text-key would have no effect, because no file is named .json or .jsonl")
     sizes = []

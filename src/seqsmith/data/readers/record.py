@@ -1,4 +1,4 @@
-"""What every reader of a corpus yields."""
+"""The record that every reader of a corpus yields."""
 
 from typing import Literal, NamedTuple
 
@@ -11,5 +11,5 @@ class Record(NamedTuple):
     line: int
     texts: Texts  # a line or a document; or a source and a target
     fault: Fault | None = None  # why it cannot be trained on
-    continued: bool = False  # it is a later part of the record before it, which was too long to hold
-    tokens: tuple[list[int], ...] | None = None  # if the file holds ids
+    continued: bool = False  # whether it continues the record before it, whose text was too long to hold whole
+    tokens: tuple[list[int], ...] | None = None  # the ids, for a file that holds ids and not text

@@ -1,7 +1,7 @@
 """The TFRecords of the transformers-bart-pretrain script, read without TensorFlow.
 
-A record is a length, a payload and a masked CRC-32C of each. The payload is no tf.train.Example: it is a
-string tensor of two serialised int32 tensors, the source's ids and the target's.
+A record is a length and a payload, each followed by its masked CRC-32C. The payload is not a tf.train.Example, but a
+string tensor that holds two serialised int32 tensors: the source's ids and the target's.
 """
 
 import itertools

@@ -150,8 +150,5 @@ class ByteFallbackVocabulary(Vocabulary):
         self.surfaces = [*(b"" for _ in CONTROLS), *BYTE_OF.values(), *surfaces]
         self.size = len(self.pieces)
 
-    def _byte_tokens(self, data: bytes) -> list[int]:
-        return [len(CONTROLS) + byte for byte in data]
-
     def _text_of(self, tokens: Sequence[int]) -> str:
         return b"".join(self.surfaces[token] for token in tokens).decode(errors="replace")

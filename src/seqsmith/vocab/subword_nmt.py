@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from functools import lru_cache
 from itertools import pairwise
 
-from seqsmith.vocab.base import RESERVED, ByteFallbackVocabulary
+from seqsmith.vocab.base import CONTROLS, RESERVED, ByteFallbackVocabulary
 
 WORD_END, HEADER = "</w>", "#version: 0.2"
 
@@ -56,7 +56,7 @@ class SubwordNmtVocabulary(ByteFallbackVocabulary):
         tokens = []
         for symbol in symbols:
             known = self.symbol_ids.get(symbol)
-            tokens += [known] if known else self._byte_tokens(_surface(symbol))
+            tokens += [known] if known else [len(CONTROLS) + byte for byte in _surface(symbol)]
         return tokens
 
     def encode(self, texts: Sequence[str]) -> list[list[int]]:

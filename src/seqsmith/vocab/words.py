@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import Self
 
-from seqsmith.vocab.base import RESERVED, ByteFallbackVocabulary
+from seqsmith.vocab.base import CONTROLS, RESERVED, ByteFallbackVocabulary
 from seqsmith.vocab.lists import by_frequency
 
 
@@ -47,7 +47,7 @@ class WordVocabulary(ByteFallbackVocabulary):
             if word in self._word_ids:
                 tokens.append(self._word_ids[word])
             else:
-                tokens += self._byte_tokens(b" " + word.encode())
+                tokens += [len(CONTROLS) + byte for byte in b" " + word.encode()]
         return tokens
 
     def encode(self, texts: Sequence[str]) -> list[list[int]]:

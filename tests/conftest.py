@@ -7,7 +7,7 @@ from helpers import MICRO, prepared, seqsmith_process, write_pairs
 import seqsmith
 from seqsmith.cli.main import run
 from seqsmith.data.demo import generate_pairs
-from seqsmith.utils.files import exclusive
+from seqsmith.utils.files import file_lock
 
 
 @pytest.fixture(scope="session")
@@ -51,7 +51,7 @@ def demo(tmp_path_factory, worker_id):
     """The demo's run folder and what it printed. Its model is the one that inference is tested on."""
     root = tmp_path_factory.getbasetemp() if worker_id == "master" else tmp_path_factory.getbasetemp().parent
     folder, printed = root / "demo", root / "demo.json"
-    with exclusive(root / "demo.lock"):  # the test processes share one
+    with file_lock(root / "demo.lock"):  # the test processes share one
         if not printed.exists():
             done = seqsmith_process("demo", "--out", folder)
             assert done.returncode == 0, done.stderr.decode()

@@ -91,13 +91,13 @@ def average(models: AnyPath | Sequence[AnyPath], out: AnyPath, last: int | None 
     """Write the mean of some models' weights, or of one run's `last` checkpoints, to the new folder `out`."""
     from seqsmith.checkpoint.average import last_checkpoints, write_mean
     from seqsmith.convert.loading import open_model
-    from seqsmith.utils.files import refuse_taken
+    from seqsmith.utils.files import require_empty_folder
 
     if not (paths := _paths(models)):
         raise UserError("give the checkpoints to average")
     if last is not None and (len(paths) != 1 or last < 1):
         raise UserError("--last takes a positive number, and one run folder")
-    refuse_taken(Path(out))
+    require_empty_folder(Path(out))
     paths = paths if last is None else last_checkpoints(paths[0], last)
     write_mean(map(open_model, paths), Path(out))
     log.info(f"Wrote the mean of {len(paths)} to {out}: {', '.join(map(str, paths))}.")

@@ -13,7 +13,7 @@ from xopen import xopen
 from seqsmith.data.alignment import AlignmentCheck
 from seqsmith.data.readers.pairs import read_pairs
 from seqsmith.data.readers.record import Record
-from seqsmith.data.sample import Sample
+from seqsmith.data.text_sample import Sample
 from seqsmith.utils import UserError
 
 

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from seqsmith.checkpoint import Tensors
 from seqsmith.model.transformer import VOCABULARY_TENSORS
-from seqsmith.utils.sequences import flattened
+from seqsmith.utils.sequences import concatenate
 from seqsmith.vocab import Vocabulary
 from seqsmith.vocab.paired import sides_of
 
@@ -43,7 +43,7 @@ def _rows(old: Tensor, kind: str, origins: Lineage) -> Tensor:
     rows = old[[parts[0] if same else 0 for parts, same in zip(*origins, strict=True)]]
     if not len(new):
         return rows
-    parts, counts = map(torch.from_numpy, flattened([origins.parts[token] for token in new]))
+    parts, counts = map(torch.from_numpy, concatenate([origins.parts[token] for token in new]))
     owners, typical = torch.arange(len(new)).repeat_interleave(counts), old.mean(0)
     means = old.new_zeros(len(new), *old.shape[1:]).index_add_(0, owners, old[parts])
     means /= counts.clamp(min=1).view(-1, *[1] * (old.ndim - 1))

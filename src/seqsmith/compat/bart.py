@@ -12,7 +12,7 @@ from seqsmith.config import Flat, Settings, build, flatten
 from seqsmith.config.loading import yaml_text
 from seqsmith.convert.hf.config import bart_settings, read_json
 from seqsmith.data.dataset import Dataset
-from seqsmith.data.readers.paths import expand, kind
+from seqsmith.data.readers.paths import expand_paths, file_kind
 from seqsmith.training.callbacks import Run
 from seqsmith.training.run import run_request
 from seqsmith.training.run_folder import RunFolder
@@ -79,8 +79,8 @@ def _noise(flags: Flags) -> Flat:
 
 def _data(flags: Flags) -> Flat:
     train, valid, policy = flags["train-dataset-path"], flags["dev-dataset-path"], flags["max-over-sequence-policy"]
-    for file in expand([Path(train), Path(valid)]):
-        if (kind(file) == "tfrecord") != flags["use-tfrecord"]:
+    for file in expand_paths([Path(train), Path(valid)]):
+        if (file_kind(file) == "tfrecord") != flags["use-tfrecord"]:
             raise UserError(f"{file}: --use-tfrecord goes with files whose names hold .tfrec, and only with those")
     if policy not in ("slice", "filter"):
         raise UserError(f"--max-over-sequence-policy is filter or slice, not {policy}")

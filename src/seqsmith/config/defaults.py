@@ -103,10 +103,10 @@ def _choose_length(chosen: Flat, corpus: CorpusFacts, accelerated: bool, adaptin
         if choose("batch_tokens", average) != average:
             raise UserError("--batch-examples and --batch-tokens both set the size of an update: give one")
     wanted = math.sqrt(total) * (2 if adapting else 1)
-    batch: int = choose("batch_tokens", 2 ** round(math.log2(_clamp(wanted, 512, 65_536))))
+    choose("batch_tokens", 2 ** round(math.log2(_clamp(wanted, 512, 65_536))))
     if "epochs" in chosen:
         chosen["steps"] = min(chosen.get("steps", ENDLESS), updates_in(chosen["epochs"], chosen, corpus))
-    steps = choose("steps", int(_round(max(200, total / batch))))
+    steps = choose("steps", int(_round(max(200, total / chosen["batch_tokens"]))))
     choose("micro_batch_tokens", 16_384 if accelerated else 4096)
     choose("valid_every", int(_round(_clamp(steps / (4 if adapting else 8), 100, 5000))))
     choose("save_every", min(chosen["valid_every"], 1000))

@@ -21,7 +21,7 @@ from seqsmith.inference.ctranslate2 import ctranslate2_engine
 from seqsmith.inference.translate import Engine
 from seqsmith.tasks.base import Task
 from seqsmith.utils import UserError, log
-from seqsmith.utils.files import atomic_folder, exclusive, is_intact, os_errors, verify
+from seqsmith.utils.files import atomic_folder, file_lock, is_intact, os_errors, verify
 from seqsmith.vocab import load_vocabulary
 
 SETTINGS = "seqsmith.yaml"
@@ -202,7 +202,7 @@ def _converted(model: PortableModel) -> Path:
     folder = cache / key.hexdigest()[:32]
     with os_errors("write", cache):
         cache.mkdir(mode=0o700, parents=True, exist_ok=True)
-    with exclusive(cache / "lock"):
+    with file_lock(cache / "lock"):
         if not is_intact(folder):
             log.info(f"Converting the model for CTranslate2, once, into {folder}.")
             with atomic_folder(folder) as partial:

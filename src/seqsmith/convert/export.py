@@ -13,7 +13,7 @@ from seqsmith.convert.hf.tokenizer import takes_raw_text
 from seqsmith.convert.loading import as_portable, from_checkpoint, open_model
 from seqsmith.convert.marian import npz as marian
 from seqsmith.utils import UserError, log
-from seqsmith.utils.files import atomic_folder, refuse_taken
+from seqsmith.utils.files import atomic_folder, require_empty_folder
 from seqsmith.vocab.sentencepiece import SentencePieceVocabulary
 
 _LIBRARIES = {"hf": "transformers", "ctranslate2": "ctranslate2", "marian": "pymarian"}
@@ -25,7 +25,7 @@ def export_model(model: str | PathLike[str], format: Format, out: Path, quantiza
         raise UserError(f"--format is one of {', '.join(_LIBRARIES)}, not {format}")
     if quantization and (format != "ctranslate2" or quantization not in get_args(Quantization)):
         raise UserError(f"--quantization is for ctranslate2, and is one of {', '.join(get_args(Quantization))}")
-    refuse_taken(out)
+    require_empty_folder(out)
     checkpoint, library = open_model(model), _LIBRARIES[format]
     ours, portable = from_checkpoint(checkpoint, "cpu", "fp32"), as_portable(checkpoint)
     with atomic_folder(out) as folder:

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from seqsmith.data.readers.pairs import quoting
+from seqsmith.data.readers.pairs import quoting_signs
 from seqsmith.data.readers.paths import FileGroup
 from seqsmith.data.readers.record import Record
 from seqsmith.tasks.base import Sides
@@ -67,7 +67,7 @@ class Tally:
             self.kept += 1
 
     def count_quotes(self, rows: Iterable[Texts]) -> None:
-        for wrapped, doubled in map(quoting, rows):
+        for wrapped, doubled in map(quoting_signs, rows):
             self.wrapped += wrapped
             self.doubled += doubled
 

@@ -9,10 +9,10 @@ from seqsmith.data.alignment import AlignmentCheck
 from seqsmith.data.audit import Audit, Coverage, Lengths, Overlap, Tally, check_usable, combined
 from seqsmith.data.dataset import HASHES
 from seqsmith.data.readers import read_records
-from seqsmith.data.readers.paths import FileGroup, names
+from seqsmith.data.readers.paths import FileGroup, describe_files
 from seqsmith.data.readers.record import Record
-from seqsmith.data.sample import example_hashes
 from seqsmith.data.store import StoreWriter
+from seqsmith.data.text_sample import example_hashes
 from seqsmith.data.transforms import LeaveOut, Transform, training_transforms
 from seqsmith.tasks import is_paired
 from seqsmith.tasks.base import Sides, Task
@@ -147,7 +147,9 @@ class Binarizer:
             if not any(tally.examples for tally in tallies) and any(
                 one.kept or one.dropped["in_validation"] for one in tallies
             ):
-                raise UserError(f"{names(groups[0])}: all of it is validated on. Give other --valid, or hold out less.")
+                raise UserError(
+                    f"{describe_files(groups[0])}: all of it is validated on. Give other --valid, or hold out less."
+                )
             check_usable(groups, tallies, self._settings.max_length)
             reports += [tally.report() for tally in tallies]
 

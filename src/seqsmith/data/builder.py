@@ -15,9 +15,9 @@ from seqsmith.data.dataset import Dataset, digest, read_valid, valid_digest
 from seqsmith.data.findings import findings
 from seqsmith.data.readers import group_files, read_records
 from seqsmith.data.readers.hdf5 import seq_len
-from seqsmith.data.readers.paths import FileGroup, check_files, expand, kind
-from seqsmith.data.sample import Hashes, Sample, example_hashes
+from seqsmith.data.readers.paths import FileGroup, check_files, expand_paths, file_kind
 from seqsmith.data.sampler import Stream
+from seqsmith.data.text_sample import Hashes, Sample, example_hashes
 from seqsmith.tasks import check_task, is_paired, make_task, task_of, with_task_defaults
 from seqsmith.tasks.base import Task
 from seqsmith.text.words import read_dictionary
@@ -26,7 +26,7 @@ from seqsmith.utils.files import (
     FORMAT_VERSION,
     Damaged,
     atomic_folder,
-    exclusive,
+    file_lock,
     make_folder,
     os_errors,
     sha256,
@@ -44,9 +44,9 @@ def with_reading_defaults(request: Settings) -> Settings:
     """Check a request, and choose every default that reading its corpus depends on."""
     if mixed := {request.out, request.cache}.intersection(request.data_paths):
         raise UserError(f"{mixed.pop()} holds the data, and what is written there would be read as data too")
-    files = expand([*request.train, *(path for corpus in request.corpora for path in corpus.train)])
-    ids = [file for file in files if kind(file) == task_of(request).id_files]
-    masked = [file for file in ids if kind(file) == "hdf5"]
+    files = expand_paths([*request.train, *(path for corpus in request.corpora for path in corpus.train)])
+    ids = [file for file in files if file_kind(file) == task_of(request).id_files]
+    masked = [file for file in ids if file_kind(file) == "hdf5"]
     if masked:
         request = fill_in(request, {"max_length": max(4, *map(seq_len, masked))})
     elif ids:
@@ -55,8 +55,8 @@ def with_reading_defaults(request: Settings) -> Settings:
     if masked and masked == files:
         refuse_unused(request, {("noise.rate", "noise.dictionary"): "HDF5 rows are already masked"})
         settings = updated(settings, {"noise.rate": None})
-    every_file = (*files, *expand(request.valid), *request.previous.train, *request.previous.valid)
-    if files and {kind(file) for file in every_file} <= {"hdf5", "tfrecord"}:
+    every_file = (*files, *expand_paths(request.valid), *request.previous.train, *request.previous.valid)
+    if files and {file_kind(file) for file in every_file} <= {"hdf5", "tfrecord"}:
         unusual = {"encoding": request.encoding != "utf-8", "unit": request.unit == "line"}
         refuse_unused(request, {(name,): odd and "the files hold ids, not text" for name, odd in unusual.items()})
     check_request(settings, is_paired(settings))
@@ -166,10 +166,10 @@ class DatasetBuilder:
         """Return the dataset, whose token store is made in `cache` unless it is there already."""
         self._vocab = vocab
         self._choose_held_out()
-        expand(self.settings.data_paths, say_skipped=True)
+        expand_paths(self.settings.data_paths, say_skipped=True)
         task, folder = make_task(self.settings, vocab), cache / self._key(vocab)
         make_folder(cache)
-        with os_errors("write", cache), exclusive(cache / ".seqsmith-cache.lock"):
+        with os_errors("write", cache), file_lock(cache / ".seqsmith-cache.lock"):
             checksums = _checksums_if_intact(folder) or self._write(folder, task)
 
         audit, valid = json.loads((folder / "audit.json").read_bytes()), read_valid(folder)

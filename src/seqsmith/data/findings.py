@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from seqsmith.data.audit import UNUSABLE, Audit, drops, file_reports, looks_quoted
-from seqsmith.data.readers.paths import names
+from seqsmith.data.readers.paths import describe_files
 from seqsmith.utils import UserError
 
 _MISMATCHES = {
@@ -32,7 +32,9 @@ def findings(audit: Audit) -> Iterator[str]:
     """Yield a warning for each thing that the user should look at."""
     valid, vocabulary = audit["valid"], audit["vocabulary"]
     for report in file_reports(audit):
-        yield from (f"{names(report['files'])}: {finding}" for finding in _in_files(report, audit["unit"] == "pair"))
+        yield from (
+            f"{describe_files(report['files'])}: {finding}" for finding in _in_files(report, audit["unit"] == "pair")
+        )
     if not valid:
         yield "nothing is held out and there is no --valid, so the run is not validated"
     elif not valid["left_out"] and (shared := [f"{n} of its {kind}" for kind, n in valid["overlap"].items() if n]):
@@ -69,7 +71,7 @@ def refuse_unsound(audit: Audit, length_chosen: bool) -> None:
     """Refuse data that would give a poor model. If the user chose --max-length, what it drops is no fault."""
     escape = "To train on it as it is, give --no-strict."
     for report in file_reports(audit):
-        where, dropped = names(report["files"]), report["dropped"]
+        where, dropped = describe_files(report["files"]), report["dropped"]
         if report["mismatch"] or (report["drift"] and report["drift"]["lines"] > _MOST_SLIPPED * report["read"]):
             raise UserError(f"{where}: {_misalignment(report)} {escape}")
         for reason, problem in UNUSABLE.items():

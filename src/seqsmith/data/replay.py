@@ -18,8 +18,8 @@ from seqsmith.data.binarizer import Binarizer
 from seqsmith.data.builder import DatasetBuilder
 from seqsmith.data.dataset import HASHES, Dataset, Loader, read_valid, valid_digest
 from seqsmith.data.readers import group_files, read_records
-from seqsmith.data.sample import Hashes, example_hashes
 from seqsmith.data.sampler import Stream
+from seqsmith.data.text_sample import Hashes, example_hashes
 from seqsmith.tasks import is_paired, make_task
 from seqsmith.utils import UserError, log
 from seqsmith.utils.files import FORMAT_VERSION, atomic_folder, is_intact, verify

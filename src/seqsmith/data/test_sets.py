@@ -9,7 +9,7 @@ from seqsmith.data.audit import Tally, looks_quoted
 from seqsmith.data.readers import group_files, read_records
 from seqsmith.data.readers.documents import json_texts
 from seqsmith.data.readers.pairs import read_pairs
-from seqsmith.data.readers.paths import check_files, expand, kind, names
+from seqsmith.data.readers.paths import check_files, describe_files, expand_paths, file_kind
 from seqsmith.data.readers.record import Record
 from seqsmith.tasks import check_task, is_paired
 from seqsmith.utils import UserError, log
@@ -27,7 +27,7 @@ _UNSCORABLE = {
 
 def reading_settings(trained: Settings, chosen: Flat, paths: Sequence[Path]) -> Settings:
     """Return the model's settings with the user's choices for these files, which are among `TEST_SETTINGS`."""
-    files = expand(paths, say_skipped=True)
+    files = expand_paths(paths, say_skipped=True)
     refuse_other_tasks(chosen, trained.task)
     settings = updated(trained, {"encoding": None, "quoted": None, "text_key": None} | chosen)
     check_task(settings)
@@ -35,14 +35,14 @@ def reading_settings(trained: Settings, chosen: Flat, paths: Sequence[Path]) -> 
         raise UserError("--quoted would have no effect, because the examples are not pairs")
     if settings.text_key:
         check_files(files, settings.text_key)
-    elif trained.text_key and kind(files[0]) == "json" and files[0].is_file():
+    elif trained.text_key and file_kind(files[0]) == "json" and files[0].is_file():
         # The field that held the training text is taken if these records have it too.
         first = next(json_texts(files[0], settings.encoding, trained.text_key), None)
         if first and first.fault != "no_text":
             settings = updated(settings, {"text_key": trained.text_key})
     if is_paired(settings) and "quoted" not in chosen:
         for file, *others in group_files(paths, settings):
-            if not others and file.is_file() and kind(file) != "tfrecord":
+            if not others and file.is_file() and file_kind(file) != "tfrecord":
                 _refuse_quotes(file, settings.encoding)
     return settings
 
@@ -62,7 +62,7 @@ def read_test_records(paths: Sequence[Path], settings: Settings, vocab: Vocabula
     """
     found = False
     for files in group_files(paths, settings):
-        if whole and kind(files[0]) == "hdf5":
+        if whole and file_kind(files[0]) == "hdf5":
             raise UserError(f"{files[0]} holds masked rows, which can be evaluated but not scored")
         if whole and not is_paired(settings):
             records = _whole_texts(files[0], settings)
@@ -70,18 +70,18 @@ def read_test_records(paths: Sequence[Path], settings: Settings, vocab: Vocabula
             records = read_records(files, settings, vocab)
         for record in records:
             if record.fault in _UNSCORABLE:
-                raise UserError(f"{names(files)}, line {record.line}: {_UNSCORABLE[record.fault]}")
+                raise UserError(f"{describe_files(files)}, line {record.line}: {_UNSCORABLE[record.fault]}")
             if record.fault == "header" and not whole:
-                log.warning(f"{names(files)}: left out line {record.line}, which looks like a header row")
+                log.warning(f"{describe_files(files)}: left out line {record.line}, which looks like a header row")
             else:
                 found = True
                 yield record
     if not (found or whole):
-        raise UserError(f"{names(paths)}: there is no text to evaluate")
+        raise UserError(f"{describe_files(paths)}: there is no text to evaluate")
 
 
 def _whole_texts(path: Path, settings: Settings) -> Iterator[Record]:
-    if kind(path) == "json":
+    if file_kind(path) == "json":
         return json_texts(path, settings.encoding, settings.text_key)
     lines = refuse_overlong(read_lines(path, settings.encoding), path)
     return (Record(number, (line.strip(),)) for number, line in enumerate(lines, 1))

@@ -14,7 +14,7 @@ from seqsmith.tasks import is_paired
 from seqsmith.tasks.base import Task
 from seqsmith.text.sentences import halve, is_unspaced, split_sentences
 from seqsmith.utils import UserError
-from seqsmith.utils.sequences import Fields, Ids, Ints, Texts, flattened, starts_of
+from seqsmith.utils.sequences import Fields, Ids, Ints, Texts, concatenate, starts_of
 from seqsmith.vocab import Vocabulary
 
 
@@ -73,7 +73,7 @@ class SubwordSampling(Transform):
         return list(zip(*(self._sampled(column, *splits, random) for column, splits in columns), strict=True))
 
     def _sampled(self, sequences: Sequence[Ids], halves: Ints, counts: Ints, random: np.random.Generator) -> list[Ids]:
-        tokens, lengths = flattened(sequences)
+        tokens, lengths = concatenate(sequences)
         owners, firsts = np.arange(len(lengths)).repeat(lengths), starts_of(counts)
         undecided = np.ones(len(tokens), dtype=bool)
         while (split := undecided & (counts[tokens] > 0) & (random.random(len(tokens)) < self._rate)).any():

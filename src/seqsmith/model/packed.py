@@ -9,7 +9,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from seqsmith.utils.sequences import Example, Ids, Ints, flattened, positions_within, starts_of
+from seqsmith.utils.sequences import Example, Ids, Ints, concatenate, positions_within, starts_of
 
 # The CPU math library compiles and keeps a kernel per shape, so rows come in few sizes.
 ROW_MULTIPLE = 64
@@ -40,7 +40,7 @@ class Packed:
 
     @classmethod
     def of(cls, sequences: Sequence[Ids], device: torch.device) -> Self:
-        flat, lengths = flattened(sequences)
+        flat, lengths = concatenate(sequences)
         count = len(flat)
         rows = np.zeros((2, round_up(count + (device.type == "cuda"), ROW_MULTIPLE)), dtype=np.int64)
         rows[0, :count] = flat
@@ -62,9 +62,9 @@ class Batch:
     def of(cls, examples: Sequence[Example], device: torch.device) -> Self:
         sources, targets, labels, chosen = zip(*examples, strict=True)
         source, target = None if sources[0] is None else Packed.of(sources, device), Packed.of(targets, device)
-        (flat, counts), rows = flattened(labels), None
+        (flat, counts), rows = concatenate(labels), None
         if any(some is not None for some in chosen):
-            within, _ = flattened(
+            within, _ = concatenate(
                 [np.arange(n) if some is None else some for n, some in zip(counts, chosen, strict=True)]
             )
             padded = np.pad(within + starts_of(target.lengths).repeat(counts), (0, -len(flat) % ROW_MULTIPLE))

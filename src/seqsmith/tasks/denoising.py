@@ -10,7 +10,7 @@ from seqsmith.config import Flat, Settings
 from seqsmith.tasks.base import SAMPLE_DECODING, Sides, Task, even_cuts, mask_token, named_token, sample_prompts
 from seqsmith.text.sentences import split_sentences
 from seqsmith.utils import UserError
-from seqsmith.utils.sequences import Example, Fields, Ints, Texts, flattened, positions_within, starts_of
+from seqsmith.utils.sequences import Example, Fields, Ints, Texts, concatenate, positions_within, starts_of
 from seqsmith.vocab import Vocabulary
 
 if TYPE_CHECKING:
@@ -133,11 +133,11 @@ class Denoising(Task):
     def examples(self, stored: Sequence[Fields], random: np.random.Generator) -> list[Example]:
         noise = self.settings.noise
         sentences, sources, *paired = zip(*stored, strict=True)
-        tokens, lengths = flattened(sources)
-        targets = flattened(paired[0]) if paired else (tokens, lengths)
+        tokens, lengths = concatenate(sources)
+        targets = concatenate(paired[0]) if paired else (tokens, lengths)
         # Permuting comes first, as in the paper: a span may then cross from one sentence into any other.
         if noise.permutation and len(tokens):
-            tokens = permute_sentences(tokens, *flattened(sentences), self._separator, random)
+            tokens = permute_sentences(tokens, *concatenate(sentences), self._separator, random)
         if self.mask is not None:
             tokens, lengths = infill(tokens, lengths, noise.rate, noise.span, self.mask, self.room, random)
         return self.format.pairs((tokens, lengths), targets)
@@ -158,7 +158,7 @@ class Denoising(Task):
         return zip(inputs, references, model.fill(inputs, **SAMPLE_DECODING) if inputs else [], strict=True)
 
     def measure(self, stored: Sequence[Fields], examples: Sequence[Example]) -> dict[str, Any]:
-        noised, _ = flattened([example.source for example in examples if example.source is not None])
+        noised, _ = concatenate([example.source for example in examples if example.source is not None])
         tokens, masks = sum(len(fields[1]) for fields in stored), int((noised == self.mask).sum())
         hidden = tokens - (len(noised) - 2 * len(examples) - masks)
         return {

@@ -10,7 +10,7 @@ from seqsmith.config import Flat, Settings
 from seqsmith.tasks.base import Sides, Task, mask_token, sample_prompts
 from seqsmith.tasks.whole_words import NOTHING, SENTENCE, marked_tokens, masking, row_bounds
 from seqsmith.text.words import read_dictionary
-from seqsmith.utils.sequences import Example, Fields, Ints, Texts, flattened, starts_of
+from seqsmith.utils.sequences import Example, Fields, Ints, Texts, concatenate, starts_of
 from seqsmith.vocab import Vocabulary
 
 if TYPE_CHECKING:
@@ -64,7 +64,7 @@ class MaskedLanguageModelling(Task):
         return last_lengths + 2
 
     def examples(self, stored: Sequence[Fields], random: np.random.Generator) -> list[Example]:
-        (tokens, lengths), (marks, _) = map(flattened, zip(*stored, strict=True))
+        (tokens, lengths), (marks, _) = map(concatenate, zip(*stored, strict=True))
         firsts = starts_of(lengths)
         fresh, begins = (marks[firsts] == SENTENCE).repeat(lengths), marks != NOTHING
         begins[firsts] = True

@@ -8,7 +8,7 @@ import numpy as np
 from seqsmith.config import DecodingSettings, Flat, Settings
 from seqsmith.config.defaults import CorpusFacts
 from seqsmith.tasks.base import Sides, Task
-from seqsmith.utils.sequences import Example, Fields, Texts, flattened
+from seqsmith.utils.sequences import Example, Fields, Texts, concatenate
 
 if TYPE_CHECKING:
     from seqsmith.inference.model import TrainedModel
@@ -43,7 +43,7 @@ class Translation(Task):
         return [np.asarray(field).tolist() for field in fields]
 
     def examples(self, stored: Sequence[Fields], random: np.random.Generator | None = None) -> list[Example]:
-        return self.format.pairs(*map(flattened, zip(*stored, strict=True)))
+        return self.format.pairs(*map(concatenate, zip(*stored, strict=True)))
 
     def scored(self, sides: Sides) -> list[Example]:
         return self.examples(self.stored(sides))

@@ -64,7 +64,7 @@ def marked_tokens(
     text, tokens, places, lengths = vocab.locate(texts)
     begins = np.append(word_starts(text, dictionary), True)[places] & (np.diff(places, prepend=-1) > 0)
     begins &= ~vocab.continuations[tokens]
-    begins[1:] &= ~vocab.blanks[tokens[:-1]]  # a space that is a token by itself goes with the word after it
+    begins[1:] &= ~vocab.is_space[tokens[:-1]]  # a space that is a token by itself goes with the word after it
 
     lines = text.split("\n")
     sentences = lines if lines_are_sentences else [one for line in lines for one in split_sentences(line + "\n")]

@@ -16,7 +16,7 @@ from seqsmith.convert.loading import open_model
 from seqsmith.data.builder import DatasetBuilder, with_reading_defaults
 from seqsmith.data.dataset import Dataset
 from seqsmith.data.replay import Previous, old_dataset, trained_hashes
-from seqsmith.data.sample import example_hashes
+from seqsmith.data.text_sample import example_hashes
 from seqsmith.tasks import is_paired, task_of
 from seqsmith.training.optim import schedule
 from seqsmith.utils import UserError, log

@@ -27,7 +27,7 @@ from seqsmith.training.run_folder import RunFolder
 from seqsmith.training.state import TrainingState
 from seqsmith.training.step import TrainStep
 from seqsmith.utils import UserError, log
-from seqsmith.utils.devices import choose_device, choose_precision, out_of_memory
+from seqsmith.utils.devices import choose_device, choose_precision, is_out_of_memory
 from seqsmith.utils.files import FORMAT_VERSION, remove_folder
 
 
@@ -45,7 +45,7 @@ class Plan:
         try:
             return TrainStep(self.settings, (vocab.size, vocab.source.size), device, self.state, group, saved)
         except (RuntimeError, MemoryError) as error:
-            if not out_of_memory(error):
+            if not is_out_of_memory(error):
                 raise
             raise UserError(f"the model and its optimizer do not fit in the memory of {device}") from None
 

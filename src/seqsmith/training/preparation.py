@@ -13,8 +13,8 @@ from seqsmith.data.audit import Tally, report_files
 from seqsmith.data.builder import DatasetBuilder
 from seqsmith.data.dataset import Loader
 from seqsmith.data.readers.documents import read_texts
-from seqsmith.data.readers.paths import check_files, expand, names
-from seqsmith.data.sample import Sample
+from seqsmith.data.readers.paths import check_files, describe_files, expand_paths
+from seqsmith.data.text_sample import Sample
 from seqsmith.utils import UserError, log
 from seqsmith.utils.files import os_errors, write_atomic
 from seqsmith.utils.sequences import Texts
@@ -90,7 +90,7 @@ def _only(values: Flat, prefixes: tuple[str, ...]) -> Settings:
 
 def _examples(settings: Settings) -> Iterator[Texts]:
     """Yield each line, record or cell of the training files as an example of its own."""
-    files = expand(settings.train, say_skipped=True)
+    files = expand_paths(settings.train, say_skipped=True)
     if settings.text_key:
         check_files(files, settings.text_key)
     tallies = [Tally() for _ in files]
@@ -113,4 +113,4 @@ def _write(vocab: Vocabulary, out: Path) -> None:
         out.parent.mkdir(parents=True, exist_ok=True)
     for path, content in contents.items():
         write_atomic(path, content)
-    log.info(f"Wrote {vocab.size:,} entries to {names(list(contents))}.")
+    log.info(f"Wrote {vocab.size:,} entries to {describe_files(list(contents))}.")

@@ -13,14 +13,14 @@ from seqsmith.checkpoint import Checkpoint, first_intact, read_state, saved_step
 from seqsmith.config import Settings
 from seqsmith.config.loading import CONFIG, to_yaml
 from seqsmith.data.dataset import Dataset
-from seqsmith.data.readers.paths import STORE_NAME, expand
+from seqsmith.data.readers.paths import STORE_NAME, expand_paths
 from seqsmith.data.replay import PREVIOUS
 from seqsmith.utils import UserError, log
 from seqsmith.utils.console import printable
 from seqsmith.utils.files import (
     LEDGER,
     RUN_FILES,
-    exclusive,
+    file_lock,
     is_run,
     link_atomic,
     make_folder,
@@ -76,7 +76,7 @@ class RunFolder:
     def check_inputs(self, paths: Sequence[Path]) -> None:
         """Refuse a run folder that would overwrite the data, or hide it from a command that reads the folder above."""
         here, new, written = self.path.resolve(), not is_run(self.path), written_by_run(self.path)
-        for file in expand(paths):
+        for file in expand_paths(paths):
             if file.resolve().is_relative_to(here):
                 inner = file.resolve().relative_to(here).parts
                 # Files that are named one by one may lie in a folder of the run, or in the working folder.
@@ -95,7 +95,7 @@ class RunFolder:
         if not is_run(self.path):
             self._refuse_foreign(RUN_FILES)
         make_folder(self.path)
-        with exclusive(self.path / f"{LEDGER}.lock", f"--out {self.path} belongs to a run that is still going"):
+        with file_lock(self.path / f"{LEDGER}.lock", f"--out {self.path} belongs to a run that is still going"):
             try:
                 yield
             finally:

@@ -20,7 +20,7 @@ from seqsmith.training.optim import Optimizer
 from seqsmith.training.optim.schedule import dropouts, learning_rate
 from seqsmith.training.state import TrainingState
 from seqsmith.utils import UserError, log
-from seqsmith.utils.devices import DTYPES, out_of_memory, seed_generators
+from seqsmith.utils.devices import DTYPES, is_out_of_memory, seed_generators
 from seqsmith.utils.errors import Diverged
 from seqsmith.utils.sequences import Example
 
@@ -160,7 +160,7 @@ class TrainStep:
             try:
                 loss = self._forward_backward(examples)
             except (RuntimeError, MemoryError) as error:
-                if not out_of_memory(error):
+                if not is_out_of_memory(error):
                     raise
                 loss = None  # The retry is outside the handler, whose traceback keeps the failed pass's tensors alive.
             if loss is None and not strategy.survives_oom:

@@ -17,7 +17,7 @@ from seqsmith.config.defaults import ENDLESS, updates_in
 from seqsmith.config.loading import read_mapping
 from seqsmith.convert.marian import options
 from seqsmith.data.dataset import Dataset
-from seqsmith.data.sample import Sample
+from seqsmith.data.text_sample import Sample
 from seqsmith.training.hardware import tokens_within
 from seqsmith.training.run import run_request
 from seqsmith.utils import UserError, log

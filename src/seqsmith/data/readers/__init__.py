@@ -9,7 +9,7 @@ from seqsmith.config import Settings
 from seqsmith.data.readers.documents import DOCUMENT_END, read_texts
 from seqsmith.data.readers.hdf5 import read_masked_rows
 from seqsmith.data.readers.pairs import read_pairs, read_quoted
-from seqsmith.data.readers.paths import FileGroup, expand, kind, names
+from seqsmith.data.readers.paths import FileGroup, describe_files, expand_paths, file_kind
 from seqsmith.data.readers.record import Record
 from seqsmith.data.readers.tfrecord import read_id_pairs
 from seqsmith.tasks import is_paired, task_of
@@ -27,15 +27,17 @@ _ID_FILES = {
 
 def group_files(paths: Sequence[Path], settings: Settings) -> list[FileGroup]:
     """Return the files that are read together: each file alone, or the two sides of a parallel text."""
-    files, paired = expand(paths), is_paired(settings)
+    files, paired = expand_paths(paths), is_paired(settings)
     for file in files:
         suitable = {"tfrecord": paired, "hdf5": task_of(settings).id_files == "hdf5"}
-        if not suitable.get(kind(file), True):
-            raise UserError(f"{file} holds {_ID_FILES[kind(file)]}")
-    if not paired or settings.quoted or all(kind(file) in ("tsv", "tfrecord") for file in files):
+        if not suitable.get(file_kind(file), True):
+            raise UserError(f"{file} holds {_ID_FILES[file_kind(file)]}")
+    if not paired or settings.quoted or all(file_kind(file) in ("tsv", "tfrecord") for file in files):
         return [(file,) for file in files]
-    if any(kind(file) == "tfrecord" for file in files):
-        raise UserError(f"{names(paths)}: TFRecords and the sides of a parallel text go under separate `corpora`")
+    if any(file_kind(file) == "tfrecord" for file in files):
+        raise UserError(
+            f"{describe_files(paths)}: TFRecords and the sides of a parallel text go under separate `corpora`"
+        )
     return [tuple(paths)]  # as given, because their order says which is the source
 
 
@@ -44,14 +46,14 @@ def read_records(
 ) -> Iterator[Record]:
     """Read by the rules of a format version, so that a run that began with an older one finds the same text."""
     path = files[0]
-    if kind(path) in _ID_FILES:
+    if file_kind(path) in _ID_FILES:
         if vocab is None:
             raise UserError(f"{path} holds ids: give the vocabulary that made them with --vocab.path")
         return _from_tfrecord(path, vocab) if is_paired(settings) else _from_hdf5(path, vocab)
     if is_paired(settings):
         return read_quoted(path, settings.encoding) if settings.quoted else read_pairs(files, settings.encoding)
     records = read_texts(path, settings.encoding, settings.unit, settings.text_key, task_of(settings).part_characters)
-    if version == 1 and settings.unit != "document" and kind(path) != "json":
+    if version == 1 and settings.unit != "document" and file_kind(path) != "json":
         return (Record(one.line, ("",), "empty") if one.texts == (DOCUMENT_END,) else one for one in records)
     return records
 

@@ -65,7 +65,7 @@ def seqsmith_process(*arguments, stdin=b""):
 
 
 def prepared(cache, **settings):
-    preparation = DatasetBuilder(read_request(None, settings))
+    preparation = DatasetBuilder(read_request(None, settings)[0])
     return preparation.dataset(preparation.vocabulary(), cache)
 
 

@@ -47,8 +47,11 @@ def train(config: AnyPath | None = None, /, *, callbacks: Sequence[Callback] = (
 
     Keywords override the YAML file `config`, ours or Eole's, and have our names: `steps=1000, model={"layers": 2}`.
     """
+    from seqsmith.training.callbacks import Callback
     from seqsmith.training.run import run_request
 
+    if not isinstance(callbacks, Sequence) or not all(isinstance(one, Callback) for one in callbacks):
+        raise TypeError("callbacks must be a list of instances of seqsmith.Callback")
     request, own = read_request(config, settings)
     return run_request(request, [*own, *callbacks])
 

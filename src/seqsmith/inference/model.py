@@ -149,10 +149,8 @@ class TrainedModel:
 
     def evaluate_files(self, files: Sequence[str | PathLike[str]], **settings: Any) -> dict[str, Any]:
         """Do `evaluate` on test files. It takes decoding settings, and the keywords of `score_files`."""
-        paths, reading = (
-            list(map(Path, files)),
-            {name: settings.pop(name) for name in TEST_SETTINGS if name in settings},
-        )
+        paths = list(map(Path, files))
+        reading = {name: settings.pop(name) for name in TEST_SETTINGS if name in settings}
         records = read_test_records(paths, reading_settings(self.settings, reading, paths), self.vocab, whole=False)
         return self._evaluate(records, settings)
 

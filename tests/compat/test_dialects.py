@@ -19,7 +19,7 @@ from seqsmith.compat.marian import training as marian_training
 from seqsmith.compat.marian.flags import COMMON, hardware, read_flags
 from seqsmith.config import read_yaml
 from seqsmith.inference.cache import KVCache
-from seqsmith.model.block import SelfAttention
+from seqsmith.model.transformer import Attention
 from seqsmith.vocab import learn_vocabulary, load_vocabulary
 
 
@@ -245,7 +245,7 @@ def test_real_marian_decodes_what_we_train(pairs, cli, shape, monkeypatch):
     assert [one.log_probability for one in ours] == pytest.approx(list(map(float, scores)), abs=1e-3)
 
     if shape:
-        monkeypatch.setattr(SelfAttention, "forward", as_in_marians_pre_norm_decoder)
+        monkeypatch.setattr(Attention, "forward", as_in_marians_pre_norm_decoder)
         ours = best_translations()
     for options in ("out/model.npz.decoder.yml", "model.npz.decoder.yml"):
         found = [line.split(" ||| ") for line in pymarian(f"decode -c {options} -b 4 --n-best", lines)][::4]
@@ -254,13 +254,14 @@ def test_real_marian_decodes_what_we_train(pairs, cli, shape, monkeypatch):
         assert scores == pytest.approx([one.log_probability for one in ours], abs=1e-3)
 
 
-def as_in_marians_pre_norm_decoder(self, x, attend, rotation):
+def as_in_marians_pre_norm_decoder(self, x, attend, rotation, memory=None):
     """After the first step, Marian's decoder leaves the norm out of self-attention's keys and values."""
     normed = self.norm(x)
-    if not isinstance(attend, KVCache):  # the encoder
-        return x + self.output(self.transform(normed, attend, rotation))
-    first = not attend._kept
-    attended = self._attend(attend, normed, x, rotation)
+    if not isinstance(attend, KVCache):  # the encoder, or cross-attention
+        return x + self.output(self.transform(normed, attend, rotation, memory))
+    first = not attend._cached
+    self.cross = True  # so that the keys and values come from `x`
+    attended = self.transform(normed, attend, rotation, x)
     return x + self.output(self.value(normed) if first else attended)
 
 

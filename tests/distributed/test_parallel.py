@@ -82,7 +82,7 @@ FAILING = """
 import os
 if os.environ.get("RANK") == "1":
     import torch
-    from seqsmith.model.block import FeedForward
+    from seqsmith.model.transformer import FeedForward
     from seqsmith.distributed import reducer
     from seqsmith.training.step import TrainStep
 

@@ -7,7 +7,7 @@ from torch.nn import functional
 from torch.testing import assert_close
 
 from seqsmith.model import loss
-from seqsmith.model.bins import BinnedAttention
+from seqsmith.model.attention import BinnedAttention
 from seqsmith.model.layers import RMSNorm, dropout
 from seqsmith.model.packed import Batch, Packed
 

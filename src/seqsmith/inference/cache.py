@@ -1,4 +1,4 @@
-"""Keys and values kept between decoding steps. Rows are hypotheses, a sentence's beam side by side."""
+"""The KV caches for decoding. Each row is a hypothesis, and the hypotheses of one sentence are adjacent."""
 
 import numpy as np
 import torch
@@ -11,82 +11,84 @@ from seqsmith.model.transformer import Transformer
 
 
 class Padding:
-    """Lays flat rows out as [sequences, heads, slots, head size]. `bias` hides the empty slots."""
+    """Pads packed keys and values to [sequences, heads, slots, head size]. `bias` masks the padding."""
 
     def __init__(self, packed: Packed, heads: int, dtype: torch.dtype) -> None:
         count, width = len(packed.lengths), coarse(int(packed.lengths.max()), 16)
         self._shape = count, heads, width
-        firsts, widths = np.arange(count) * heads * width, np.full(count, width)
-        self._shuffle = Padder(packed, firsts, widths, heads, count * heads * width)
+        starts, widths = np.arange(count) * heads * width, np.full(count, width)
+        self._padder = Padder(packed, starts, widths, heads, count * heads * width)
         bias = torch.from_numpy(np.where(np.arange(width) < packed.lengths[:, None, None, None], 0, -np.inf))
         self.bias = bias.to(dtype).to(packed.tokens.device).repeat(1, heads, 1, 1)
 
     def __call__(self, keys_values: KeysValues) -> list[Tensor]:
-        return [self._shuffle.pad(rows).unflatten(0, self._shape) for rows in keys_values]
+        return [self._padder.pad(rows).unflatten(0, self._shape) for rows in keys_values]
 
 
 def _by_head(rows: Tensor, sentences: int) -> Tensor:
-    """From [hypotheses, heads, size] to [sentences, heads, beam, size]."""
+    """Reshape [hypotheses, heads, size] to [sentences, heads, beam, size]."""
     return rows.unflatten(0, (sentences, -1)).transpose(1, 2)
 
 
 class _Cache:
     def __init__(self) -> None:
-        self._kept: list[Tensor] = []  # keys and values, each [sentences, heads, slots, head size]
+        self._cached: list[Tensor] = []  # keys and values, each [sentences, heads, slots, head size]
 
     def select(self, sentences: Tensor) -> None:
-        self._kept = [kept.index_select(0, sentences) for kept in self._kept]
+        self._cached = [cached.index_select(0, sentences) for cached in self._cached]
 
     def _attend(self, query: Tensor, bias: Tensor) -> Tensor:
         by_head = _by_head(query, len(bias))
-        key, value = (kept.flatten(0, 1) for kept in self._kept)
+        key, value = (cached.flatten(0, 1) for cached in self._cached)
         output = attention(by_head.flatten(0, 1), key, value, bias.flatten(0, 1))
         return output.view(by_head.shape).transpose(1, 2).flatten(0, 1)
 
 
 class BeamMask:
-    """Which of its sentence's slots each hypothesis descends from. All layers share it.
+    """The attention mask that shows each hypothesis only the cache slots of its own ancestors. All layers share it.
 
-    In a narrow beam, keys and values stay in the slots where they were written, because moving them as the beam is
-    reordered would cost more than attending to the whole beam's and hiding most. That cost grows with the square of
-    the beam, so in a wide one each hypothesis gets slots of its own, as if it were a sentence.
+    In a narrow beam, keys and values stay in the slots where they were written, because reordering them with the beam
+    would cost more than attending to the whole beam's slots and masking most. That attention grows with the square of
+    the beam size, so in a wide beam each hypothesis gets its own slots, as if it were a sentence.
     """
 
     _WIDEST_SHARED = 32  # hypotheses
     _GROWTH = 32  # slots at a time, so that few shapes occur
 
     def __init__(self, model: Transformer, sentences: int) -> None:
-        self.sentences, self._heads, self.fresh = sentences, model.config.heads, slice(0, 0)
-        self._hidden = self.bias = torch.empty(sentences, 0, dtype=model.dtype, device=model.device)
+        self.sentences, self._heads = sentences, model.config.heads
+        self.new_slots = slice(0, 0)  # the slots that the current step writes
+        # `_mask` is [hypotheses, slots], and `bias` is the same mask as [sentences, heads, beam, slots].
+        self._mask = self.bias = torch.empty(sentences, 0, dtype=model.dtype, device=model.device)
         self._wide = False
 
-    def _own(self, count: int) -> Tensor:
-        """[count, count]: each hypothesis of a beam sees only itself."""
-        return self._hidden.new_full((count, count), -torch.inf).fill_diagonal_(0)
+    def _diagonal(self, count: int) -> Tensor:
+        """Return a [count, count] mask in which each hypothesis of a beam sees only itself."""
+        return self._mask.new_full((count, count), -torch.inf).fill_diagonal_(0)
 
     def restart(self, padding: Padding) -> None:
-        """From a prompt for each hypothesis."""
+        """Start again, with each hypothesis seeing only its own prompt."""
         prompts = padding.bias[:, 0].unflatten(0, (self.sentences, -1))  # [sentences, beam, 1, slots]
-        self._hidden = (prompts + self._own(prompts.shape[1])[:, :, None]).flatten(2).flatten(0, 1)
-        self.fresh = slice(0, self._hidden.shape[1])
+        self._mask = (prompts + self._diagonal(prompts.shape[1])[:, :, None]).flatten(2).flatten(0, 1)
+        self.new_slots = slice(0, self._mask.shape[1])
 
     def advance(self) -> None:
         """Give each hypothesis a new slot."""
-        beam, slots = len(self._hidden) // self.sentences, self._hidden.shape[1]
-        self.fresh = slice(self.fresh.stop, self.fresh.stop + beam)
-        if self.fresh.stop > slots:
-            room = round_up(self.fresh.stop + slots // 8, self._GROWTH) - slots
-            self._hidden = functional.pad(self._hidden, (0, room), value=-torch.inf)
-        by_sentence = self._hidden.unflatten(0, (self.sentences, beam))
-        by_sentence[:, :, self.fresh] = self._own(beam)
+        beam, slots = len(self._mask) // self.sentences, self._mask.shape[1]
+        self.new_slots = slice(self.new_slots.stop, self.new_slots.stop + beam)
+        if self.new_slots.stop > slots:
+            room = round_up(self.new_slots.stop + slots // 8, self._GROWTH) - slots
+            self._mask = functional.pad(self._mask, (0, room), value=-torch.inf)
+        by_sentence = self._mask.unflatten(0, (self.sentences, beam))
+        by_sentence[:, :, self.new_slots] = self._diagonal(beam)
         self.bias = by_sentence[:, None].repeat(1, self._heads, 1, 1)
 
     def select(self, hypotheses: Tensor, sentences: Tensor | None) -> Tensor | None:
-        """Go on with these hypotheses. Returns the rows that the caches must keep, or None if they stay as they are."""
+        """Keep only these hypotheses. Return the rows that the caches must keep, or None if they need no change."""
         count = self.sentences if sentences is None else len(sentences)
         self._wide = self._wide or len(hypotheses) > self._WIDEST_SHARED * count
-        rows = hypotheses // (len(self._hidden) // self.sentences) if self._wide else sentences
-        self._hidden = self._hidden.index_select(0, hypotheses)
+        rows = hypotheses // (len(self._mask) // self.sentences) if self._wide else sentences
+        self._mask = self._mask.index_select(0, hypotheses)
         self.sentences = self.sentences if rows is None else len(rows)
         return rows
 
@@ -99,23 +101,25 @@ class KVCache(_Cache):
         self._beam_mask = beam_mask
 
     def recording(self, attend: Attend, padding: Padding) -> Attend:
-        """Attention for whole prompts, which leaves their keys and values here."""
+        """Wrap `attend` so that it also fills this cache with the keys and values of whole prompts."""
 
         def record(query: Tensor, keys_values: KeysValues | None, rate: float) -> Tensor:
             assert keys_values is not None
-            self._kept = [_by_head(kept, self._beam_mask.sentences).flatten(2, 3) for kept in padding(keys_values)]
+            self._cached = [
+                _by_head(cached, self._beam_mask.sentences).flatten(2, 3) for cached in padding(keys_values)
+            ]
             return attend(query, keys_values, rate)
 
         return record
 
     def __call__(self, query: Tensor, keys_values: KeysValues | None, rate: float) -> Tensor:
         assert keys_values is not None
-        bias, fresh = self._beam_mask.bias, self._beam_mask.fresh
-        self._kept = self._kept or [query.new_empty(*bias.shape[:2], 0, query.shape[2])] * 2
-        if room := bias.shape[3] - self._kept[0].shape[2]:
-            self._kept = [functional.pad(kept, (0, 0, 0, room)) for kept in self._kept]
-        for kept, new in zip(self._kept, keys_values, strict=True):
-            kept[:, :, fresh] = _by_head(new, len(bias))
+        bias, new_slots = self._beam_mask.bias, self._beam_mask.new_slots
+        self._cached = self._cached or [query.new_empty(*bias.shape[:2], 0, query.shape[2])] * 2
+        if room := bias.shape[3] - self._cached[0].shape[2]:
+            self._cached = [functional.pad(cached, (0, 0, 0, room)) for cached in self._cached]
+        for cached, new in zip(self._cached, keys_values, strict=True):
+            cached[:, :, new_slots] = _by_head(new, len(bias))
         return self._attend(query, bias)
 
 
@@ -132,5 +136,5 @@ class CrossAttentionCache(_Cache):
 
     def __call__(self, query: Tensor, keys_values: KeysValues | None, rate: float) -> Tensor:
         if keys_values is not None:
-            self._kept = self._padding(keys_values)
+            self._cached = self._padding(keys_values)
         return self._attend(query, self._bias)

@@ -25,11 +25,11 @@ def banned_sequences(settings: DecodingSettings, vocab: Vocabulary) -> list[list
 def forbidder(
     settings: DecodingSettings, banned: list[list[int]], eos: int, contexts: Sequence[list[int]]
 ) -> Forbid | None:
-    """Return None if these settings forbid nothing. A context is a sentence's start tokens and its prompt, if any."""
+    """Return the search's `forbid` function, or None if it needs none. A context is the start tokens and any prompt."""
     size = settings.no_repeat_ngram_size
     if not (size or banned or settings.min_length or settings.min_new_tokens):
         return None
-    endings = defaultdict(list)
+    endings = defaultdict(list)  # for each prefix of a banned sequence, the tokens that would complete it
     for *beginning, last in banned:
         endings[tuple(beginning)].append(last)
     lengths = set(map(len, endings))

@@ -1,1 +1,1 @@
-"""The Transformer. It knows no task and no file."""
+"""The Transformer. Nothing here depends on a task or reads a file."""

@@ -1,7 +1,9 @@
-"""Attention over padded sequences, and the moves between those and flat rows."""
+"""Attention over packed sequences: a variable-length kernel where there is one, and padded bins elsewhere."""
 
+from bisect import bisect_left, insort
+from collections.abc import Callable
 from functools import cache
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 import torch
@@ -9,21 +11,20 @@ from torch import Tensor
 from torch.nn import functional
 
 from seqsmith.model.layers import dropout
-from seqsmith.model.packed import Packed, to_device
-from seqsmith.utils.sequences import Ints, positions_within
+from seqsmith.model.packed import Packed, coarse, to_device
+from seqsmith.utils.sequences import Ints, positions_within, starts_of
 
 KeysValues = tuple[Tensor, Tensor]
+# An attention function, which decides the keys that each query sees. It takes the queries, the keys and values (None
+# if a cache already holds them) and the dropout rate. All tensors are [rows, heads, head size].
+Attend = Callable[[Tensor, KeysValues | None, float], Tensor]
 
-
-class Attend(Protocol):
-    """Decides which keys each query sees. All tensors are [rows, heads, head size]."""
-
-    def __call__(self, query: Tensor, keys_values: KeysValues | None, rate: float) -> Tensor:
-        """`keys_values` is None when a cache already holds them. `rate` is the attention dropout."""
+_MIN_BIN_WIDTH = 32  # one SIMD vector of bf16; a softmax over fewer values is slower
+_PADDING = -1
 
 
 def attention(query: Tensor, key: Tensor, value: Tensor, bias: Tensor, rate: float = 0.0) -> Tensor:
-    """Padded attention: query [batch, q, size], key and value [batch, k, size], additive bias."""
+    """Attend over padded tensors: `query` is [batch, q, size], `key` and `value` are [batch, k, size]."""
     if query.device.type != "cpu":
         query, key, value, bias = (tensor.unsqueeze(-3) for tensor in (query, key, value, bias))
         return functional.scaled_dot_product_attention(query, key, value, bias, rate).squeeze(-3)
@@ -32,79 +33,156 @@ def attention(query: Tensor, key: Tensor, value: Tensor, bias: Tensor, rate: flo
     return dropout(weights, rate) @ value
 
 
-class Padder:
-    """Moves vectors from flat rows into padded slots and back."""
-
-    def __init__(self, packed: Packed, firsts: Ints, widths: Ints, heads: int, slots: int) -> None:
-        """Sequence i begins at the slot firsts[i], and for each further head widths[i] later."""
-        lengths, device = packed.lengths, packed.tokens.device
-        places = (firsts.repeat(lengths) + positions_within(lengths))[:, None]
-        places = (places + widths.repeat(lengths)[:, None] * np.arange(heads)).ravel()
-        rows = np.arange(len(places))
-        self._to_slots = self._gather(rows, places, slots, device)
-        self._to_rows = self._gather(places, rows, len(packed.tokens) * heads, device)
-
-    @staticmethod
-    def _gather(origin: Ints, destination: Ints, size: int, device: torch.device) -> tuple[Tensor, Tensor]:
-        index = np.full(size, -1)
-        index[destination] = origin
-        holes = np.flatnonzero(index < 0)
-        return to_device(index.clip(0), device), to_device(holes, device)
-
-    def pad(self, rows: Tensor) -> Tensor:
-        """Spare slots hold stray copies: as keys they are hidden, and as queries nothing reads their result."""
-        return _Move.apply(rows.flatten(0, 1), (self._to_slots[0], None), self._to_rows)
-
-    def unpad(self, slots: Tensor) -> Tensor:
-        """Filler rows are zero."""
-        return _Move.apply(slots, self._to_rows, self._to_slots)
-
-
-class _Move(torch.autograd.Function):
-    """Each vector goes to one place, so the gradient is a gather too, and not autograd's slow scatter-add."""
-
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, there: tuple[Tensor, Tensor | None], back: tuple[Tensor, Tensor]) -> Tensor:
-        ctx.back = back
-        return _Move._gather(x, *there)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
-        return _Move._gather(grad, *ctx.back), None, None
-
-    @staticmethod
-    def _gather(x: Tensor, index: Tensor, holes: Tensor | None) -> Tensor:
-        moved = x.index_select(0, index)
-        return moved if holes is None else moved.index_fill_(0, holes, 0)
-
-
 @cache
 def has_varlen(device: torch.device, dtype: torch.dtype, head_size: int) -> bool:
+    """Return whether flash attention's variable-length kernel can be used."""
     if device.type != "cuda" or dtype == torch.float32 or head_size % 8 or head_size > 128:
         return False
     return torch.backends.cuda.is_flash_attention_available() and torch.cuda.get_device_capability(device) >= (8, 0)
 
 
-def _bounds(packed: Packed) -> tuple[Tensor, int]:
-    """The filler rows are one more sequence, because the kernel leaves rows outside any sequence unset."""
+def _offsets_and_max_length(packed: Packed) -> tuple[Tensor, int]:
+    # The filler rows count as one more sequence, because the kernel leaves rows outside any sequence unset.
     offsets = np.concatenate([[0], packed.lengths.cumsum(), [len(packed.tokens)]], dtype=np.int32)
-    # Compiled code is specialised on a size of 1, and on two sizes being equal when it first sees them.
+    # The length is at least 2: compiled code is specialised on a size of 1, and on sizes that it first sees equal.
     return to_device(offsets, packed.tokens.device), max(2, int(np.diff(offsets).max()))
 
 
 class VarlenAttention:
-    """Attention of each sequence in `queries` over its partner in `keys`. It has no dropout."""
+    """Flash attention of each sequence in `queries` over the matching sequence in `keys`. It has no dropout."""
 
     def __init__(self, queries: Packed, keys: Packed, causal: bool) -> None:
-        from torch.nn.attention import varlen  # which takes a second to import
+        from torch.nn.attention import varlen  # imported late, because it takes a second
 
-        self._kernel, self._window = varlen.varlen_attn, (-1, 0 if causal else -1)
-        self._query_offsets, self._longest_query = own = _bounds(queries)
-        self._key_offsets, self._longest_key = own if keys is queries else _bounds(keys)
+        self._kernel: Callable[..., Any] = varlen.varlen_attn
+        self._window = (-1, 0 if causal else -1)
+        self._query_offsets, self._max_query = of_queries = _offsets_and_max_length(queries)
+        self._key_offsets, self._max_key = of_queries if keys is queries else _offsets_and_max_length(keys)
 
     def __call__(self, query: Tensor, keys_values: KeysValues | None, rate: float) -> Tensor:
         assert keys_values is not None
-        bounds = self._query_offsets, self._key_offsets, self._longest_query, self._longest_key
-        output = self._kernel(query, keys_values[0], keys_values[1], *bounds, window_size=self._window)
-        assert isinstance(output, Tensor)
-        return output
+        bounds = self._query_offsets, self._key_offsets, self._max_query, self._max_key
+        return self._kernel(query, *keys_values, *bounds, window_size=self._window)
+
+
+def _gather_plan(origin: Ints, destination: Ints, size: int, device: torch.device) -> tuple[Tensor, Tensor]:
+    """Return the index that moves each `origin` to its `destination`, and the destinations that get nothing."""
+    index = np.full(size, -1)
+    index[destination] = origin
+    return to_device(index.clip(0), device), to_device(np.flatnonzero(index < 0), device)
+
+
+class _Gather(torch.autograd.Function):
+    """Each vector moves to one place, so the backward pass is a gather too, and not autograd's slow scatter-add."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, index: Tensor, holes: Tensor | None, inverse: tuple[Tensor, Tensor]) -> Tensor:
+        ctx.inverse = inverse
+        moved = x.index_select(0, index)
+        return moved if holes is None else moved.index_fill_(0, holes, 0)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None, None]:
+        index, holes = ctx.inverse
+        return grad.index_select(0, index).index_fill_(0, holes, 0), None, None, None
+
+
+class Padder:
+    """Pads and unpads. Head h of sequence i begins at the slot `starts[i] + h * widths[i]`."""
+
+    def __init__(self, packed: Packed, starts: Ints, widths: Ints, heads: int, slots: int) -> None:
+        lengths, device = packed.lengths, packed.tokens.device
+        first_head = starts.repeat(lengths) + positions_within(lengths)
+        places = (first_head[:, None] + widths.repeat(lengths)[:, None] * np.arange(heads)).ravel()
+        rows = np.arange(len(places))
+        self._to_slots = _gather_plan(rows, places, slots, device)
+        self._to_rows = _gather_plan(places, rows, len(packed.tokens) * heads, device)
+
+    def pad(self, rows: Tensor) -> Tensor:
+        """Turn [rows, heads, size] into [slots, size]. Padding is not zeroed, because it is masked or never read."""
+        return _Gather.apply(rows.flatten(0, 1), self._to_slots[0], None, self._to_rows)
+
+    def unpad(self, slots: Tensor) -> Tensor:
+        """Turn [slots, size] into [rows * heads, size], with zeros in the filler rows."""
+        return _Gather.apply(slots, *self._to_rows, self._to_slots)
+
+
+def _assign_bins(lengths: Ints, share_bins: bool) -> tuple[Ints, Ints]:
+    """Return each sequence's bin, and the bins' widths in falling order. The method is best-fit decreasing."""
+    bins = np.empty_like(lengths)
+    widths: list[int] = []
+    open_bins: list[tuple[int, int]] = []  # (room left, bin), sorted
+    order = np.argsort(-lengths, kind="stable")
+    for sequence, length in zip(order.tolist(), lengths[order].tolist(), strict=True):
+        if (place := bisect_left(open_bins, (length, 0))) < len(open_bins):
+            room, chosen = open_bins.pop(place)
+        else:
+            room, chosen = coarse(length, _MIN_BIN_WIDTH), len(widths)
+            widths.append(room)
+        bins[sequence] = chosen
+        if share_bins:
+            insort(open_bins, (room - length, chosen))
+    return bins, np.array(widths)
+
+
+class _Buckets:
+    """Pads the queries, or the keys, into buckets. A bucket holds the bins of one width, and some empty ones."""
+
+    def __init__(self, packed: Packed, bins: Ints, buckets: list[Ints], heads: int) -> None:
+        lengths, order = packed.lengths, bins.argsort(kind="stable")
+        filled = np.bincount(bins, lengths).astype(np.int64)  # the tokens in each bin
+        offsets = np.empty_like(bins)  # where each sequence begins in its bin
+        offsets[order] = starts_of(lengths[order]) - starts_of(filled)[bins[order]]
+        shapes = [(coarse(len(one), steps=4), coarse(int(filled[one].max()), _MIN_BIN_WIDTH)) for one in buckets]
+        sizes = np.prod(shapes, axis=1)
+        counts = np.array([len(bucket) for bucket in buckets])
+        bin_widths = np.repeat([width for _, width in shapes], counts)
+        bin_starts = starts_of(sizes).repeat(counts) + bin_widths * positions_within(counts)
+        self.padder = Padder(packed, bin_starts[bins] * heads + offsets, bin_widths[bins], heads, sizes.sum() * heads)
+        self._sizes = (sizes * heads).tolist()
+        owners = np.full(sizes.sum(), _PADDING, dtype=np.int32)
+        taken = (bin_starts[bins] + offsets).repeat(lengths) + positions_within(lengths)
+        owners[taken] = np.arange(len(bins)).repeat(lengths)
+        parts = to_device(owners, packed.tokens.device).split(sizes.tolist())
+        # For each bucket, [bins, width]: the sequence that each slot belongs to.
+        self.owners = [part.view(shape) for part, shape in zip(parts, shapes, strict=True)]
+        self._widths = [width for _, width in shapes]
+
+    def pad(self, rows: Tensor) -> list[Tensor]:
+        """Return a tensor of [bins * heads, width, head size] for each bucket."""
+        slots = self.padder.pad(rows)
+        parts = slots.split(self._sizes) if len(self._sizes) > 1 else [slots]  # a split copies the gradient
+        return [part.unflatten(0, (-1, width)) for part, width in zip(parts, self._widths, strict=True)]
+
+
+class BinnedAttention:
+    """Attention of each sequence in `queries` over the matching sequence in `keys`, planned once for all layers.
+
+    Sequences are padded into bins of a few widths, so a random batch costs about as much as a sorted one. With
+    `share_bins`, short sequences fill the room that others leave, and their rounding then depends on their place.
+    """
+
+    def __init__(
+        self, queries: Packed, keys: Packed, heads: int, causal: bool, dtype: torch.dtype, share_bins: bool
+    ) -> None:
+        bins, widths = _assign_bins(np.maximum(queries.lengths, keys.lengths), share_bins)
+        buckets = np.split(np.arange(len(widths)), np.flatnonzero(np.diff(widths)) + 1)
+        self._queries = _Buckets(queries, bins, buckets, heads)
+        self._keys = self._queries if keys is queries else _Buckets(keys, bins, buckets, heads)
+        self._biases = []
+        for query_owners, key_owners in zip(self._queries.owners, self._keys.owners, strict=True):
+            bias = key_owners.new_zeros(1, 1, 1, dtype=dtype)
+            if causal:
+                bias = bias.new_full((1, key_owners.shape[1], key_owners.shape[1]), -torch.inf).triu_(1)
+            if share_bins or not causal:  # otherwise the padding comes last, and the causal mask already hides it
+                owner = query_owners[:, :, None] if share_bins else query_owners[:, :1, None]
+                # A padding query sees every key, because its softmax would otherwise be NaN.
+                masked = (owner != key_owners[:, None]) & (owner != _PADDING)
+                bias = torch.where(masked, -torch.inf, bias).repeat_interleave(heads, 0)
+            self._biases.append(bias)
+
+    def __call__(self, query: Tensor, keys_values: KeysValues | None, rate: float) -> Tensor:
+        assert keys_values is not None
+        buckets = zip(self._queries.pad(query), *map(self._keys.pad, keys_values), self._biases, strict=True)
+        outputs = [attention(q, k, v, bias, rate).flatten(0, 1) for q, k, v, bias in buckets]
+        return self._queries.padder.unpad(torch.cat(outputs) if len(outputs) > 1 else outputs[0]).view_as(query)

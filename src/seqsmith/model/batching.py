@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from itertools import chain
 from typing import TypeVar
 
 import torch
@@ -11,13 +12,13 @@ from seqsmith.utils.memory import keeping_freed_memory
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
-_MOST_AT_ONCE = 8  # beyond which they would queue for the interpreter
+_MAX_THREADS = 8  # more would only queue for Python's interpreter lock
 
 
-def _side_by_side(work: Callable[[Item], Result], jobs: list[Item]) -> list[Result]:
-    """Decoding is many small operations, which threads share out far better by the batch than by the operation."""
+def _map_in_threads(work: Callable[[Item], Result], jobs: list[Item]) -> list[Result]:
+    """Give each thread whole batches. Decoding is many small operations, which divide poorly among threads."""
     threads = torch.get_num_threads()
-    count = min(threads, len(jobs), _MOST_AT_ONCE)
+    count = min(threads, len(jobs), _MAX_THREADS)
     if count < 2:
         return list(map(work, jobs))
     pool = ThreadPoolExecutor(count, initializer=torch.set_num_threads, initargs=(threads // count,))
@@ -25,7 +26,7 @@ def _side_by_side(work: Callable[[Item], Result], jobs: list[Item]) -> list[Resu
         return list(pool.map(work, jobs))
     finally:
         pool.shutdown(cancel_futures=True)
-        torch.set_num_threads(threads)  # which is also the default of any later thread
+        torch.set_num_threads(threads)  # the pool's setting would otherwise be the default of later threads
 
 
 def in_batches(
@@ -35,11 +36,12 @@ def in_batches(
     budget: int,
     device: torch.device | None = None,
 ) -> list[Result]:
-    """A batch's length times its largest size stays within `budget`, unless it is a single item.
+    """Return the result of `work` for each item. `device` is where PyTorch does the work, or None if it does not.
 
-    `device` is where PyTorch does the work, if it does.
+    The number of items in a batch times their largest size stays within `budget`, unless there is only one item.
     """
-    order, start, batches = sorted(range(len(items)), key=lambda index: -sizes[index]), 0, []
+    order = sorted(range(len(items)), key=lambda index: -sizes[index])
+    start, batches = 0, []
     while start < len(order):
         end = start + max(1, budget // sizes[order[start]])
         batches.append([items[index] for index in order[start:end]])
@@ -47,8 +49,8 @@ def in_batches(
     work = torch.inference_mode()(work)
     if device and device.type == "cpu":
         with keeping_freed_memory():
-            found = _side_by_side(work, batches)
+            found = _map_in_threads(work, batches)
     else:
         found = list(map(work, batches))
-    results = dict(zip(order, (result for some in found for result in some), strict=True))
+    results = dict(zip(order, chain.from_iterable(found), strict=True))
     return [results[index] for index in range(len(items))]

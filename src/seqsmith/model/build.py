@@ -1,4 +1,4 @@
-"""Makes a model ready for use: constructs it, gives it weights, freezes parts, shares it out and compiles it."""
+"""Builds a model: constructs it, loads or initialises its weights, freezes parts, parallelises and compiles it."""
 
 from collections.abc import Mapping, Sequence
 from functools import partial
@@ -13,13 +13,13 @@ from seqsmith.utils import UserError
 
 
 class Placement:
-    """Where a model's weights go. This one puts them all on one device, and parallel strategies override it."""
+    """Puts a model's weights on one device. The parallel strategies are subclasses that spread them over several."""
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
 
     def split_layers(self, model: Transformer) -> None:
-        """Divide the layers among processes. It is called before the blocks are wrapped and compiled."""
+        """Split the layers among the processes. This is called before the blocks are wrapped and compiled."""
 
     def place(self, model: Transformer) -> None:
         model.to(self.device)
@@ -69,7 +69,8 @@ def build_model(
 def _freeze(model: Transformer, parts: Sequence[str]) -> None:
     weights = dict(model.named_parameters())
     for wanted in parts:
-        prefixes = tuple(f"{name}." for name in (VOCABULARY_TENSORS if wanted == "embeddings" else [wanted]))
+        modules = VOCABULARY_TENSORS if wanted == "embeddings" else [wanted]
+        prefixes = tuple(f"{module}." for module in modules)
         if not (names := [name for name in weights if f"{name}.".startswith(prefixes)]):
             stacks = ", ".join(name for name in ("encoder", "decoder") if hasattr(model, name))
             raise UserError(

@@ -1,8 +1,8 @@
-"""Linear maps, norms and dropout. Weights stay in fp32, and each layer computes in its input's type."""
+"""Linear layers, norms, dropout and position encodings. Weights stay in fp32, and are cast to the input's dtype."""
 
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import Any
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
@@ -12,7 +12,7 @@ from torch.nn import functional
 
 class Linear(nn.Linear):
     def reset_parameters(self) -> None:
-        """The Transformer initialises its weights, and a loaded model needs none."""
+        """Do nothing: `Transformer.initialise` sets the weights, or they are loaded."""
 
     def forward(self, x: Tensor) -> Tensor:
         bias = None if self.bias is None else self.bias.to(x.dtype)
@@ -55,7 +55,7 @@ class _RMSNorm(torch.autograd.Function):
 
 @dataclass
 class DropoutRates:
-    """The rates that are in force. All layers of a model share one object, so that a schedule can change them."""
+    """The current dropout rates. All layers of a model share one object, so that a schedule can change them."""
 
     dropout: float
     attention_dropout: float
@@ -72,7 +72,7 @@ def _mask_stream(rate: float, dtype: torch.dtype, size: int) -> Tensor:
 
 
 def dropout(x: Tensor, rate: float) -> Tensor:
-    """Drop each element with probability `rate`, by PyTorch's random state.
+    """Drop each element with probability `rate`. The mask depends only on PyTorch's random state.
 
     Drawing masks is slow on a CPU, where it runs on one thread. There a mask is a window at a random
     offset into one long stream of independent draws, which costs neither time nor memory.
@@ -86,29 +86,31 @@ def dropout(x: Tensor, rate: float) -> Tensor:
     return x * stream[offset : offset + x.numel()].view(x.shape)
 
 
-Rotation = tuple[Tensor, Tensor]
-
-
 def _angles(positions: Tensor, half: int, divisor: int, base: float | None = None) -> Tensor:
     exponents = torch.arange(half, device=positions.device) / divisor
     return positions[:, None] * (base or 10_000.0) ** -exponents
 
 
 def sinusoids(positions: Tensor, width: int, kind: str) -> Tensor:
-    """[rows, width]: sines and then cosines, or the two in turn. Marian spaces its frequencies a little wider."""
+    """Return [rows, width] position encodings: all sines and then all cosines, or the two interleaved."""
     half = width // 2
-    angles = _angles(positions, half, max(1, half - (kind == "sinusoidal-marian")))
+    divisor = half - 1 if kind == "sinusoidal-marian" else half  # Marian spaces its frequencies a little wider
+    angles = _angles(positions, half, max(1, divisor))
     return torch.stack([angles.sin(), angles.cos()], dim=2 if kind == "sinusoidal-interleaved" else 1).flatten(1)
 
 
-def rotation(positions: Tensor, head_size: int, base: float | None, dtype: torch.dtype) -> Rotation:
-    """What `rotate` needs for these rows. Feature i pairs with i + half, as in Llama and Gemma."""
-    angles = _angles(positions, head_size // 2, head_size // 2, base)[:, None]
-    cos, sin = angles.cos().to(dtype), angles.sin().to(dtype)
-    return torch.cat([cos, cos], dim=-1), torch.cat([-sin, sin], dim=-1)
+class Rotation(NamedTuple):
+    """Rotary position encodings. Feature i pairs with i + head size / 2, as in Llama and Gemma."""
 
+    cos: Tensor  # [rows, 1, head size]
+    signed_sin: Tensor
 
-def rotate(x: Tensor, by: Rotation) -> Tensor:
-    """x is [rows, heads, head size]."""
-    cos, sin = by
-    return torch.addcmul(x * cos, x.roll(x.shape[-1] // 2, -1), sin)
+    @classmethod
+    def at(cls, positions: Tensor, head_size: int, base: float | None, dtype: torch.dtype) -> Self:
+        angles = _angles(positions, head_size // 2, head_size // 2, base)[:, None]
+        cos, sin = angles.cos().to(dtype), angles.sin().to(dtype)
+        return cls(torch.cat([cos, cos], dim=-1), torch.cat([-sin, sin], dim=-1))
+
+    def apply(self, x: Tensor) -> Tensor:
+        """Rotate `x`, which is [rows, heads, head size]."""
+        return torch.addcmul(x * self.cos, x.roll(x.shape[-1] // 2, -1), self.signed_sin)

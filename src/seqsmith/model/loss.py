@@ -1,4 +1,4 @@
-"""The output layer's losses, in chunks of rows, so that the logits are never whole in memory."""
+"""The output layer and its loss, computed in chunks of rows so that the logits are never all in memory at once."""
 
 from collections.abc import Callable
 from typing import Any
@@ -8,9 +8,9 @@ from torch import Tensor
 from torch.nn import functional
 
 CHUNK_ROWS = 1024
-_ACCELERATOR_LOGITS = 1 << 27  # in a chunk: enough to keep it busy
+_ACCELERATOR_LOGITS = 1 << 27  # the logits in a chunk that is large enough to keep an accelerator busy
 
-# From logits, their labels and the smoothing, to the summed loss and its gradient. Later rows are filler.
+# Takes [rows, vocabulary] logits, their labels and the label smoothing. Returns the summed loss and its gradient.
 ChunkLoss = Callable[[Tensor, Tensor, float], tuple[Tensor, Tensor]]
 
 
@@ -19,23 +19,24 @@ def chunk_rows(device: torch.device, vocab_size: int) -> int:
 
 
 def chunk_loss(logits: Tensor, labels: Tensor, smoothing: float) -> tuple[Tensor, Tensor]:
-    """The plain form, which a compiler turns into one kernel. Filler rows have the label -1."""
-    table, real = logits.log_softmax(-1, dtype=torch.promote_types(logits.dtype, torch.float32)), labels[:, None] >= 0
+    """The straightforward `ChunkLoss`, which the compiler fuses into one kernel. Filler rows have the label -1."""
+    log_probs = logits.log_softmax(-1, dtype=torch.promote_types(logits.dtype, torch.float32))
+    real = labels[:, None] >= 0
     is_label = torch.arange(logits.shape[1], device=logits.device) == labels[:, None]
-    wanted = is_label.to(table.dtype) * (1 - smoothing) + smoothing / logits.shape[1]
-    return -(table * wanted * real).sum(), ((table.exp() - wanted) * real).to(logits.dtype)
+    target = is_label.to(log_probs.dtype) * (1 - smoothing) + smoothing / logits.shape[1]
+    return -(log_probs * target * real).sum(), ((log_probs.exp() - target) * real).to(logits.dtype)
 
 
-def _chunk_loss_in_place(logits: Tensor, labels: Tensor, smoothing: float, exact: torch.dtype) -> Tensor:
-    """For a CPU, where each pass over the logits counts. The loss lacks the term in the sum of all logits."""
+def _chunk_loss_in_place(logits: Tensor, labels: Tensor, smoothing: float, sum_dtype: torch.dtype) -> Tensor:
+    """Overwrite `logits` with their gradient, and return the loss without its term in the sum of all logits."""
     spread = smoothing / logits.shape[1]
-    # Indexing, because gather and scatter copy a whole bf16 tensor to fp32.
-    wanted = torch.arange(len(labels), device=labels.device), labels
-    total = smoothing * logits[wanted].sum(dtype=exact)
-    likelihood = torch.softmax(logits, -1, out=logits)[wanted].to(exact)
+    # Plain indexing is used, because gather and scatter copy a whole bf16 tensor to fp32.
+    at_labels = torch.arange(len(labels), device=labels.device), labels
+    total = smoothing * logits[at_labels].sum(dtype=sum_dtype)
+    likelihood = torch.softmax(logits, -1, out=logits)[at_labels].to(sum_dtype)
     if smoothing:
         logits -= spread
-    logits[wanted] = (likelihood - (1 - smoothing) - spread).to(logits.dtype)
+    logits[at_labels] = (likelihood - (1 - smoothing) - spread).to(logits.dtype)
     logits[len(labels) :] = 0
     return total - likelihood.clamp(min=torch.finfo(logits.dtype).tiny).log().sum()
 
@@ -43,7 +44,7 @@ def _chunk_loss_in_place(logits: Tensor, labels: Tensor, smoothing: float, exact
 def cross_entropy(
     hidden: Tensor, weight: Tensor, bias: Tensor | None, labels: Tensor, smoothing: float, form: ChunkLoss = chunk_loss
 ) -> Tensor:
-    """The summed, label-smoothed cross-entropy. Rows of `hidden` past the last label are filler."""
+    """Return the summed, label-smoothed cross-entropy. Rows of `hidden` past the last label are filler."""
     return _CrossEntropy.apply(hidden, weight, bias, labels, smoothing, form)
 
 
@@ -52,36 +53,37 @@ def _accumulated(total: Tensor | None, part: Tensor, dtype: torch.dtype) -> Tens
 
 
 class _CrossEntropy(torch.autograd.Function):
-    """Forms each chunk's gradients while its logits are at hand, instead of keeping or recomputing them."""
+    """Computes each chunk's gradients in the forward pass, so that its logits need not be kept or recomputed."""
 
     @staticmethod
     def forward(
         ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, labels: Tensor, smoothing: float, form: ChunkLoss
     ) -> Tensor:
-        exact, total, size = weight.dtype, weight.new_zeros(()), chunk_rows(hidden.device, len(weight))
-        # Small probabilities underflow in fp16; bf16 has the range for them.
+        sum_dtype, total = weight.dtype, weight.new_zeros(())
+        size = chunk_rows(hidden.device, len(weight))
+        # On a CPU every pass over the logits is costly. In fp16, though, small probabilities would underflow in place.
         in_place = hidden.device.type == "cpu" and hidden.dtype != torch.float16 and form is chunk_loss
         if not in_place:
             labels = functional.pad(labels, (0, len(hidden) - len(labels)), value=-1)
-        elif smoothing:  # the sum of all logits, without a pass over them
-            total -= smoothing * (hidden[: len(labels)].sum(0, dtype=exact) @ weight.mean(0))
+        elif smoothing:  # add the term in the sum of all logits, which needs no pass over them
+            total -= smoothing * (hidden[: len(labels)].sum(0, dtype=sum_dtype) @ weight.mean(0))
             total -= 0 if bias is None else smoothing * len(labels) * bias.mean()
         weight, bias = weight.to(hidden.dtype), None if bias is None else bias.to(hidden.dtype)
         grad_hidden, grad_weight, grad_bias = torch.empty_like(hidden), None, None
         for start in range(0, max(1, len(hidden)), size):
             chunk = slice(start, start + size)
             grad = hidden[chunk] @ weight.T
-            if bias is not None:  # on a CPU, quicker than a product that starts from a copy of it
+            if bias is not None:  # on a CPU this is faster than addmm, which first copies the bias to every row
                 grad += bias
             if in_place:
-                total += _chunk_loss_in_place(grad, labels[chunk], smoothing, exact)
+                total += _chunk_loss_in_place(grad, labels[chunk], smoothing, sum_dtype)
             else:
                 part, grad = form(grad, labels[chunk], smoothing)
                 total += part
             torch.mm(grad, weight, out=grad_hidden[chunk])
-            grad_weight = _accumulated(grad_weight, grad.T @ hidden[chunk], exact)
+            grad_weight = _accumulated(grad_weight, grad.T @ hidden[chunk], sum_dtype)
             if bias is not None:
-                grad_bias = _accumulated(grad_bias, grad.sum(0), exact)
+                grad_bias = _accumulated(grad_bias, grad.sum(0), sum_dtype)
         ctx.save_for_backward(grad_hidden, grad_weight, grad_bias)
         return total
 
@@ -91,10 +93,10 @@ class _CrossEntropy(torch.autograd.Function):
 
 
 def log_probabilities(hidden: Tensor, weight: Tensor, bias: Tensor | None, labels: Tensor) -> tuple[Tensor, Tensor]:
-    """The fp32 log-probability of each label, and whether it is the likeliest token."""
+    """Return the fp32 log-probability of each label, and whether each label is the likeliest token."""
     values, correct = [], []
-    for rows, wanted in zip(hidden.split(CHUNK_ROWS), labels.split(CHUNK_ROWS), strict=False):
-        table = functional.linear(rows, weight, bias)[: len(wanted)].log_softmax(-1, dtype=torch.float32)
-        values.append(table.gather(1, wanted[:, None])[:, 0])
-        correct.append(table.argmax(-1) == wanted)
+    for rows, targets in zip(hidden.split(CHUNK_ROWS), labels.split(CHUNK_ROWS), strict=False):
+        log_probs = functional.linear(rows, weight, bias)[: len(targets)].log_softmax(-1, dtype=torch.float32)
+        values.append(log_probs.gather(1, targets[:, None])[:, 0])
+        correct.append(log_probs.argmax(-1) == targets)
     return torch.cat(values), torch.cat(correct)

@@ -1,4 +1,4 @@
-"""A batch without padding: flat tokens, plus lengths."""
+"""Batches without padding: the tokens of all sequences end to end, and their lengths."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -11,7 +11,7 @@ from torch import Tensor
 
 from seqsmith.utils.sequences import Example, Ids, Ints, flattened, positions_within, starts_of
 
-# The CPU math library compiles and keeps a kernel per shape, so rows come in few sizes.
+# The CPU math library compiles and keeps a kernel per shape, so the number of rows is rounded up.
 ROW_MULTIPLE = 64
 
 
@@ -20,19 +20,19 @@ def round_up(size: int, multiple: int) -> int:
 
 
 def coarse(size: int, smallest: int = 1, steps: int = 2) -> int:
-    """Round up to one of `steps` sizes in each doubling, in multiples of `smallest`, so that few shapes occur."""
+    """Round up to a multiple of `smallest`, with only `steps` sizes between powers of two, so that few shapes occur."""
     return round_up(size, max(smallest, (1 << size.bit_length()) // (2 * steps)))
 
 
 def to_device(values: Tensor | NDArray[Any], device: torch.device) -> Tensor:
-    """From pinned memory the copy is queued, so the host prepares the next batch while a GPU works on this one."""
+    """Copy to the device without waiting, so that the host can prepare the next batch while a GPU works."""
     tensor = torch.as_tensor(values)
     return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)
 
 
 @dataclass(frozen=True)
 class Packed:
-    """Sequences end to end, then filler rows that nothing attends to and no loss reads. On CUDA there is always one."""
+    """Sequences end to end, followed by filler rows that nothing attends to and no loss reads."""
 
     tokens: Tensor  # [rows]
     positions: Tensor  # [rows]
@@ -42,7 +42,8 @@ class Packed:
     def of(cls, sequences: Sequence[Ids], device: torch.device) -> Self:
         flat, lengths = flattened(sequences)
         count = len(flat)
-        rows = np.zeros((2, round_up(count + (device.type == "cuda"), ROW_MULTIPLE)), dtype=np.int64)
+        needed = count + 1 if device.type == "cuda" else count  # `VarlenAttention` needs at least one filler row
+        rows = np.zeros((2, round_up(needed, ROW_MULTIPLE)), dtype=np.int64)
         rows[0, :count] = flat
         rows[1, :count] = positions_within(lengths)
         tokens, positions = to_device(rows, device)
@@ -51,22 +52,20 @@ class Packed:
 
 @dataclass(frozen=True)
 class Batch:
-    """What a task hands to the model."""
-
-    source: Packed | None  # what it attends to
+    source: Packed | None  # the encoder's input, in an encoder-decoder
     target: Packed  # the input of the stack that predicts
     labels: Tensor
     rows: Tensor | None  # the row that predicts each label, then filler; None if each real row has a label
 
     @classmethod
     def of(cls, examples: Sequence[Example], device: torch.device) -> Self:
-        sources, targets, labels, chosen = zip(*examples, strict=True)
-        source, target = None if sources[0] is None else Packed.of(sources, device), Packed.of(targets, device)
-        (flat, counts), rows = flattened(labels), None
-        if any(some is not None for some in chosen):
-            within, _ = flattened(
-                [np.arange(n) if some is None else some for n, some in zip(counts, chosen, strict=True)]
-            )
-            padded = np.pad(within + starts_of(target.lengths).repeat(counts), (0, -len(flat) % ROW_MULTIPLE))
-            rows = to_device(padded, device)
-        return cls(source, target, to_device(flat, device), rows)
+        sources, targets, labels, label_rows = zip(*examples, strict=True)
+        source = None if sources[0] is None else Packed.of(sources, device)
+        target = Packed.of(targets, device)
+        flat_labels, counts = flattened(labels)
+        rows = None
+        if any(given is not None for given in label_rows):
+            within = [np.arange(n) if given is None else given for n, given in zip(counts, label_rows, strict=True)]
+            indices = flattened(within)[0] + starts_of(target.lengths).repeat(counts)
+            rows = to_device(np.pad(indices, (0, -len(indices) % ROW_MULTIPLE)), device)
+        return cls(source, target, to_device(flat_labels, device), rows)

@@ -1,6 +1,8 @@
-"""Embeddings, stacks of blocks and the output layer."""
+"""The Transformer: its sublayers, blocks and stacks, embeddings and output layer. Hidden states are [rows, width]."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -8,52 +10,136 @@ from torch.nn import functional
 
 from seqsmith.config import ModelSettings
 from seqsmith.model import loss
-from seqsmith.model.attention import Attend, VarlenAttention, has_varlen
-from seqsmith.model.bins import BinnedAttention
-from seqsmith.model.block import ACTIVATIONS, Block, Sublayer, make_norm
-from seqsmith.model.layers import DropoutRates, Linear, dropout, rotation, sinusoids
+from seqsmith.model.attention import Attend, BinnedAttention, VarlenAttention, has_varlen
+from seqsmith.model.layers import DropoutRates, LayerNorm, Linear, RMSNorm, Rotation, dropout, sinusoids
 from seqsmith.model.packed import Batch, Packed
 
+ACTIVATIONS: dict[str, Any] = {
+    "relu": functional.relu,
+    "gelu": functional.gelu,
+    "gelu-tanh": partial(functional.gelu, approximate="tanh"),
+    "swish": functional.silu,
+}
 VOCABULARY_TENSORS = ("embedding", "source_embedding", "output_embedding", "output_bias")  # a row for each token
 Attends = Sequence[tuple[Attend, Attend | None]]  # the self-attention and the cross-attention of each block
 
-# For the small initialisation, chosen on validation loss. Sizes are relative to 1 / sqrt(inputs).
-_EMBEDDING_SIZE, _MATRIX_SIZE, _OUTPUT_GAIN = 0.3, 0.6, 0.5
+# The "small" initialisation, tuned on validation loss. Standard deviations are relative to 1 / sqrt(fan-in).
+_EMBEDDING_STD, _MATRIX_STD, _OUTPUT_GAIN = 0.3, 0.6, 0.5
 
 
 def _table(rows: int, width: int) -> nn.Parameter:
     return nn.Parameter(torch.empty(rows, width))
 
 
-def _labelled(states: Tensor, batch: Batch) -> Tensor:
+def _rows_with_labels(states: Tensor, batch: Batch) -> Tensor:
     return states if batch.rows is None else states.index_select(0, batch.rows)
 
 
+def _make_norm(config: ModelSettings) -> nn.Module:
+    return (RMSNorm if config.norm == "rms" else LayerNorm)(config.width, config.norm_eps)
+
+
+class Sublayer(nn.Module):
+    """The residual connection, norms, output projection and dropout around a subclass's `transform`."""
+
+    transform: Callable[..., Tensor]
+
+    def __init__(self, config: ModelSettings, rates: DropoutRates, inner: int) -> None:
+        super().__init__()
+        self.config, self.rates = config, rates
+        self.norm = _make_norm(config)
+        self.output = Linear(inner, config.width, config.bias)
+        self.output_norm = _make_norm(config) if config.norm_place == "sandwich" else None
+
+    def forward(self, x: Tensor, *context: Any) -> Tensor:
+        post_norm = self.config.norm_place == "post"
+        change = self.output(self.transform(x if post_norm else self.norm(x), *context))
+        if self.output_norm is not None:
+            change = self.output_norm(change)
+        x = x + dropout(change, self.rates.dropout if self.training else 0.0)
+        return self.norm(x) if post_norm else x
+
+
+class Attention(Sublayer):
+    def __init__(self, config: ModelSettings, rates: DropoutRates, cross: bool) -> None:
+        super().__init__(config, rates, config.width)
+        self.cross = cross
+        self._head_shape = (-1, config.width // config.heads)
+        self._queries_per_key = config.heads // (config.kv_heads or config.heads)
+        self.query = Linear(config.width, config.width, config.bias)
+        self.key = Linear(config.width, config.width // self._queries_per_key, config.bias)
+        self.value = Linear(config.width, config.width // self._queries_per_key, config.bias)
+
+    def transform(self, x: Tensor, attend: Attend, rotary: Rotation | None, memory: Tensor | None = None) -> Tensor:
+        """Attend from `x` to itself, or in cross-attention to `memory`, which is None once `attend` has cached it."""
+        query = self.query(x).unflatten(1, self._head_shape)
+        rate = self.rates.attention_dropout if self.training else 0.0
+        memory = memory if self.cross else x
+        if memory is None:
+            return attend(query, None, rate).flatten(1)
+        key = self.key(memory).unflatten(1, self._head_shape)
+        if rotary is not None:
+            query, key = rotary.apply(query), rotary.apply(key)
+        value = self.value(memory).unflatten(1, self._head_shape)
+        if self._queries_per_key > 1:
+            key, value = (tensor.repeat_interleave(self._queries_per_key, 1) for tensor in (key, value))
+        return attend(query, (key, value), rate).flatten(1)
+
+
+class FeedForward(Sublayer):
+    def __init__(self, config: ModelSettings, rates: DropoutRates) -> None:
+        super().__init__(config, rates, config.ffn)
+        self.up = Linear(config.width, config.ffn, config.bias)
+        self.gate = Linear(config.width, config.ffn, config.bias) if config.gated else None
+
+    def transform(self, x: Tensor) -> Tensor:
+        activation = ACTIVATIONS[self.config.activation]
+        inner = activation(self.up(x)) if self.gate is None else activation(self.gate(x)) * self.up(x)
+        return dropout(inner, self.rates.ffn_dropout if self.training else 0.0)
+
+
+class Block(nn.Module):
+    def __init__(self, config: ModelSettings, rates: DropoutRates, cross: bool) -> None:
+        super().__init__()
+        self.self_attention = Attention(config, rates, cross=False)
+        self.cross_attention = Attention(config, rates, cross=True) if cross else None
+        self.feed_forward = FeedForward(config, rates)
+
+    def forward(
+        self, x: Tensor, rotary: Rotation | None, attend: Attend, cross_attend: Attend | None, memory: Tensor | None
+    ) -> Tensor:
+        x = self.self_attention(x, attend, rotary)
+        if self.cross_attention is not None:
+            x = self.cross_attention(x, cross_attend, None, memory)
+        return self.feed_forward(x)
+
+
 class Stack(nn.Module):
-    """From token vectors to hidden states."""
+    """An encoder or a decoder. It turns token embeddings into hidden states, both [rows, width]."""
 
     def __init__(self, config: ModelSettings, rates: DropoutRates, layers: int, cross: bool) -> None:
         super().__init__()
         self.config, self.rates = config, rates
         self.position_embedding = _table(config.max_positions, config.width) if config.positions == "learned" else None
-        self.embedding_norm = make_norm(config) if config.embedding_norm else nn.Identity()
+        self.embedding_norm = _make_norm(config) if config.embedding_norm else nn.Identity()
         self.blocks = nn.ModuleList(Block(config, rates, cross) for _ in range(layers))
-        self.norm = nn.Identity() if config.norm_place == "post" else make_norm(config)
+        self.norm = nn.Identity() if config.norm_place == "post" else _make_norm(config)
 
     def forward(
         self, vectors: Tensor, positions: Tensor, dtype: torch.dtype, attends: Attends, memory: Tensor | None = None
     ) -> Tensor:
-        config, turn = self.config, None
+        config = self.config
+        rotary = None
         x = vectors.float() * config.width**0.5 if config.scale_embeddings else vectors.float()
         if config.positions == "rotary":
-            turn = rotation(positions, config.width // config.heads, config.rope_base, dtype)
+            rotary = Rotation.at(positions, config.width // config.heads, config.rope_base, dtype)
         elif self.position_embedding is not None:
             x = x + functional.embedding(positions, self.position_embedding)
         else:
             x = x + sinusoids(positions, config.width, config.positions)
-        x = dropout(self.embedding_norm(x).to(dtype), self.rates.dropout * self.training)
-        for block, (own, cross) in zip(self.blocks, attends, strict=True):
-            x = block(x, turn, own, cross, memory)
+        x = dropout(self.embedding_norm(x).to(dtype), self.rates.dropout if self.training else 0.0)
+        for block, (attend, cross_attend) in zip(self.blocks, attends, strict=True):
+            x = block(x, rotary, attend, cross_attend, memory)
         return self.norm(x)
 
 
@@ -61,14 +147,14 @@ class OutputTransform(nn.Module):
     def __init__(self, config: ModelSettings) -> None:
         super().__init__()
         self.activation = ACTIVATIONS[config.activation]
-        self.dense, self.norm = Linear(config.width, config.width, config.bias), make_norm(config)
+        self.dense, self.norm = Linear(config.width, config.width, config.bias), _make_norm(config)
 
     def forward(self, x: Tensor) -> Tensor:
         return self.norm(self.activation(self.dense(x)))
 
 
 class Transformer(nn.Module):
-    """Its weights are unset until `initialise` or `load_state_dict`. It computes in `dtype`."""
+    """A model that computes in `dtype`. Its weights are unset until `initialise` or `load_state_dict` is called."""
 
     def __init__(
         self, config: ModelSettings, vocab_size: int, dtype: torch.dtype = torch.float32, source_size: int | None = None
@@ -76,8 +162,8 @@ class Transformer(nn.Module):
         super().__init__()
         self.config, self.dtype, self.source_size = config, dtype, source_size or vocab_size
         self.rates = DropoutRates(config.dropout, config.attention_dropout, config.ffn_dropout)
-        self.local_heads = config.heads  # fewer, once processes share the layers out
-        self.chunk_loss = loss.chunk_loss  # which may be replaced by its compiled form
+        self.local_heads = config.heads  # the heads in this process, which tensor parallelism lowers
+        self.chunk_loss = loss.chunk_loss  # `build_model` may replace it with a compiled version
         both = config.stacks == "encoder-decoder"
         # A tied matrix is stored once, so every tensor has exactly one name.
         self.embedding = _table(vocab_size, config.width)
@@ -94,7 +180,7 @@ class Transformer(nn.Module):
     def on_meta_device(
         cls, config: ModelSettings, vocab_size: int, source_size: int, dtype: torch.dtype = torch.float32
     ) -> "Transformer":
-        """Its weights have shapes, and take no memory."""
+        """Return a model whose weights have shapes but take no memory."""
         with torch.device("meta"):
             return cls(config, vocab_size, dtype, source_size)
 
@@ -107,6 +193,7 @@ class Transformer(nn.Module):
         return weight.to(dtype), None if self.output_bias is None else self.output_bias.to(dtype)
 
     def hidden_matrices(self) -> set[str]:
+        """Return the names of the linear layers' weights. Embeddings and the output layer are not among them."""
         return {f"{name}.weight" for name, module in self.named_modules() if isinstance(module, Linear)}
 
     def blocks(self) -> list[Block]:
@@ -117,7 +204,7 @@ class Transformer(nn.Module):
         init, hidden = self.config.init, self.hidden_matrices()
         for name, weight in self.named_parameters():
             if weight.ndim == 1:
-                weight.fill_(not name.endswith("bias"))
+                weight.fill_(0 if name.endswith("bias") else 1)
             elif init == "xavier":
                 nn.init.xavier_uniform_(weight)
             elif init == "normal":
@@ -125,7 +212,7 @@ class Transformer(nn.Module):
             elif init == "uniform":
                 weight.uniform_(-1, 1).mul_(self.config.init_std * 3**0.5)
             else:
-                weight.normal_(std=(_MATRIX_SIZE if name in hidden else _EMBEDDING_SIZE) * weight.shape[1] ** -0.5)
+                weight.normal_(std=(_MATRIX_STD if name in hidden else _EMBEDDING_STD) * weight.shape[1] ** -0.5)
         for module in self.modules():
             if isinstance(module, Sublayer) and init == "small":
                 if module.output_norm is None:
@@ -133,15 +220,12 @@ class Transformer(nn.Module):
                 else:
                     module.output_norm.get_parameter("weight").fill_(_OUTPUT_GAIN)
 
-    @property
-    def uses_varlen(self) -> bool:
-        dropping = self.training and self.rates.attention_dropout
-        return not dropping and has_varlen(self.device, self.dtype, self.config.width // self.config.heads)
-
     def groups(self, queries: Packed, keys: Packed, causal: bool) -> Attend:
-        if self.uses_varlen:
+        """Return the attention function for these sequences, which all layers of a stack can share."""
+        needs_dropout = self.training and self.rates.attention_dropout
+        if not needs_dropout and has_varlen(self.device, self.dtype, self.config.width // self.config.heads):
             return VarlenAttention(queries, keys, causal)
-        return BinnedAttention(queries, keys, self.local_heads, causal, self.dtype, shared=self.training)
+        return BinnedAttention(queries, keys, self.local_heads, causal, self.dtype, share_bins=self.training)
 
     def encode(self, source: Packed) -> Tensor:
         table = self.embedding if self.source_embedding is None else self.source_embedding
@@ -155,18 +239,18 @@ class Transformer(nn.Module):
         return self.output_transform(self.decoder(vectors, positions, self.dtype, attends, memory))
 
     def hidden(self, batch: Batch) -> Tensor:
-        """The state that predicts each label, then filler rows."""
-        source, target, memory, cross = batch.source, batch.target, None, None
+        """Return [rows, width]: the hidden state that predicts each label, followed by filler rows."""
+        source, target = batch.source, batch.target
         if self.config.stacks == "encoder":
-            return self.output_transform(_labelled(self.encode(target), batch))
-        if source is not None:
-            memory, cross = self.encode(source), self.groups(target, source, causal=False)
+            return self.output_transform(_rows_with_labels(self.encode(target), batch))
+        memory = None if source is None else self.encode(source)
+        cross = None if source is None else self.groups(target, source, causal=False)
         attends = [(self.groups(target, target, causal=True), cross)] * len(self.decoder.blocks)
-        return _labelled(self.decode(target.tokens, target.positions, attends, memory), batch)
+        return _rows_with_labels(self.decode(target.tokens, target.positions, attends, memory), batch)
 
     def forward(self, batch: Batch, label_smoothing: float = 0.0) -> Tensor:
-        """The loss, summed over the labels."""
-        output_layer = self.output_layer(self.embedding.dtype)  # uncast, so that its gradient sums in fp32
+        """Return the loss, summed over the labels."""
+        output_layer = self.output_layer(self.embedding.dtype)  # not cast, so that its gradient is summed in fp32
         return loss.cross_entropy(self.hidden(batch), *output_layer, batch.labels, label_smoothing, self.chunk_loss)
 
     def log_probabilities(self, batch: Batch) -> tuple[Tensor, Tensor]:

@@ -60,7 +60,7 @@ def learner_on(device, **changes):
 def test_an_update_reads_nothing_back_from_the_device(monkeypatch):
     """A tensor on the meta device has no values, so reading one, which on a GPU would be a wait, fails."""
     monkeypatch.setattr(transformer, "has_varlen", lambda *_: True)
-    monkeypatch.setattr(optimizer, "QUEUED_ON", ("meta",))
+    monkeypatch.setattr(optimizer, "ASYNC_DEVICES", ("meta",))
     learner = learner_on("meta", precision="bf16", weight_smoothing=0.1)
     learner.update(random_examples(BATCHES[0]))
     assert learner.state.step == 1
@@ -88,7 +88,7 @@ def test_the_forward_pass_traces_on_fake_cuda_tensors(monkeypatch):
 def test_skipping_by_tensors_is_skipping(monkeypatch):
     results = []
     for queued_on in ((), ("cpu",)):
-        monkeypatch.setattr(optimizer, "QUEUED_ON", queued_on)
+        monkeypatch.setattr(optimizer, "ASYNC_DEVICES", queued_on)
         learner = learner_on("cpu")
         for step, lengths in enumerate(BATCHES):
             hook = learner.model.encoder.blocks[0].feed_forward.up.weight.register_hook(

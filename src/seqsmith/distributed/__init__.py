@@ -1,1 +1,1 @@
-"""Training on several processes: starting them, talking among them, and sharing the model out."""
+"""Training on several processes: the launcher, the process group and the parallel strategies."""

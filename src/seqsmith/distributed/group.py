@@ -1,4 +1,4 @@
-"""The processes of a run, as the host sees them. One process is a group of one."""
+"""Communication among the processes of a run. A single process is a group of size one."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -15,15 +15,15 @@ Result = TypeVar("Result")
 
 @dataclass(frozen=True)
 class ProcessGroup:
-    """Every method is collective. They go over gloo, and so never wait for a device."""
+    """All processes must call each method together. The methods use gloo on the CPU, so they never wait for a GPU."""
 
     rank: int = 0
     size: int = 1
-    local_rank: int = 0  # on this machine
+    local_rank: int = 0  # the rank among the processes of this machine
     one_machine: bool = True
 
     def all_gather(self, work: Callable[[], Result]) -> list[Result]:
-        """Each process's result. A user's error in any of them is raised in all."""
+        """Call `work` in every process and return all results. A `UserError` in any process is raised in all."""
         if self.size == 1:
             return [work()]
         results: list[Any] = [None] * self.size
@@ -38,19 +38,20 @@ class ProcessGroup:
         return results
 
     def broadcast(self, work: Callable[[], Result]) -> Result:
-        """For what only one process may do, such as writing."""
+        """Call `work` on rank 0 only, as for writing a file, and return its result in every process."""
         results: list[Any] = self.all_gather(lambda: None if self.rank else work())
         return results[0]
 
     def scatter_map(self, work: Callable[[Sequence[Item]], Sequence[Result]], items: Sequence[Item]) -> list[Result]:
-        """A result for each item, in order. Each item goes to one process."""
+        """Split the items among the processes, apply `work`, and gather the results in the items' order."""
         parts = self.all_gather(lambda: work(items[self.rank :: self.size]))
         return [parts[index % self.size][index // self.size] for index in range(len(items))]
 
-    def wait(self) -> None:
+    def barrier(self) -> None:
         self.largest(0)
 
     def largest(self, value: int) -> int:
+        """Return the maximum of `value` over all processes."""
         if self.size == 1:
             return value
         distributed.all_reduce(shared := torch.tensor(value), distributed.ReduceOp.MAX)

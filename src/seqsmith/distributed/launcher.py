@@ -1,4 +1,4 @@
-"""Starts the other processes of a run, or joins those that torchrun has started."""
+"""Starts the workers of a run, which are all processes but rank 0, or joins those that torchrun has started."""
 
 import os
 import subprocess
@@ -6,7 +6,7 @@ import sys
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from datetime import timedelta
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -19,8 +19,8 @@ from seqsmith.distributed.group import ProcessGroup
 from seqsmith.utils import UserError
 from seqsmith.utils.console import silenced
 
-_RENDEZVOUS = "SEQSMITH_RENDEZVOUS"
-_PATIENCE = timedelta(days=2)  # the others wait while the first prepares the data; a death shows at once
+_RENDEZVOUS = "SEQSMITH_RENDEZVOUS"  # names the folder where rank 0 meets the workers that it has started
+_TIMEOUT = timedelta(days=2)  # long, because workers wait while rank 0 prepares the data; a death is noticed at once
 _GRACE = 30  # seconds for a process to notice by itself that another has died
 
 
@@ -30,7 +30,7 @@ class ProcessLost(UserError):
 
 
 def launched_size() -> int:
-    """How many processes torchrun, or the first process, has started."""
+    """Return the number of processes in the run that torchrun or rank 0 has launched, or 1 if there is none."""
     return int(os.environ.get("WORLD_SIZE", 1)) if "RANK" in os.environ else 1
 
 
@@ -39,25 +39,25 @@ def is_worker() -> bool:
 
 
 def process_count(request: Settings, stored: Settings | None = None) -> int:
-    """A resumed run that is given only its folder has as many as before."""
-    listed, launched = (request.device or "").count(",") + 1, launched_size()
-    if launched > 1 and request.processes not in (None, launched):
-        raise UserError(f"--processes is {request.processes}, and torchrun has started {launched}")
-    if launched == 1 and listed > 1 and request.processes not in (None, listed):
-        raise UserError(f"--processes is {request.processes}, and --device lists {listed}")
-    count = launched if launched > 1 else request.processes or (listed if listed > 1 else stored and stored.processes)
-    if (count or 1) == 1 and request.parallel not in (None, "data"):
+    """Return how many processes to train with. By default a resumed run has as many as before."""
+    launched, listed = launched_size(), (request.device or "").count(",") + 1
+    for count, origin in ((launched, "torchrun has started"), (listed, "--device lists")):
+        if count > 1:
+            if request.processes not in (None, count):
+                raise UserError(f"--processes is {request.processes}, and {origin} {count}")
+            return count
+    count = request.processes or (stored and stored.processes) or 1
+    if count == 1 and request.parallel not in (None, "data"):
         raise UserError(f"--parallel {request.parallel} would have no effect, because there is one process")
-    return count or 1
+    return count
 
 
 @contextmanager
 def _joined(rank: int, size: int, address: str) -> Iterator[ProcessGroup]:
-    distributed.init_process_group("gloo", address, _PATIENCE, size, rank)
+    distributed.init_process_group("gloo", address, _TIMEOUT, size, rank)
     try:
-        yield ProcessGroup(
-            rank, size, int(os.environ.get("LOCAL_RANK", rank)), int(os.environ.get("LOCAL_WORLD_SIZE", size)) == size
-        )
+        one_machine = int(os.environ.get("LOCAL_WORLD_SIZE", size)) == size
+        yield ProcessGroup(rank, size, int(os.environ.get("LOCAL_RANK", rank)), one_machine)
     except RuntimeError as error:
         if not isinstance(error, distributed.DistError) and "gloo" not in str(error).lower():
             raise
@@ -69,51 +69,53 @@ def _joined(rank: int, size: int, address: str) -> Iterator[ProcessGroup]:
 
 @contextmanager
 def following() -> Iterator[ProcessGroup]:
-    if _RENDEZVOUS in os.environ:  # the first process holds the other end of stdin
+    """Join the process group as a worker."""
+    address = "env://"
+    if folder := os.environ.get(_RENDEZVOUS):
+        # Exit when rank 0 does. It holds the other end of stdin, so the read returns only then.
         threading.Thread(target=lambda: (os.read(0, 1), os._exit(1)), daemon=True).start()
-        Path(os.environ[_RENDEZVOUS], os.environ["RANK"]).touch()
-    address = Path(os.environ[_RENDEZVOUS], "store").as_uri() if _RENDEZVOUS in os.environ else "env://"
+        Path(folder, os.environ["RANK"]).touch()
+        address = Path(folder, "store").as_uri()
     with silenced(), _joined(int(os.environ["RANK"]), launched_size(), address) as group:
         yield group
 
 
 @contextmanager
 def leading(size: int) -> Iterator[ProcessGroup]:
-    """This process is the first, so a Python caller keeps its logging, its errors and its return value."""
+    """Form the process group with this process as rank 0, so that a Python caller keeps its logs, errors and result."""
     if size == 1:
         yield ProcessGroup()
-    elif launched_size() > 1:
-        with _joined(0, size, "env://") as group:
-            yield group
-    else:
-        with _followers(size) as address, _joined(0, size, address) as group:
-            yield group
+        return
+    workers = nullcontext("env://") if launched_size() > 1 else _started_workers(size)
+    with workers as address, _joined(0, size, address) as group:
+        yield group
 
 
 @contextmanager
-def _followers(size: int) -> Iterator[str]:
+def _started_workers(size: int) -> Iterator[str]:
+    """Start ranks 1 and up on this machine, yield the rendezvous address, and kill them at the end."""
     threads, ended = torch.get_num_threads(), threading.Event()
-    share = threads if "OMP_NUM_THREADS" in os.environ else max(1, threads // size)
+    threads_each = threads if "OMP_NUM_THREADS" in os.environ else max(1, threads // size)
     with TemporaryDirectory() as scratch:
-        # Their traffic stays on this machine, so it needs no port that others can reach.
+        # Use the loopback interface, so that no port is open to other machines.
         interfaces = [name for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME") if name not in os.environ]
         os.environ.update(dict.fromkeys(interfaces, "lo0" if sys.platform == "darwin" else "lo"))
-        common = os.environ | {_RENDEZVOUS: scratch, "WORLD_SIZE": str(size), "OMP_NUM_THREADS": str(share)}
-        followers = [
+        common = os.environ | {_RENDEZVOUS: scratch, "WORLD_SIZE": str(size), "OMP_NUM_THREADS": str(threads_each)}
+        workers = [
             subprocess.Popen(
                 [sys.executable, "-P", "-m", "seqsmith.training.worker"],
                 stdin=subprocess.PIPE,
                 env=common | {"RANK": str(rank), "LOCAL_RANK": str(rank)},
-                start_new_session=True,  # Ctrl-C goes to the first, which tells the others
+                start_new_session=True,  # Ctrl-C reaches only rank 0, which tells the workers
             )
             for rank in range(1, size)
         ]
-        threading.Thread(target=_watch, args=(followers, ended), daemon=True).start()
-        torch.set_num_threads(share)
+        threading.Thread(target=_watch, args=(workers, ended), daemon=True).start()
+        torch.set_num_threads(threads_each)
         try:
-            # A wait in the rendezvous for a process that has died could not be broken into.
+            # Wait for the workers here, because the rendezvous cannot be interrupted if one of them has died.
             while not all(Path(scratch, str(rank)).exists() for rank in range(1, size)):
-                if any(follower.poll() is not None for follower in followers):
+                if any(worker.poll() is not None for worker in workers):
                     raise ProcessLost
                 time.sleep(0.02)
             yield Path(scratch, "store").as_uri()
@@ -122,15 +124,15 @@ def _followers(size: int) -> Iterator[str]:
                 del os.environ[name]
             ended.set()
             torch.set_num_threads(threads)
-            for follower in followers:
-                with follower:
-                    follower.kill()
+            for worker in workers:
+                with worker:
+                    worker.kill()
 
 
-def _watch(followers: list[subprocess.Popen[bytes]], ended: threading.Event) -> None:
-    """gloo notices a death at once. NCCL would wait on the GPU for ever, unless its groups are aborted."""
+def _watch(workers: list[subprocess.Popen[bytes]], ended: threading.Event) -> None:
+    """Abort the process groups if a worker dies. gloo notices a death by itself, but NCCL would wait for ever."""
     while not ended.wait(1):
-        if any(follower.poll() for follower in followers) and not ended.wait(_GRACE):
+        if any(worker.poll() for worker in workers) and not ended.wait(_GRACE):
             with suppress(Exception):
                 distributed.distributed_c10d._abort_process_group()
             return

@@ -25,8 +25,8 @@ def _lay_gradients(weights: list[nn.Parameter], flat: Tensor) -> None:
 
 
 class Reducer:
-    def __init__(self, weights: list[nn.Parameter], wire: Any) -> None:
-        self._wire, self._members = wire, list[list[nn.Parameter]]([[]])
+    def __init__(self, weights: list[nn.Parameter], device_group: Any) -> None:
+        self._device_group, self._members = device_group, list[list[nn.Parameter]]([[]])
         for weight in reversed(weights):  # about the order in which their gradients are ready
             if sum(map(Tensor.numel, self._members[-1])) >= _BUCKET_VALUES:
                 self._members.append([])
@@ -54,7 +54,9 @@ class Reducer:
                 self._send()
 
     def _send(self) -> None:
-        self._sent.append(distributed.all_reduce(self._buckets[len(self._sent)], group=self._wire, async_op=True))
+        self._sent.append(
+            distributed.all_reduce(self._buckets[len(self._sent)], group=self._device_group, async_op=True)
+        )
 
     def finish(self) -> None:
         while len(self._sent) < len(self._buckets):
@@ -64,7 +66,7 @@ class Reducer:
 
 
 class MemoryReducer:
-    """For the CPU processes of one machine, whose cores would otherwise have to copy every gradient through sockets."""
+    """Sums in shared memory, so that the CPU processes of one machine need not copy gradients through sockets."""
 
     def __init__(self, weights: list[nn.Parameter], group: ProcessGroup, rows: Tensor) -> None:
         self._group, self._own = group, rows[group.rank]
@@ -78,17 +80,17 @@ class MemoryReducer:
         pass
 
     def finish(self) -> None:
-        self._group.wait()
+        self._group.barrier()
         total, *others = self._share
         for other in others:
             total += other
         for other in others:
             other.copy_(total)
-        self._group.wait()
+        self._group.barrier()
 
 
 def _shared_rows(group: ProcessGroup, count: int) -> Tensor | None:
-    """[processes, count], in memory that they all map, if they can."""
+    """Return a [processes, count] tensor in memory that all processes map, or None if any of them cannot."""
     size, mark = 4 * group.size * count, group.broadcast(lambda: f"seqsmith-{os.urandom(8).hex()}")
     descriptor = os.memfd_create(mark) if group.rank == 0 and hasattr(os, "memfd_create") else None
     if descriptor is not None:
@@ -104,6 +106,6 @@ def _shared_rows(group: ProcessGroup, count: int) -> Tensor | None:
     return None if apart else torch.frombuffer(memory, dtype=torch.float32).view(group.size, count)
 
 
-def reducer_for(weights: list[nn.Parameter], group: ProcessGroup, wire: Any) -> Reducer | MemoryReducer:
+def reducer_for(weights: list[nn.Parameter], group: ProcessGroup, device_group: Any) -> Reducer | MemoryReducer:
     rows = _shared_rows(group, sum(map(Tensor.numel, weights))) if weights[0].is_cpu and group.one_machine else None
-    return Reducer(weights, wire) if rows is None else MemoryReducer(weights, group, rows)
+    return Reducer(weights, device_group) if rows is None else MemoryReducer(weights, group, rows)

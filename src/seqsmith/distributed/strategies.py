@@ -1,5 +1,6 @@
-"""How a finished model is laid out over the processes. Nothing in the model knows of it."""
+"""The parallel strategies: data, FSDP and tensor. Each is applied to a model that is written for one device."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -17,79 +18,82 @@ def is_sharded(tensor: Tensor) -> bool:
 
 
 def local(tensor: Any) -> Tensor:
-    """This process's part, which shares its memory."""
+    """Return this process's shard of the tensor, as a view."""
     return tensor.to_local() if hasattr(tensor, "placements") else tensor
 
 
 def whole(tensor: Any) -> Tensor:
-    """Collective, if the tensor is sharded."""
+    """Return the full tensor. If it is sharded, all processes must call this together."""
     return tensor.full_tensor() if hasattr(tensor, "placements") else tensor
 
 
 def part(entire: Tensor, like: Any, stacked: bool = False) -> Tensor:
-    """What this process holds of a tensor that is laid out as `like`, or of a stack of such."""
+    """Return this process's shard of `entire`, sharded as `like` is. If `stacked`, `entire` has an extra first axis."""
     if not is_sharded(like):
         return entire
-    mesh, dim = like.device_mesh, like.placements[0].dim + stacked
-    start = min(entire.shape[dim], mesh.get_local_rank() * -(-entire.shape[dim] // mesh.size()))
-    return entire.narrow(dim, start, local(like).shape[dim - stacked])
+    mesh, shard_dim = like.device_mesh, like.placements[0].dim
+    dim = shard_dim + 1 if stacked else shard_dim
+    start = min(entire.shape[dim], mesh.get_local_rank() * math.ceil(entire.shape[dim] / mesh.size()))
+    return entire.narrow(dim, start, local(like).shape[shard_dim])
 
 
 class Strategy(Placement):
-    """One process. Subclasses change what more of them call for."""
+    """The strategy for a single process, and the base class of the parallel ones."""
 
-    shares_batch = True  # each process takes other examples
-    survives_oom = True  # a process can give up a pass and still make the collectives that the others wait in
-    loss_factor = 1  # undoes a mean over the processes
+    shares_batch = True  # the batch is split among the processes
+    survives_oom = True  # a process that runs out of memory can still join the collectives that the others wait in
+    loss_factor = 1  # multiplies the loss, where gradients are averaged over the processes instead of summed
 
     def __init__(self, device: torch.device, group: ProcessGroup) -> None:
         super().__init__(device)
         self.group = group
         if group.size > 1:
-            self._wire: Any = distributed.new_group(backend=distributed.get_default_backend_for_device(device))
+            self._device_group: Any = distributed.new_group(backend=distributed.get_default_backend_for_device(device))
 
     def _mesh(self) -> Any:
         from torch.distributed.device_mesh import DeviceMesh
 
-        return DeviceMesh.from_group(self._wire, self.device.type)
+        return DeviceMesh.from_group(self._device_group, self.device.type)
 
     def begin_update(self, model: Transformer) -> None:
         model.zero_grad()
 
     def before_last_pass(self) -> None:
-        pass
+        """Prepare for the last micro-batch of the update."""
 
     def end_update(self, model: Transformer) -> None:
-        """Leaves the gradients of the whole update. It is also called after a pass was given up."""
+        """Finish combining the processes' gradients. This is also called after running out of memory."""
 
     def summed(self, value: Tensor) -> Tensor:
         if self.group.size > 1:
-            distributed.all_reduce(value, group=self._wire)
+            distributed.all_reduce(value, group=self._device_group)
         return value
 
     def norm(self, grads: list[Tensor]) -> Tensor:
-        copied, sharded = ([local(grad) for grad in grads if is_sharded(grad) == kind] for kind in (False, True))
-        norm = torch.nn.utils.get_total_norm(copied).to(self.device)
+        """Return the norm of all gradients together, including the shards that other processes hold."""
+        sharded = [local(grad) for grad in grads if is_sharded(grad)]
+        norm = torch.nn.utils.get_total_norm([local(grad) for grad in grads if not is_sharded(grad)]).to(self.device)
         return (norm**2 + self.summed(torch.nn.utils.get_total_norm(sharded) ** 2)).sqrt() if sharded else norm
 
     def scatter_map(self, work: Callable[[Tensor], Tensor], stack: Tensor) -> Tensor:
-        """`work` of a stack that every process has, each doing a share."""
+        """Split a stack that every process has among the processes, apply `work`, and gather the results."""
         size = self.group.size
         if size == 1:
             return work(stack)
-        share = -(-len(stack) // size)
-        results, own = stack.new_empty(share * size, *stack.shape[1:]), stack[share * self.group.rank :][:share]
-        done = stack.new_zeros(share, *stack.shape[1:])
-        if len(own):
-            done[: len(own)] = work(own)
-        distributed.all_gather(list(results.split(share)), done, self._wire)
+        share = math.ceil(len(stack) / size)
+        results = stack.new_empty(share * size, *stack.shape[1:])
+        own_results = stack.new_zeros(share, *stack.shape[1:])
+        if len(own := stack[share * self.group.rank :][:share]):
+            own_results[: len(own)] = work(own)
+        distributed.all_gather(list(results.split(share)), own_results, self._device_group)
         return results[: len(stack)]
 
 
 class _DataParallel(Strategy):
     def place(self, model: Transformer) -> None:
         super().place(model)
-        self._reducer = reducer_for([one for one in model.parameters() if one.requires_grad], self.group, self._wire)
+        trained = [weight for weight in model.parameters() if weight.requires_grad]
+        self._reducer = reducer_for(trained, self.group, self._device_group)
 
     def begin_update(self, model: Transformer) -> None:
         self._reducer.clear()
@@ -102,7 +106,7 @@ class _DataParallel(Strategy):
 
 
 class _FullyShardedDataParallel(Strategy):
-    """Gradients are reduced in every pass. Kept until the last, they would be whole in each process's memory."""
+    """Reduces the gradients after every micro-batch, because each process would otherwise hold them unsharded."""
 
     survives_oom = False
 
@@ -110,14 +114,14 @@ class _FullyShardedDataParallel(Strategy):
         from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
         self.loss_factor, mesh = self.group.size, self._mesh()
-        narrow = MixedPrecisionPolicy(model.dtype, torch.float32, cast_forward_inputs=False)
+        precision = MixedPrecisionPolicy(model.dtype, torch.float32, cast_forward_inputs=False)
         for block in model.blocks():
-            fully_shard(block, mesh=mesh, mp_policy=narrow)
+            fully_shard(block, mesh=mesh, mp_policy=precision)
         fully_shard(model, mesh=mesh)
 
 
 class _TensorParallel(Strategy):
-    """Each process has some of the heads, and some of each feed-forward layer."""
+    """Splits the attention heads and the feed-forward layers among the processes."""
 
     shares_batch = survives_oom = False
 
@@ -134,7 +138,7 @@ class _TensorParallel(Strategy):
     def end_update(self, model: Transformer) -> None:
         if self.device.type == "cpu":
             return
-        # A GPU adds in no fixed order, so the copies of what is not split would drift apart.
+        # A GPU adds in no fixed order, so the processes' copies of unsharded weights would drift apart.
         for weight in model.parameters():
             if weight.grad is not None and not is_sharded(weight):
                 self.summed(local(weight.grad)).div_(self.group.size)

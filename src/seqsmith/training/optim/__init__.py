@@ -4,6 +4,8 @@ The state is a flat dictionary of tensors, keyed by weight name, so it is saved 
 not depend on the order of parameters.
 """
 
+from typing import Any
+
 import torch
 from torch import Tensor
 from torch.optim.adam import adam
@@ -13,13 +15,14 @@ from seqsmith.distributed.strategies import Strategy, local
 from seqsmith.model.transformer import Transformer
 from seqsmith.training.optim.muon import muon
 
-QUEUED_ON = ("cuda",)  # where the host runs ahead of the device, and the fused kernel can be told to skip
+# Device types that run asynchronously, and whose fused Adam kernel can be told by a tensor to skip an update.
+ASYNC_DEVICES = ("cuda",)
 
 
 class Optimizer:
-    def __init__(self, model: Transformer, layout: Strategy, settings: OptimizerSettings) -> None:
-        self._layout, self._settings, self._dtype = layout, settings, model.dtype
-        self._weights: dict[str, Tensor] = dict(model.named_parameters())
+    def __init__(self, model: Transformer, strategy: Strategy, settings: OptimizerSettings) -> None:
+        self._strategy, self._settings, self._dtype = strategy, settings, model.dtype
+        self._weights: dict[str, Any] = dict(model.named_parameters())
         hidden = model.hidden_matrices() if settings.name == "muon" else set()
         trained = [name for name, weight in self._weights.items() if weight.requires_grad]
         self._muon = [name for name in trained if name in hidden]
@@ -29,11 +32,6 @@ class Optimizer:
             self.state[f"variance/{name}"] = torch.zeros_like(self._weights[name])
             self.state[f"updates/{name}"] = torch.zeros((), device=model.device)
 
-    def _grads(self, names: list[str]) -> list[Tensor]:
-        grads = [self._weights[name].grad for name in names]
-        assert all(grad is not None for grad in grads)
-        return [grad for grad in grads if grad is not None]
-
     def _states(self, kind: str, names: list[str]) -> list[Tensor]:
         return [local(self.state[f"{kind}/{name}"]) for name in names]
 
@@ -41,28 +39,30 @@ class Optimizer:
     def step(self, lr: float, loss: Tensor, loss_scale: float) -> Tensor:
         """Clip and apply the gradients, and return their norm. If that or the loss is not finite, nothing changes.
 
-        On a GPU the host does not wait to learn which it was: the kernels are told by tensors.
+        On a GPU the host does not wait for that check: its result reaches the kernels as a tensor.
         """
-        settings, grads = self._settings, self._grads(self._muon + self._adam)
-        norm = self._layout.norm(grads) / loss_scale
-        healthy, queued = (norm + loss).isfinite(), norm.device.type in QUEUED_ON
-        if not queued and not healthy:
+        settings, weights = self._settings, self._weights
+        grads = [weights[name].grad for name in self._muon + self._adam]
+        norm = self._strategy.norm(grads) / loss_scale
+        finite = (norm + loss).isfinite()
+        is_async = norm.device.type in ASYNC_DEVICES
+        if not is_async and not finite:
             return norm
         factor = (settings.clip / norm).clamp(max=1) if settings.clip else torch.ones_like(norm)
-        if queued or factor != loss_scale:
+        if is_async or factor != loss_scale:
             torch._foreach_mul_(list(map(local, grads)), factor / loss_scale)
 
         for matrices in (True, False):
-            names = [name for name in self._adam if (self._weights[name].ndim == 2) == matrices]
+            names = [name for name in self._adam if (weights[name].ndim == 2) == matrices]
             adam(
-                [local(self._weights[name]) for name in names],
-                list(map(local, self._grads(names))),
+                [local(weights[name]) for name in names],
+                [local(weights[name].grad) for name in names],
                 self._states("momentum", names),
                 self._states("variance", names),
                 [],
                 self._states("updates", names),
-                fused=queued or norm.is_cpu,
-                found_inf=(~healthy).float() if queued else None,
+                fused=is_async or norm.is_cpu,
+                found_inf=(~finite).float() if is_async else None,
                 amsgrad=False,
                 beta1=settings.betas[0],
                 beta2=settings.betas[1],
@@ -72,8 +72,9 @@ class Optimizer:
                 eps=settings.eps,
                 maximize=False,
             )
-        for grad in self._grads(self._muon) if queued else ():
-            local(grad).nan_to_num_(0, 0, 0)
-        weights, momenta = [self._weights[name] for name in self._muon], self._states("momentum", self._muon)
-        muon(weights, momenta, healthy * lr, healthy * (1 - settings.betas[0]), settings, self._layout, self._dtype)
+        hidden, momenta = [weights[name] for name in self._muon], self._states("momentum", self._muon)
+        if is_async:  # Muon skips an update through rates of 0, and 0 times NaN would still be NaN
+            for weight in hidden:
+                local(weight.grad).nan_to_num_(0, 0, 0)
+        muon(hidden, momenta, finite * lr, finite * (1 - settings.betas[0]), settings, self._strategy, self._dtype)
         return norm

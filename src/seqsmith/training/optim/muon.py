@@ -1,4 +1,4 @@
-"""Muon's update: momentum, made roughly orthogonal."""
+"""The Muon optimizer, which updates each matrix with an approximately orthogonalised momentum."""
 
 from collections import defaultdict
 from typing import Any
@@ -18,13 +18,15 @@ _QUINTICS = (
     (3.3046, -2.3876, 0.4686),
     (2.3207, -1.6403, 0.3922),
 )
-# The size of an update's entries, whatever the shape, relative to the rate that AdamW has beside it.
+# The root mean square of an update, for a matrix of any shape, relative to the learning rate that AdamW also uses.
 _UPDATE_RMS = 0.1
-_STACK_VALUES = 1 << 25
+_STACK_VALUES = 1 << 25  # about how many values are orthogonalised at once
 
 
 def orthogonalise(matrices: Tensor) -> Tensor:
-    """Bring the singular values of [count, rows, columns] near 1, for rows <= columns."""
+    """Bring the singular values of each matrix in [count, rows, columns] close to 1."""
+    if matrices.shape[1] > matrices.shape[2]:  # the transpose has the smaller Gram matrix
+        return orthogonalise(matrices.mT).mT.contiguous()
     x = matrices / torch.linalg.matrix_norm(matrices, keepdim=True).clamp(min=1e-20)
     for index, (a, b, c) in enumerate(_QUINTICS):
         gram = x @ x.mT
@@ -38,34 +40,33 @@ def orthogonalise(matrices: Tensor) -> Tensor:
     return x
 
 
-def _orthogonalised(stack: Tensor) -> Tensor:
-    return orthogonalise(stack) if stack.shape[1] <= stack.shape[2] else orthogonalise(stack.mT).mT.contiguous()
-
-
 def muon(
     weights: list[Any],
     momenta: list[Tensor],
     lr: Tensor,
-    pull: Tensor,
+    momentum_rate: Tensor,
     settings: OptimizerSettings,
-    layout: Strategy,
+    strategy: Strategy,
     compute_dtype: torch.dtype,
 ) -> None:
-    """One update in place. `pull` is how far the momenta move toward the gradients; with `lr`, it may be 0.
+    """Update the weights in place. The momenta move toward the gradients by `momentum_rate`. Rates of 0 change nothing.
 
-    Matrices of one shape are orthogonalised together, and the processes each do a share of them.
+    Matrices of the same shape are orthogonalised together, and the processes divide them among themselves.
     """
     # fp16 lacks the range for an unscaled gradient.
     dtype = torch.bfloat16 if compute_dtype == torch.bfloat16 else torch.float32
-    alike, kept = defaultdict(list), 1 - lr * settings.weight_decay
+    decay = 1 - lr * settings.weight_decay
+    by_shape = defaultdict(list)
     for weight, momentum in zip(weights, momenta, strict=True):
         grad = local(weight.grad)
-        grad.lerp_(local(momentum).lerp_(grad, pull), settings.betas[0])  # Nesterov's look-ahead
-        alike[weight.shape, getattr(weight, "placements", None)].append(weight)
-    for (shape, _), members in alike.items():
-        step, count = -lr * _UPDATE_RMS * max(shape) ** 0.5, max(layout.group.size, _STACK_VALUES // shape.numel())
-        for some in (members[start : start + count] for start in range(0, len(members), count)):
-            directions = whole(torch.stack([weight.grad.to(dtype) for weight in some]))
-            updates = part(layout.scatter_map(_orthogonalised, directions), some[0], stacked=True)
-            for weight, update in zip(some, updates, strict=True):
-                local(weight).mul_(kept).addcmul_(update.to(weight.dtype), step)
+        grad.lerp_(local(momentum).lerp_(grad, momentum_rate), settings.betas[0])  # Nesterov's look-ahead
+        by_shape[weight.shape, getattr(weight, "placements", None)].append(weight)
+    for (shape, _), members in by_shape.items():
+        step = -lr * _UPDATE_RMS * max(shape) ** 0.5
+        count = max(strategy.group.size, _STACK_VALUES // shape.numel())
+        for start in range(0, len(members), count):
+            chunk = members[start : start + count]
+            directions = whole(torch.stack([weight.grad.to(dtype) for weight in chunk]))
+            updates = part(strategy.scatter_map(orthogonalise, directions), chunk[0], stacked=True)
+            for weight, update in zip(chunk, updates, strict=True):
+                local(weight).mul_(decay).addcmul_(update.to(weight.dtype), step)

@@ -1,4 +1,4 @@
-"""Our weights under another tool's names and in its layout. One map serves both directions."""
+"""Converts between our weights and another tool's names and shapes. One map serves both import and export."""
 
 import re
 from collections import defaultdict
@@ -9,18 +9,19 @@ from typing import Any
 from seqsmith.utils import UserError
 
 Rename = tuple[str, str | Callable[[re.Match[str]], str]]
-Tensors = dict[str, Any]  # of PyTorch, which this file need not load
+Tensors = dict[str, Any]  # PyTorch tensors, typed loosely so that this module need not import torch
+_NOTHING = "$^"  # a pattern that matches no name
 
 
 @dataclass(frozen=True)
 class WeightMap:
-    """Weights of ours that get the same name are joined along their rows. The patterns match our names."""
+    """All patterns match our names. Weights that are renamed to the same name are concatenated along their rows."""
 
-    renames: Sequence[Rename]  # applied in turn
-    transposed: str | None = None
-    as_row: str | None = None  # vectors that are kept as [1, n]
-    less_one: str | None = None  # gains that are kept as their difference from 1
-    first_position: int = 0  # the row of a position table at which positions begin
+    renames: Sequence[Rename]  # regular-expression substitutions, applied in order
+    transposed: str = _NOTHING  # matrices that the other tool stores transposed
+    as_row: str = _NOTHING  # vectors that it stores as [1, n]
+    less_one: str = _NOTHING  # gains that it stores as their difference from 1
+    first_position: int = 0  # the row of its position table that holds position 0
 
     def name(self, ours: str) -> str:
         for pattern, replacement in self.renames:
@@ -33,18 +34,18 @@ class WeightMap:
             groups[self.name(name)].append(name)
         return groups
 
-    def _traits(self, name: str, dimensions: int) -> tuple[bool, bool, bool, int]:
-        transposed, as_row, less_one = (
-            bool(pattern and re.search(pattern, name)) for pattern in (self.transposed, self.as_row, self.less_one)
-        )
-        skipped = self.first_position * name.endswith("position_embedding")
-        return transposed and dimensions == 2, as_row and dimensions == 1, less_one, skipped
+    def _storage(self, name: str, dimensions: int) -> tuple[bool, bool, bool, int]:
+        """Return whether a weight is stored transposed, as a row and less one, and how many unused rows precede it."""
+        transposed = dimensions == 2 and bool(re.search(self.transposed, name))
+        as_row = dimensions == 1 and bool(re.search(self.as_row, name))
+        skipped = self.first_position if name.endswith("position_embedding") else 0
+        return transposed, as_row, bool(re.search(self.less_one, name)), skipped
 
     def theirs(self, ours: Tensors) -> Tensors:
         result = {}
         for name, members in self._groups(ours).items():
             first = ours[members[0]]
-            transposed, as_row, less_one, skipped = self._traits(members[0], first.ndim)
+            transposed, as_row, less_one, skipped = self._storage(members[0], first.ndim)
             rows = [len(ours[member]) for member in members]
             tensor = first.new_zeros(skipped + sum(rows), *first.shape[1:])
             for place, member in zip(tensor[skipped:].split(rows), members, strict=True):
@@ -53,14 +54,14 @@ class WeightMap:
             result[name] = (tensor.T if transposed else tensor[None] if as_row else tensor).contiguous()
         return result
 
-    def ours(self, theirs: Tensors, shapes: Mapping[str, Sequence[int]], ignored: str = "$^") -> Tensors:
-        """Every tensor must be accounted for, so that no layer is left random and none is dropped unseen."""
+    def ours(self, theirs: Tensors, shapes: Mapping[str, Sequence[int]], ignored: str = _NOTHING) -> Tensors:
+        """Return their tensors as our weights. A missing tensor is an error, as is an extra one unless `ignored`."""
         result, groups = Tensors(), self._groups(shapes)
         for name, members in groups.items():
             if name not in theirs:
                 raise UserError(f"the tensor {name} is missing")
             first, rows = shapes[members[0]], [shapes[member][0] for member in members]
-            transposed, as_row, less_one, skipped = self._traits(members[0], len(first))
+            transposed, as_row, less_one, skipped = self._storage(members[0], len(first))
             expected = (skipped + sum(rows), *first[1:])
             expected = expected[::-1] if transposed else (1, *expected) if as_row else expected
             if tuple(theirs[name].shape) != expected:

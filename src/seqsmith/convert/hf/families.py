@@ -1,6 +1,6 @@
-"""The stock classes that we read and write: what each dictates, its options, and its names for our weights."""
+"""The `transformers` classes that we import and export: the fixed architecture, options and weight names of each."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from seqsmith.config.schema import TaskName
@@ -8,31 +8,31 @@ from seqsmith.convert.weight_map import Rename, WeightMap
 
 
 class Option(NamedTuple):
-    theirs: str
-    ours: str  # a model setting, or head_size, or longest: the most tokens that it has been trained on
-    default: Any  # what transformers assumes where it is absent
+    theirs: str  # the key in config.json
+    ours: str  # a model setting, or "head_size", or "longest" for the longest sequence that the model was trained on
+    default: Any  # the value that transformers assumes if the key is absent
 
 
 @dataclass(frozen=True)
 class Family:
     model_type: str
     class_name: str
-    task: TaskName  # unless the folder says otherwise
-    fixed: dict[str, Any]
+    task: TaskName  # the task of an imported model, unless its folder names another
+    fixed: dict[str, Any]  # our model settings that the class has no option for
     options: list[Option]
     weights: WeightMap
-    shared: str  # the name under which a tied embedding is saved
-    tied: bool = True  # by default
-    prefix: str = "model."  # which the weights of a class without a head lack
-    tables_apart: bool = False  # the encoder's table is saved by itself, and is the decoder's only if tied
-    own_sinusoids: bool = False  # it computes a position table that the folder lacks
-    zero_padding: bool = False  # its decoder starts from a padding row of zeros
-    start_token: int | None = None  # of its decoder, by default
-    padding_token: int | None = None  # the only id that it can have
-    segments: bool = False  # it adds a segment's embedding to each token's
-    names_mask: bool = False  # its config gives the mask token
+    shared: str = "model.embed_tokens.weight"  # the name under which a tied embedding is saved
+    tied: bool = True  # the default of tie_word_embeddings
+    prefix: str = "model."  # weight names lack this prefix if the model was saved without its head
+    tables_apart: bool = False  # the encoder's embedding is saved separately, and equals the decoder's only if tied
+    own_sinusoids: bool = False  # the class computes its position table, so the folder lacks it
+    zero_padding: bool = False  # the decoder starts from the padding token, whose embedding is zero
+    start_token: int | None = None  # the default of decoder_start_token_id
+    padding_token: int | None = None  # the id that the padding token must have
+    segments: bool = False  # the class adds a segment embedding to each token's embedding
+    names_mask: bool = False  # config.json gives the mask token
     only_activation: str | None = None
-    # Their options that we have nothing like, each with its default and the only value that we can take.
+    # Options that have no equivalent here, each with its default and the only value that is accepted.
     unsupported: dict[str, tuple[Any, Any]] = field(default_factory=dict)
 
     @property
@@ -45,7 +45,7 @@ class Family:
 
     @property
     def counted_offset(self) -> int:
-        """The rows before the first position, where max_position_embeddings includes them."""
+        """The number of unused rows of the position table that max_position_embeddings counts."""
         return 0 if self.padding_token is None else self.weights.first_position
 
 
@@ -54,36 +54,26 @@ _CLASSIC = _PLAIN | {"gated": False, "norm": "layer", "bias": True, "positions":
 _MODERN = _PLAIN | {"gated": True, "norm": "rms", "bias": False, "positions": "rotary"}
 
 
-def _modern_options(stack: str, activation: Option, eps: float, base: float, sizes: tuple[int, ...]) -> list[Option]:
-    options = [
-        *map(Option, ("hidden_size", "intermediate_size", "num_attention_heads"), ("width", "ffn", "heads"), sizes),
-        Option("num_hidden_layers", "decoder_layers" if stack == "decoder." else "layers", sizes[3]),
+def _only_defaults(**defaults: Any) -> dict[str, tuple[Any, Any]]:
+    """Return `unsupported` entries for options that must keep their defaults."""
+    return {name: (value, value) for name, value in defaults.items()}
+
+
+def _modern_options(width: int, ffn: int, heads: int, layers: int, eps: float) -> list[Option]:
+    return [
+        Option("hidden_size", "width", width),
+        Option("intermediate_size", "ffn", ffn),
+        Option("num_attention_heads", "heads", heads),
+        Option("num_hidden_layers", "layers", layers),
         Option("num_key_value_heads", "kv_heads", None),
         Option("head_dim", "head_size", None),
         Option("max_position_embeddings", "longest", 2048),
         Option("rms_norm_eps", "norm_eps", eps),
-        Option("rope_theta", "rope_base", base),
+        Option("rope_theta", "rope_base", 10_000),
         Option("attention_dropout", "attention_dropout", 0.0),
-        activation,
     ]
-    return [option._replace(theirs=stack + option.theirs) for option in options]
 
 
-def _gemma_options(stack: str = "") -> list[Option]:
-    activation = Option("hidden_activation", "activation", "gelu_pytorch_tanh")
-    scalar = Option(f"{stack}query_pre_attn_scalar", "head_size", 256)
-    return [*_modern_options(stack, activation, 1e-6, 10_000, (2304, 9216, 8, 26)), scalar]
-
-
-def _gemma_limits(stack: str = "") -> dict[str, tuple[Any, Any]]:
-    limits = {"attn_logit_softcapping": (50.0, None), "final_logit_softcapping": (30.0, None)}
-    return {
-        stack + name: pair
-        for name, pair in (limits | _NO_EXTRAS | {"layer_types": ("sliding_attention", "full_attention")}).items()
-    }
-
-
-_NO_EXTRAS: dict[str, tuple[Any, Any]] = {"attention_bias": (False, False), "rope_type": ("default", "default")}
 _MODERN_NAMES: list[Rename] = [
     ("blocks", "layers"),
     (r"(self|cross)_attention", r"\1_attn"),
@@ -106,9 +96,6 @@ _TWO_STACKS: list[Rename] = [
     ("^embedding", "model.decoder.embed_tokens.weight"),
     ("^source_embedding", "model.encoder.embed_tokens.weight"),
 ]
-_LLAMA_WEIGHTS = WeightMap([*_ONE_STACK, ("pre_feedforward", "post_attention")])
-_SILU = Option("hidden_act", "activation", "silu")
-
 _BART_NAMES: list[Rename] = [
     *_TWO_STACKS,
     ("^output_embedding", "lm_head.weight"),
@@ -127,10 +114,13 @@ _BART_NAMES: list[Rename] = [
 ]
 
 
-def _bart_like(
-    name: str, class_name: str, task: TaskName, first_position: int, fixed: dict[str, Any], **facts: Any
-) -> Family:
-    options = [
+_SEQ2SEQ = _CLASSIC | {"stacks": "encoder-decoder", "norm_eps": 1e-5, "output_bias": True}
+_PEGASUS = Family(
+    "pegasus",
+    "PegasusForConditionalGeneration",
+    "translation",
+    _SEQ2SEQ | {"norm_place": "pre"},
+    [
         Option("d_model", "width", 1024),
         Option("encoder_layers", "layers", 12),
         Option("decoder_layers", "decoder_layers", 12),
@@ -142,22 +132,130 @@ def _bart_like(
         Option("dropout", "dropout", 0.1),
         Option("attention_dropout", "attention_dropout", 0.0),
         Option("activation_dropout", "ffn_dropout", 0.0),
-    ]
-    return Family(
-        name,
-        class_name,
-        task,
-        _CLASSIC | {"stacks": "encoder-decoder", "norm_eps": 1e-5, "output_bias": True} | fixed,
-        options,
-        WeightMap(_BART_NAMES, as_row="output_bias", first_position=first_position),
-        "model.shared.weight",
-        unsupported={"encoder_layerdrop": (0, 0), "decoder_layerdrop": (0, 0)}
-        | ({"share_encoder_decoder_embeddings": (True, True)} if name == "marian" else {}),
-        **facts,
-    )
+    ],
+    WeightMap(_BART_NAMES, as_row="output_bias"),
+    shared="model.shared.weight",
+    own_sinusoids=True,
+    unsupported=_only_defaults(encoder_layerdrop=0, decoder_layerdrop=0),
+)
+_MARIAN = replace(
+    _PEGASUS,
+    model_type="marian",
+    class_name="MarianMTModel",
+    fixed=_SEQ2SEQ | {"norm_place": "post"},
+    zero_padding=True,
+    unsupported=_PEGASUS.unsupported | _only_defaults(share_encoder_decoder_embeddings=True),
+)
+_BART = replace(
+    _PEGASUS,
+    model_type="bart",
+    class_name="BartForConditionalGeneration",
+    task="denoising",
+    fixed=_SEQ2SEQ | {"norm_place": "post", "embedding_norm": True},
+    weights=replace(_PEGASUS.weights, first_position=2),
+    own_sinusoids=False,
+    start_token=2,
+)
+
+_SILU = Option("hidden_act", "activation", "silu")
+_LLAMA = Family(
+    "llama",
+    "LlamaForCausalLM",
+    "lm",
+    _MODERN | {"stacks": "decoder", "norm_place": "pre", "scale_embeddings": False},
+    [*_modern_options(width=4096, ffn=11_008, heads=32, layers=32, eps=1e-6), _SILU],
+    WeightMap([*_ONE_STACK, ("pre_feedforward", "post_attention")]),
+    tied=False,
+    unsupported=_only_defaults(attention_bias=False, rope_type="default", mlp_bias=False),
+)
+_EUROBERT = replace(
+    _LLAMA,
+    model_type="eurobert",
+    class_name="EuroBertForMaskedLM",
+    task="mlm",
+    fixed=_LLAMA.fixed | {"stacks": "encoder"},
+    options=[*_modern_options(width=768, ffn=3072, heads=12, layers=12, eps=1e-5), _SILU],
+    names_mask=True,
+)
+
+_GEMMA2 = Family(
+    "gemma2",
+    "Gemma2ForCausalLM",
+    "lm",
+    _MODERN | {"stacks": "decoder", "norm_place": "sandwich", "scale_embeddings": True},
+    [
+        *_modern_options(width=2304, ffn=9216, heads=8, layers=26, eps=1e-6),
+        Option("hidden_activation", "activation", "gelu_pytorch_tanh"),
+        Option("query_pre_attn_scalar", "head_size", 256),
+    ],
+    WeightMap([*_ONE_STACK, ("post_self_attn", "post_attention")], less_one="norm"),
+    unsupported={"attn_logit_softcapping": (50.0, None), "final_logit_softcapping": (30.0, None)}
+    | _only_defaults(attention_bias=False, rope_type="default")
+    | {"layer_types": ("sliding_attention", "full_attention")},
+)
+# T5Gemma's config.json holds a Gemma 2 configuration for each stack.
+_T5GEMMA = Family(
+    "t5gemma",
+    "T5GemmaForConditionalGeneration",
+    "translation",
+    _GEMMA2.fixed | {"stacks": "encoder-decoder"},
+    [
+        *(Option(f"encoder.{theirs}", ours, default) for theirs, ours, default in _GEMMA2.options),
+        *(
+            Option(f"decoder.{theirs}", "decoder_layers" if ours == "layers" else ours, default)
+            for theirs, ours, default in _GEMMA2.options
+        ),
+        Option("dropout_rate", "dropout", 0.0),
+    ],
+    WeightMap([*_MODERN_NAMES, *_TWO_STACKS, ("^output_embedding", "lm_head.out_proj.weight")], less_one="norm"),
+    shared="model.decoder.embed_tokens.weight",
+    tables_apart=True,
+    unsupported={
+        f"{stack}.{name}": values for stack in ("encoder", "decoder") for name, values in _GEMMA2.unsupported.items()
+    },
+)
+
+_GPT2_NAMES: list[Rename] = [
+    ("^embedding", "transformer.wte.weight"),
+    ("^output_embedding", "lm_head.weight"),
+    ("^decoder.position_embedding", "transformer.wpe.weight"),
+    ("^decoder.norm", "transformer.ln_f"),
+    ("^decoder.blocks", "transformer.h"),
+    (r"self_attention\.(query|key|value)", "attn.c_attn"),
+    (r"self_attention\.output", "attn.c_proj"),
+    (r"self_attention\.norm", "ln_1"),
+    (r"feed_forward\.up", "mlp.c_fc"),
+    (r"feed_forward\.output", "mlp.c_proj"),
+    (r"feed_forward\.norm", "ln_2"),
+]
+_GPT2 = Family(
+    "gpt2",
+    "GPT2LMHeadModel",
+    "lm",
+    _CLASSIC | {"stacks": "decoder", "norm_place": "pre", "scale_embeddings": False},
+    [
+        Option("n_embd", "width", 768),
+        Option("n_layer", "layers", 12),
+        Option("n_head", "heads", 12),
+        Option("n_inner", "ffn", None),
+        Option("n_positions", "max_positions", 1024),
+        Option("activation_function", "activation", "gelu_new"),
+        Option("layer_norm_epsilon", "norm_eps", 1e-5),
+        Option("resid_pdrop", "dropout", 0.1),
+        Option("embd_pdrop", "dropout", 0.1),
+        Option("attn_pdrop", "attention_dropout", 0.1),
+    ],
+    WeightMap(_GPT2_NAMES, transposed="blocks"),
+    shared="transformer.wte.weight",
+    prefix="transformer.",
+    unsupported=_only_defaults(
+        scale_attn_weights=True, scale_attn_by_inverse_layer_idx=False, add_cross_attention=False
+    ),
+)
 
 
-def _bert_like(name: str, class_name: str, first_position: int, head: list[Rename], **facts: Any) -> Family:
+def _bert_like(name: str, class_name: str, head: str, transform: str, norm: str, first_position: int) -> Family:
+    """`head`, `transform` and `norm` are the class's names for its output head, and for the layer and norm in it."""
     options = [
         Option("hidden_size", "width", 768),
         Option("num_hidden_layers", "layers", 12),
@@ -180,6 +278,10 @@ def _bert_like(name: str, class_name: str, first_position: int, head: list[Renam
         (r"feed_forward\.up", "intermediate.dense"),
         (r"feed_forward\.output", "output.dense"),
         (r"feed_forward\.norm", "output.LayerNorm"),
+        ("^output_transform.norm", f"{transform}.{norm}"),
+        ("^output_transform", transform),
+        ("^output_bias", f"{head}.bias"),
+        ("^output_embedding", f"{head}.decoder.weight"),
     ]
     parts = dict.fromkeys(("embedding_norm", "output_transform", "output_bias"), True)
     return Family(
@@ -188,135 +290,21 @@ def _bert_like(name: str, class_name: str, first_position: int, head: list[Renam
         "mlm",
         _CLASSIC | parts | {"stacks": "encoder", "norm_place": "post", "scale_embeddings": False},
         options,
-        WeightMap(names + head, first_position=first_position),
-        f"{name}.embeddings.word_embeddings.weight",
+        WeightMap(names, first_position=first_position),
+        shared=f"{name}.embeddings.word_embeddings.weight",
         prefix=f"{name}.",
-        unsupported={"position_embedding_type": ("absolute", "absolute"), "is_decoder": (False, False)},
         segments=True,
-        **facts,
+        unsupported=_only_defaults(position_embedding_type="absolute", is_decoder=False),
     )
 
 
-_FAMILIES = (
-    Family(
-        "t5gemma",
-        "T5GemmaForConditionalGeneration",
-        "translation",
-        _MODERN | {"stacks": "encoder-decoder", "norm_place": "sandwich", "scale_embeddings": True},
-        _gemma_options("encoder.") + _gemma_options("decoder.") + [Option("dropout_rate", "dropout", 0.0)],
-        WeightMap([*_MODERN_NAMES, *_TWO_STACKS, ("^output_embedding", "lm_head.out_proj.weight")], less_one="norm"),
-        "model.decoder.embed_tokens.weight",
-        tables_apart=True,
-        unsupported=_gemma_limits("encoder.") | _gemma_limits("decoder."),
-    ),
-    _bart_like(
-        "marian", "MarianMTModel", "translation", 0, {"norm_place": "post"}, own_sinusoids=True, zero_padding=True
-    ),
-    _bart_like(
-        "pegasus", "PegasusForConditionalGeneration", "translation", 0, {"norm_place": "pre"}, own_sinusoids=True
-    ),
-    _bart_like(
-        "bart",
-        "BartForConditionalGeneration",
-        "denoising",
-        2,
-        {"norm_place": "post", "embedding_norm": True},
-        start_token=2,
-    ),
-    Family(
-        "gemma2",
-        "Gemma2ForCausalLM",
-        "lm",
-        _MODERN | {"stacks": "decoder", "norm_place": "sandwich", "scale_embeddings": True},
-        _gemma_options(),
-        WeightMap([*_ONE_STACK, ("post_self_attn", "post_attention")], less_one="norm"),
-        "model.embed_tokens.weight",
-        unsupported=_gemma_limits(),
-    ),
-    Family(
-        "llama",
-        "LlamaForCausalLM",
-        "lm",
-        _MODERN | {"stacks": "decoder", "norm_place": "pre", "scale_embeddings": False},
-        _modern_options("", _SILU, 1e-6, 10_000, (4096, 11_008, 32, 32)),
-        _LLAMA_WEIGHTS,
-        "model.embed_tokens.weight",
-        tied=False,
-        unsupported=_NO_EXTRAS | {"mlp_bias": (False, False)},
-    ),
-    Family(
-        "gpt2",
-        "GPT2LMHeadModel",
-        "lm",
-        _CLASSIC | {"stacks": "decoder", "norm_place": "pre", "scale_embeddings": False},
-        [
-            Option("n_embd", "width", 768),
-            Option("n_layer", "layers", 12),
-            Option("n_head", "heads", 12),
-            Option("n_inner", "ffn", None),
-            Option("n_positions", "max_positions", 1024),
-            Option("activation_function", "activation", "gelu_new"),
-            Option("layer_norm_epsilon", "norm_eps", 1e-5),
-            Option("resid_pdrop", "dropout", 0.1),
-            Option("embd_pdrop", "dropout", 0.1),
-            Option("attn_pdrop", "attention_dropout", 0.1),
-        ],
-        WeightMap(
-            [
-                ("^embedding", "transformer.wte.weight"),
-                ("^output_embedding", "lm_head.weight"),
-                ("^decoder.position_embedding", "transformer.wpe.weight"),
-                ("^decoder.norm", "transformer.ln_f"),
-                ("^decoder.blocks", "transformer.h"),
-                (r"self_attention\.(query|key|value)", "attn.c_attn"),
-                (r"self_attention\.output", "attn.c_proj"),
-                (r"self_attention\.norm", "ln_1"),
-                (r"feed_forward\.up", "mlp.c_fc"),
-                (r"feed_forward\.output", "mlp.c_proj"),
-                (r"feed_forward\.norm", "ln_2"),
-            ],
-            transposed="blocks",
-        ),
-        "transformer.wte.weight",
-        prefix="transformer.",
-        unsupported={"scale_attn_weights": (True, True)}
-        | dict.fromkeys(("scale_attn_by_inverse_layer_idx", "add_cross_attention"), (False, False)),
-    ),
-    Family(
-        "eurobert",
-        "EuroBertForMaskedLM",
-        "mlm",
-        _MODERN | {"stacks": "encoder", "norm_place": "pre", "scale_embeddings": False},
-        _modern_options("", _SILU, 1e-5, 10_000, (768, 3072, 12, 12)),
-        _LLAMA_WEIGHTS,
-        "model.embed_tokens.weight",
-        names_mask=True,
-        tied=False,
-        unsupported=_NO_EXTRAS | {"mlp_bias": (False, False)},
-    ),
-    _bert_like(
-        "roberta",
-        "RobertaForMaskedLM",
-        2,
-        [
-            ("^output_transform.norm", "lm_head.layer_norm"),
-            ("^output_transform", "lm_head"),
-            ("^output_bias", "lm_head.bias"),
-            ("^output_embedding", "lm_head.decoder.weight"),
-        ],
-        padding_token=1,
-        only_activation="gelu",
-    ),
-    _bert_like(
-        "bert",
-        "BertForMaskedLM",
-        0,
-        [
-            ("^output_transform.norm", "cls.predictions.transform.LayerNorm"),
-            ("^output_transform", "cls.predictions.transform"),
-            ("^output_bias", "cls.predictions.bias"),
-            ("^output_embedding", "cls.predictions.decoder.weight"),
-        ],
-    ),
+_BERT = _bert_like("bert", "BertForMaskedLM", "cls.predictions", "cls.predictions.transform", "LayerNorm", 0)
+_ROBERTA = replace(
+    _bert_like("roberta", "RobertaForMaskedLM", "lm_head", "lm_head", "layer_norm", first_position=2),
+    padding_token=1,
+    only_activation="gelu",
 )
+
+# An export tries the families in this order.
+_FAMILIES = (_T5GEMMA, _MARIAN, _PEGASUS, _BART, _GEMMA2, _LLAMA, _GPT2, _EUROBERT, _ROBERTA, _BERT)
 FAMILIES = {family.model_type: family for family in _FAMILIES}

@@ -1,4 +1,4 @@
-"""Marian's model options, to our settings and back, and the vocabularies of a model."""
+"""Converts between Marian's model options and our settings, and finds the vocabularies of a Marian model."""
 
 from pathlib import Path
 from typing import Any
@@ -12,7 +12,8 @@ from seqsmith.vocab.paired import OpusVocabulary, PairedVocabulary
 
 Options = dict[str, Any]
 
-OWN_VOCABULARY = "seqsmith.vocabulary"  # in an export
+OWN_VOCABULARY = "seqsmith.vocabulary"  # the file in which an export keeps our own vocabulary
+# Our model settings that have the same value in every Marian model.
 FIXED = {
     "stacks": "encoder-decoder",
     "norm": "layer",
@@ -28,7 +29,7 @@ FIXED = {
     "source_bos": None,
     "eos_start": None,
 }
-# Theirs with its default, then ours.
+# Each of Marian's options, with its default and the name of our setting.
 SIZES = {
     "dim-emb": (512, "width"),
     "enc-depth": (1, "layers"),
@@ -37,9 +38,10 @@ SIZES = {
     "transformer-dim-ffn": (2048, "ffn"),
     "transformer-ffn-activation": ("swish", "activation"),
 }
+# The steps around a sublayer and after the embeddings, with their defaults: d is dropout, a is add and n is norm.
 PROCESSING = {"preprocess": "", "postprocess": "dan", "postprocess-top": "", "postprocess-emb": "d"}
 TYING = ("tied-embeddings", "tied-embeddings-src", "tied-embeddings-all")
-# Options that we have nothing like, each with the only value that we can take.
+# Options that have no equivalent here, each with the only value that is accepted.
 UNSUPPORTED: Options = {
     "transformer-decoder-autoreg": "self-attention",
     "transformer-ffn-depth": 2,
@@ -58,20 +60,20 @@ def to_settings(options: Options) -> Flat:
         if (options.get(name, only) or None) != (only or None):
             raise UserError(f"--{name} is {options[name]}, which is not supported here")
     shape = FIXED | {ours: options.get(theirs, default) for theirs, (default, ours) in SIZES.items()}
-    if shape["activation"] not in ("swish", "relu"):  # its gelu is an approximation of its own
+    if shape["activation"] not in ("swish", "relu"):  # Marian's gelu is a different approximation from ours
         raise UserError(
             f"--transformer-ffn-activation is {shape['activation']}: only swish and relu are supported here"
         )
     steps = {name: str(options.get(f"transformer-{name}", default) or "") for name, default in PROCESSING.items()}
-    *around, embedding = (letters.replace("d", "") for letters in steps.values())
-    places = {("", "an", ""): "post", ("n", "a", "n"): "pre"}
-    if tuple(around) not in places or embedding not in ("", "n"):
+    before, after, top, embedding = (letters.replace("d", "") for letters in steps.values())
+    norm_place = {("", "an", ""): "post", ("n", "a", "n"): "pre"}.get((before, after, top))
+    if not norm_place or embedding not in ("", "n"):
         given = ", ".join(f"--transformer-{name} {letters!r}" for name, letters in steps.items())
         raise UserError(f"{given} is not supported here: give post-norm as '', dan, '' or pre-norm as n, da, n")
     output, source, both = (options.get(name) for name in TYING)
     if source and not (output or both):
         raise UserError("--tied-embeddings-src without --tied-embeddings is not supported here")
-    shape |= {"norm_place": places[around[0], around[1], around[2]], "embedding_norm": embedding == "n"}
+    shape |= {"norm_place": norm_place, "embedding_norm": embedding == "n"}
     shape["tied"] = "all" if both or source else "output" if output else "none"
     if shape["decoder_layers"] == shape["layers"]:
         del shape["decoder_layers"]
@@ -79,27 +81,32 @@ def to_settings(options: Options) -> Flat:
 
 
 def from_settings(shape: ModelSettings, sizes: list[int]) -> Options:
-    own, pre = shape.model_dump() | {"decoder_layers": shape.decoder_layers or shape.layers}, shape.norm_place == "pre"
-    letters = ("n" * pre, "da" if pre else "dan", "n" * pre, "nd" if shape.embedding_norm else "d")
+    own = shape.model_dump() | {"decoder_layers": shape.decoder_layers or shape.layers}
+    sublayer = ("n", "da", "n") if shape.norm_place == "pre" else ("", "dan", "")
+    letters = (*sublayer, "nd" if shape.embedding_norm else "d")
     return {
         "type": "transformer",
         "dim-vocabs": sizes,
         **{theirs: own[ours] for theirs, (_, ours) in SIZES.items()},
         **{f"transformer-{name}": value for name, value in zip(PROCESSING, letters, strict=True)},
         **dict(zip(TYING, (shape.tied == "output", False, shape.tied == "all"), strict=True)),
-        # For CTranslate2's converter.
+        # CTranslate2's converter requires the remaining options.
         **{name: UNSUPPORTED[name] for name in ("transformer-decoder-autoreg", "transformer-no-projection")},
         "transformer-guided-alignment-layer": "last",
     }
 
 
+def _matching(folder: Path, *patterns: str) -> list[Path]:
+    return [file for pattern in patterns for file in sorted(folder.glob(pattern))]
+
+
 def companion(model: Path) -> Options:
-    """The decoding options that lie beside a model, if any do."""
-    patterns = ("*.decoder.yml", "decoder.yml", "*.npz.yml")
-    files = [Path(f"{model}.decoder.yml"), *(file for one in patterns for file in sorted(model.parent.glob(one)))]
+    """Return the options in the decoder's YAML file next to a model, or none if there is no such file."""
     stem = model.name.split(".")[0]
-    ours = (file for file in files if file.exists() and file.name.split(".")[0] in (stem, "decoder"))
-    return read_mapping(file) if (file := next(ours, None)) else {}
+    for file in [Path(f"{model}.decoder.yml"), *_matching(model.parent, "*.decoder.yml", "decoder.yml", "*.npz.yml")]:
+        if file.exists() and file.name.split(".")[0] in (stem, "decoder"):
+            return read_mapping(file)
+    return {}
 
 
 def vocabulary_files(model: Path) -> list[Path]:
@@ -107,12 +114,12 @@ def vocabulary_files(model: Path) -> list[Path]:
     if (folder / OWN_VOCABULARY).exists() and model.name == "model.npz":
         return [folder / OWN_VOCABULARY]
     if isinstance(named := companion(model).get("vocabs"), list):
-        # A name is relative to where Marian ran or to the file, and the folder may have moved since.
+        # A name is relative to where Marian ran or to the YAML file, and the folder may have moved since.
         places = ([folder / str(one), Path(str(one)), folder / Path(str(one)).name] for one in named)
         found = [next(filter(Path.is_file, candidates), None) for candidates in places]
         if found and all(found):
             return list(filter(None, found))
-    beside = [file for one in ("*vocab*.yml", "*vocab*.yaml", "*.spm") for file in sorted(folder.glob(one))]
+    beside = _matching(folder, "*vocab*.yml", "*vocab*.yaml", "*.spm")
     if len(beside := [file for file in beside if file.name not in ("source.spm", "target.spm")]) != 1:
         raise UserError(
             f"cannot tell which vocabulary {model} has. Name it beside the model, in {model.name}.decoder.yml, "
@@ -122,7 +129,7 @@ def vocabulary_files(model: Path) -> list[Path]:
 
 
 def read_vocabularies(files: list[Path], folder: Path | None = None) -> Vocabulary:
-    """An OPUS-MT folder also has the SentencePiece models that segment text for its list."""
+    """Load the source and target vocabularies, with the SentencePiece models of an OPUS-MT `folder` if it has them."""
     sides = [load_vocabulary(files[0]), load_vocabulary(files[-1])]
     segmenters = [folder / f"{side}.spm" for side in ("source", "target")] if folder else []
     if segmenters and all(map(Path.exists, segmenters)) and all(isinstance(one, MarianVocabulary) for one in sides):

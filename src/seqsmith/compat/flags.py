@@ -1,4 +1,4 @@
-"""Reads another tool's flags by a table of their defaults, and reports those that change nothing."""
+"""Parses another tool's flags from a table of their defaults, and warns about those that have no effect here."""
 
 import argparse
 from collections.abc import Mapping, Sequence
@@ -9,18 +9,14 @@ from seqsmith.utils import UserError, log
 
 Flags = dict[str, Any]
 
-# Of ours, which every dialect takes too, because the message about a file that is not UTF-8 names it.
-_ENCODING: Flags = {"encoding": str}
+_HELP = (
+    "The flags have the same meaning as in the original tool, and its defaults are shown in brackets. "
+    "An unsupported value is an error. The manual's page on that tool lists the differences."
+)
 
 
 def encoding(flags: Flags) -> str:
     return build({"encoding": flags.get("encoding") or "utf-8"}).encoding
-
-
-_HELP = (
-    "The flags mean what they mean to the other tool, whose defaults stand in brackets. "
-    "A value that is not supported here is refused by name, and the manual's page on that tool lists the differences."
-)
 
 
 class _Parser(argparse.ArgumentParser):
@@ -29,16 +25,17 @@ class _Parser(argparse.ArgumentParser):
 
 
 def typed(name: str, value: Any, like: Any) -> Any:
-    """`like` is the flag's default, or its type if it has none. A list takes strings."""
+    """Convert a flag's value to the type of `like`, which is its default or a type. Items of a list become strings."""
     kind = like if isinstance(like, type) else type(like)
     if kind is list:
         return [str(item) for item in (value if isinstance(value, list) else [value])]
     try:
         if kind is bool:
             return {"true": True, "1": True, "false": False, "0": False}[str(value).lower()]
-        if isinstance(value, list | dict) or (kind is int and isinstance(value, float)):
+        wrong_number = (isinstance(value, bool) and kind is not str) or (isinstance(value, float) and kind is int)
+        if wrong_number or isinstance(value, list | dict):
             raise ValueError
-        return kind(value) if kind is str or not isinstance(value, bool) else kind("no number")
+        return kind(value)
     except (KeyError, ValueError):
         expected = {bool: "true or false", int: "a whole number", float: "a number"}.get(kind, "one value")
         raise UserError(f"{name} takes {expected}, not {value!s:.40}") from None
@@ -47,8 +44,9 @@ def typed(name: str, value: Any, like: Any) -> Any:
 def parse_flags(
     program: str, words: Sequence[str], known: Flags, short: Mapping[str, str] = {}, bare: Mapping[str, Any] = {}
 ) -> Flags:
-    """Those that are given. `bare` has what a flag means without a value, where it may have none."""
-    known = known | _ENCODING
+    """Return the flags given in `words`. `bare` holds the implied values of flags that may be given without one."""
+    # Every command also takes our --encoding, because the error about a file that is not UTF-8 recommends it.
+    known = known | {"encoding": str}
     parser = _Parser(
         f"seqsmith {program}", "%(prog)s FLAGS...", _HELP, allow_abbrev=False, argument_default=argparse.SUPPRESS
     )
@@ -69,7 +67,7 @@ def with_defaults(given: Flags, known: Flags) -> Flags:
 
 
 def report_unused(given: Mapping[str, Any], reasons: Mapping[str, Any], prefix: str = "--") -> None:
-    """`reasons` maps names, several to a key, to why they have no effect here, or to something false."""
+    """Warn of given flags that have no effect. `reasons` maps space-separated names to why, or to a false value."""
     for names, reason in reasons.items():
-        if reason and (idle := [prefix + name for name in names.split() if name in given]):
-            log.warning(f"{', '.join(idle)}: no effect here, because {reason}")
+        if reason and (unused := [prefix + name for name in names.split() if name in given]):
+            log.warning(f"{', '.join(unused)}: no effect here, because {reason}")

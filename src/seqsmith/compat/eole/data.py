@@ -1,4 +1,4 @@
-"""An Eole file's corpora, transforms and vocabularies."""
+"""Translates the corpora, transforms and vocabularies of an Eole configuration into our settings."""
 
 from collections import Counter
 from itertools import islice
@@ -26,10 +26,13 @@ class Corpus(NamedTuple):
 
 class Data:
     def __init__(self, config: Config) -> None:
-        self._config, self.paired = config, config.get("model.architecture", "transformer") != "transformer_lm"
+        self._config = config
+        self.paired = config.get("model.architecture", "transformer") != "transformer_lm"
         self._sides = ("src", "tgt") if self.paired else ("src",)
         self._shared = config.get("share_vocab", False) or not self.paired
-        self.corpora, transforms, self._filtered = dict[str, Corpus](), set(), False
+        self._filtered = False  # whether any training corpus uses filtertoolong
+        self.corpora: dict[str, Corpus] = {}
+        transforms = set()
         for name in dict.fromkeys(key.rpartition(".")[0] for key in config.under("data.")):
             files = [config.get(f"data.{name}.path_{side}", str) for side in self._sides]
             if not all(files):
@@ -46,18 +49,19 @@ class Data:
     def _only_tokenizer(self, transforms: set[tuple[str, ...]]) -> str | None:
         names, *others = transforms
         if others or len(names) > 1 or not set(names) <= set(_TOKENIZERS):
-            odd = sorted({name for some in transforms for name in some} - set(_TOKENIZERS))
-            only = f"all corpora take the same one of {', '.join(_TOKENIZERS)}, and perhaps filtertoolong"
-            raise self._config.refusal("transforms", f"{odd[0]} is not supported: {only}" if odd else only)
+            unknown = sorted({name for some in transforms for name in some} - set(_TOKENIZERS))
+            only = f"all corpora must use the same one of {', '.join(_TOKENIZERS)}, and may add filtertoolong"
+            raise self._config.refusal("transforms", f"{unknown[0]} is not supported: {only}" if unknown else only)
         return names[0] if names else None
 
     def _per_side(self, key: str, like: Any) -> list[Any]:
-        """Where a vocabulary is shared, the source's value stands for both."""
+        """Return the source's and the target's value of `key`. With a shared vocabulary, both are the source's."""
         source, target = (self._config.get(key.format(side), like) for side in ("src", "tgt"))
         return [source, source if self._shared else target]
 
     def _onmt(self) -> Flat:
-        config, prefix, sides = self._config, "transforms_configs.onmt_tokenize.", []
+        config, prefix = self._config, "transforms_configs.onmt_tokenize."
+        sides = []
         for side in ("src", "tgt"):
             options = {
                 f"onmt.{name}": config.get(f"{prefix}{side}_onmttok_kwargs.{name}", "none" if name == "mode" else False)
@@ -71,20 +75,20 @@ class Data:
         return sides[0]
 
     def _models(self) -> list[str]:
-        models = self._per_side(f"transforms_configs.{self._tokenizer}.{{}}_subword_model", str)
-        if not all(models):
-            raise self._config.refusal(
-                f"transforms_configs.{self._tokenizer}", "it needs a subword model for each side"
-            )
-        return list(map(str, models))
+        section = f"transforms_configs.{self._tokenizer}"
+        if not all(models := self._per_side(section + ".{}_subword_model", str)):
+            raise self._config.refusal(section, "it needs a subword model for each side")
+        return models
 
     def vocabulary_settings(self) -> Flat:
         if self._tokenizer in ("sentencepiece", "bpe"):
-            keys = (f"{side}_vocab{ending}" for side in ("src", "tgt") for ending in ("", "_size"))
+            keys = ("src_vocab", "src_vocab_size", "tgt_vocab", "tgt_vocab_size")
             self._config.pass_over("the subword model is the vocabulary, with its own ids", *keys)
-            (source, target), chosen = self._models(), Flat()
+            source, target = self._models()
+            chosen: Flat = {}
         else:
-            (source, target), sizes = self._per_side("{}_vocab", str), self._per_side("{}_vocab_size", 32_768)
+            source, target = self._per_side("{}_vocab", str)
+            sizes = self._per_side("{}_vocab_size", 32_768)
             chosen = {"vocab.size": sizes[1], "vocab.source_size": None if self._shared else sizes[0]}
             self._config.pass_over(self._shared and "the source's vocabulary is shared", "tgt_vocab", "tgt_vocab_size")
             chosen |= self._onmt() if self._tokenizer else {}
@@ -97,10 +101,8 @@ class Data:
             {"train": corpus.files} | ({"weight": corpus.weight} if weighted else {})
             for corpus in self.corpora.values()
         ]
-        source, target = (
-            self._config.get(f"transforms_configs.filtertoolong.{side}_seq_length", 192) for side in ("src", "tgt")
-        )
-        limits = (f"transforms_configs.filtertoolong.{side}_seq_length" for side in ("src", "tgt"))
+        limits = [f"transforms_configs.filtertoolong.{side}_seq_length" for side in ("src", "tgt")]
+        source, target = (self._config.get(key, 192) for key in limits)
         self._config.pass_over(not self._filtered and "filtertoolong is not among the transforms", *limits)
         if self._filtered:
             chosen |= {"overlong": "filter", "max_length": (min(source, target - 2) if self.paired else source) + 1}
@@ -109,25 +111,23 @@ class Data:
     def _segmenters(self) -> list[Vocabulary]:
         if self._tokenizer == "onmt_tokenize":
             return [OnmtVocabulary.from_files(None, build(self._onmt()).onmt, None)] * 2
-        return (
-            [load_vocabulary(Path(model)) for model in self._models()]
-            if self._tokenizer
-            else [PlainVocabulary(b"a")] * 2
-        )
+        if self._tokenizer:
+            return [load_vocabulary(Path(model)) for model in self._models()]
+        return [PlainVocabulary(b"a")] * 2  # it only splits at spaces, so its tokens do not matter
 
     def write_vocabularies(self, sample: int, encoding: str) -> None:
-        """From the first `sample` lines of each corpus, or if that is negative from all."""
+        """Write the token counts of each corpus's first `sample` lines, or of all lines if `sample` is negative."""
         config, paths = self._config, self._per_side("{}_vocab", str)
         if not all(paths):
             raise config.refusal("src_vocab", "it is needed, and so is tgt_vocab unless share_vocab is true")
-        counts = {Path(str(path)): Counter[str]() for path in paths}
+        counts = {Path(path): Counter[str]() for path in paths}
         if (taken := [path for path in counts if path.exists()]) and not config.get("overwrite", False):
             raise UserError(f"{taken[0]} exists, and overwrite is not true")
         for corpus in self.corpora.values():
             for file, segmenter, path in zip(corpus.files, self._segmenters(), paths, strict=False):
                 lines = islice(map(str.strip, read_lines(Path(file), encoding)), None if sample < 0 else sample)
                 while batch := list(islice(lines, _LINES_AT_ONCE)):
-                    counts[Path(str(path))].update(piece for pieces in segmenter.segment(batch) for piece in pieces)
+                    counts[Path(path)].update(piece for pieces in segmenter.segment(batch) for piece in pieces)
         for path, counted in counts.items():
             make_folder(path.parent)
             listed = (token for token in by_frequency(counted) if token.strip(" \t\r") == token != "")

@@ -1,4 +1,4 @@
-"""Marian's command line and its YAML files."""
+"""Reads Marian's command line and its YAML configuration files."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -42,19 +42,21 @@ _PATHS = ("model", "models", "vocabs", "train-sets", "valid-sets", "pretrained-m
 
 
 def read_flags(program: str, words: Sequence[str], known: Flags, short: Mapping[str, str]) -> Flags:
-    """Those that are given, by the command line over its -c files."""
-    typed_in, given = parse_flags(program, words, known, _SHORT | dict(short), _BARE), Flags()
-    for path in map(Path, typed_in.pop("config", [])):
+    """Return the flags that are given. Those on the command line override those in its -c files."""
+    command_line = parse_flags(program, words, known, _SHORT | dict(short), _BARE)
+    given: Flags = {}
+    for path in map(Path, command_line.pop("config", [])):
         content = {name: value for name, value in read_mapping(path).items() if value not in (None, [])}
         if unknown := [name for name in content if name not in known]:
             raise UserError(f"{path}: {unknown[0]} is not supported by `seqsmith {program}`")
         values = {name: typed(f"{path}: {name}", value, known[name]) for name, value in content.items()}
-        for name in values.keys() & _PATHS if values.get("relative-paths") else ():
-            files = [str(path.parent / one) for one in typed(name, values[name], list)]
-            values[name] = files if isinstance(values[name], list) else files[0]
+        if values.get("relative-paths"):
+            for name in values.keys() & _PATHS:
+                files = [str(path.parent / one) for one in typed(name, values[name], list)]
+                values[name] = files if isinstance(values[name], list) else files[0]
         given |= values
-    given |= typed_in
-    if given.get("devices") == ["all"]:  # Without a GPU, asking for the first gives the usual advice.
+    given |= command_line
+    if given.get("devices") == ["all"]:  # With no GPU, ask for GPU 0, so that the usual error explains it.
         given["devices"] = list(map(str, range(max(1, torch.cuda.device_count()))))
     for name in ("word-penalty", "allow-unk"):
         if given.get(name):
@@ -63,8 +65,9 @@ def read_flags(program: str, words: Sequence[str], known: Flags, short: Mapping[
 
 
 def hardware(flags: Flags) -> dict[str, Any]:
-    """Our settings `device` and `precision`."""
-    chosen, number_format = {}, "float16" if flags["fp16"] else (flags["precision"] or [None])[0]
+    """Return our `device` and `precision` settings for these flags, and apply --cpu-threads."""
+    chosen = {}
+    number_format = "float16" if flags["fp16"] else (flags["precision"] or [None])[0]
     if flags["cpu-threads"] > 0:
         torch.set_num_threads(flags["cpu-threads"])
         chosen["device"] = "cpu"
@@ -76,7 +79,7 @@ def hardware(flags: Flags) -> dict[str, Any]:
 
 
 def period(name: str, text: str) -> tuple[int, str]:
-    """A count, and its unit: u for updates, t for target labels or e for epochs."""
+    """Parse a period such as 100Ku into a count and a unit: u for updates, t for target labels or e for epochs."""
     if not (match := re.fullmatch(r"(\d+(?:\.\d+)?)([kKMGT]?)([ute]?)", text)):
         raise UserError(f"--{name} takes a number such as 5000, 100Ku, 1Gt or 10e, not {text}")
     power = " KMGT".index(match[2].upper() or " ")

@@ -112,7 +112,7 @@ def test_out_of_memory_on_one_process_at_update_7(train, tmp_path, monkeypatch, 
     if sockets:  # as between machines or GPUs, and with several buckets
         monkeypatch.delattr(os, "memfd_create")
         monkeypatch.setattr("seqsmith.distributed.reducer._BUCKET_VALUES", 4096)
-    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
     monkeypatch.setattr("seqsmith.distributed.launcher._GRACE", 600)  # which would end this process too
     run = train(processes=2, parallel=parallel, **STEADY | {"steps": 8})
     assert "out of memory" in (run / "train.log").read_text() and seqsmith.load(run).settings.micro_batch_tokens < 100

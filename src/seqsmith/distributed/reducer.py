@@ -1,68 +1,74 @@
-"""Sums gradients over the processes, a bucket at a time, while the backward pass goes on.
-
-It does the work of PyTorch's DistributedDataParallel, which cannot be used again once a backward pass has failed
-part way. Here buckets always go in one order, so a process that runs out of memory can still send the rest.
-"""
+"""Sums gradients over the processes, in a way that survives one of them running out of memory."""
 
 import mmap
 import os
 from contextlib import suppress
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, distributed, nn
+from torch.distributed import GradBucket  # type: ignore[attr-defined]
+from torch.nn.parallel import DistributedDataParallel
 
 from seqsmith.distributed.group import ProcessGroup
 
 _BUCKET_VALUES = 1 << 21
 
 
-def _lay_gradients(weights: list[nn.Parameter], flat: Tensor) -> None:
-    for weight, grad in zip(weights, flat.split([weight.numel() for weight in weights]), strict=True):
-        weight.grad = grad.view_as(weight)
+class _Weights(nn.ParameterList):
+    """Stands in for the model, so that DistributedDataParallel's forward pass computes nothing and cannot fail."""
+
+    def __call__(self) -> None:
+        pass
+
+
+def _sum_bucket(device_group: Any, bucket: GradBucket) -> torch.futures.Future[Tensor]:
+    work = distributed.all_reduce(bucket.buffer(), group=device_group, async_op=True)
+    return work.get_future().then(lambda summed: summed.value()[0])
 
 
 class Reducer:
+    """Sums with DistributedDataParallel, a bucket at a time, during the update's last backward pass.
+
+    It needs exactly one gradient for every weight, or the other processes wait for ever. So if the pass fails part
+    way, `finish` supplies zeros for the weights that it did not reach.
+    """
+
     def __init__(self, weights: list[nn.Parameter], device_group: Any) -> None:
-        self._device_group, self._members = device_group, list[list[nn.Parameter]]([[]])
-        for weight in reversed(weights):  # about the order in which their gradients are ready
-            if sum(map(Tensor.numel, self._members[-1])) >= _BUCKET_VALUES:
-                self._members.append([])
-            self._members[-1].append(weight)
-            weight.register_post_accumulate_grad_hook(partial(self._ready, len(self._members) - 1))
-        self._buckets = [members[0].new_zeros(sum(map(Tensor.numel, members))) for members in self._members]
-        for members, bucket in zip(self._members, self._buckets, strict=True):
-            _lay_gradients(members, bucket)
-        self._awaited: list[int] = []
-        self._sent: list[Any] = []
+        self._weights = weights[::-1]  # about the order in which their gradients are ready
+        self._ddp = DistributedDataParallel(
+            _Weights(weights),
+            process_group=device_group,
+            init_sync=False,
+            bucket_cap_mb=_BUCKET_VALUES * 4 / 2**20,
+            gradient_as_bucket_view=True,
+        )
+        self._ddp.register_comm_hook(device_group, _sum_bucket)  # by default it would average
+        self._armed, self._reached = False, set[Tensor]()
+        for weight in weights:
+            weight.register_post_accumulate_grad_hook(self._reached.add)
+        # It rearranges its buckets after its first update. Two empty updates get that over with, so that it happens
+        # while memory is free, and so that a resumed run rounds its sums as an unbroken one does.
+        self.finish()
+        self.finish()
 
     def clear(self) -> None:
-        self._awaited, self._sent = [], []
-        for bucket in self._buckets:
-            bucket.zero_()
+        torch._foreach_zero_([weight.grad for weight in self._weights if weight.grad is not None])
 
     def arm(self) -> None:
-        """The next backward pass is the last of the update."""
-        self._awaited = list(map(len, self._members))
-
-    def _ready(self, bucket: int, weight: Tensor) -> None:
-        if self._awaited:
-            self._awaited[bucket] -= 1
-            while len(self._sent) < len(self._buckets) and not self._awaited[len(self._sent)]:
-                self._send()
-
-    def _send(self) -> None:
-        self._sent.append(
-            distributed.all_reduce(self._buckets[len(self._sent)], group=self._device_group, async_op=True)
-        )
+        """Make the next backward pass the one that sums the gradients."""
+        self._ddp()
+        self._armed = True
+        self._reached.clear()
 
     def finish(self) -> None:
-        while len(self._sent) < len(self._buckets):
-            self._send()
-        for sending in self._sent:
-            sending.wait()
+        if not self._armed:
+            self.arm()
+        for weight in self._weights:
+            if weight not in self._reached:
+                weight.backward(weight.new_zeros(()).expand_as(weight))
+        self._armed = False
 
 
 class MemoryReducer:
@@ -71,7 +77,8 @@ class MemoryReducer:
     def __init__(self, weights: list[nn.Parameter], group: ProcessGroup, rows: Tensor) -> None:
         self._group, self._own = group, rows[group.rank]
         self._share = rows.tensor_split(group.size, dim=1)[group.rank]
-        _lay_gradients(weights, self._own)
+        for weight, grad in zip(weights, self._own.split([weight.numel() for weight in weights]), strict=True):
+            weight.grad = grad.view_as(weight)
 
     def clear(self) -> None:
         self._own.zero_()

@@ -7,7 +7,7 @@ import pytest
 from helpers import TASKS
 
 import seqsmith
-from seqsmith.config.fields import Role
+from seqsmith.config import Role
 from seqsmith.config.schema import CorpusSettings
 from seqsmith.config.values import FIELDS
 

@@ -37,7 +37,9 @@ def test_sampling_never_makes_an_example_too_long(prepare, corpus):
 def test_a_batch_knows_its_corpora_and_each_has_its_own_rate(prepare, tmp_path, pairs):
     files = write_pairs(tmp_path, pairs[:200]), write_pairs(tmp_path, other_domain(pairs[200:300]), "other")
     plain = prepare([], corpora=[{"train": files[0]}, {"train": files[1]}])
-    sampled = prepare([], corpora=[{"train": files[0], "subword_sampling": 0}, {"train": files[1]}], subword_sampling=0.5)
+    sampled = prepare(
+        [], corpora=[{"train": files[0], "subword_sampling": 0}, {"train": files[1]}], subword_sampling=0.5
+    )
     before, after = (Loader(dataset, 2000, seed=1).load() for dataset in (plain, sampled))
     assert after.corpora.tolist() == [int("Pharma" in source) for source, _ in texts(sampled, after)]
     grown = Counter()
@@ -59,14 +61,14 @@ def test_a_run_with_subword_sampling_resumes_exactly_and_is_validated_without_it
     assert same_tensors(final_tensors(train(**settings)), final_tensors(unbroken))
     assert not same_tensors(final_tensors(plain), final_tensors(unbroken))
     assert records(plain, "valid")[-1]["tokens"] == records(unbroken, "valid")[-1]["tokens"]
-    with pytest.raises(UserError, match="subword.sampling"):
+    with pytest.raises(UserError, match=r"subword.sampling"):
         train(**settings | {"subword_sampling": 0.1, "steps": 10})
 
 
 def test_sampling_that_cannot_act_is_refused(train, corpus):
-    with pytest.raises(UserError, match="subword.sampling"):
+    with pytest.raises(UserError, match=r"subword.sampling"):
         train(subword_sampling=0.1, **{"vocab.kind": "words"})
-    with pytest.raises(UserError, match="subword.sampling"):
+    with pytest.raises(UserError, match=r"subword.sampling"):
         train("masked", subword_sampling=0.1, task="mlm")
-    with pytest.raises(UserError, match="subword.sampling"):
+    with pytest.raises(UserError, match=r"subword.sampling"):
         train("listed", task="mlm", train=None, corpora=[{"train": corpus, "subword_sampling": 0.1}])

@@ -82,13 +82,13 @@ FAILING = """
 import os
 if os.environ.get("RANK") == "1":
     import torch
-    from seqsmith.model.block import FeedForward
+    from seqsmith.model.transformer import FeedForward
     from seqsmith.distributed import reducer
     from seqsmith.training.step import TrainStep
 
     reducer._BUCKET_VALUES = 4096
 
-    passes, transform, now = TrainStep._passes, FeedForward.transform, {}
+    passes, transform, now = TrainStep._forward_backward, FeedForward.transform, {}
 
     def fail(grad):
         raise torch.OutOfMemoryError("pretended")
@@ -102,7 +102,7 @@ if os.environ.get("RANK") == "1":
             x.register_hook(fail)  # in the backward pass, when some gradients are already on their way
         return transform(self, x, *context)
 
-    TrainStep._passes, FeedForward.transform = watched, failing
+    TrainStep._forward_backward, FeedForward.transform = watched, failing
 """
 
 
@@ -112,7 +112,7 @@ def test_out_of_memory_on_one_process_at_update_7(train, tmp_path, monkeypatch, 
     if sockets:  # as between machines or GPUs, and with several buckets
         monkeypatch.delattr(os, "memfd_create")
         monkeypatch.setattr("seqsmith.distributed.reducer._BUCKET_VALUES", 4096)
-    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
     monkeypatch.setattr("seqsmith.distributed.launcher._GRACE", 600)  # which would end this process too
     run = train(processes=2, parallel=parallel, **STEADY | {"steps": 8})
     assert "out of memory" in (run / "train.log").read_text() and seqsmith.load(run).settings.micro_batch_tokens < 100

@@ -127,7 +127,7 @@ def write_model(original: PortableModel, folder: Path, quantization: Quantizatio
     model.untie()
     weights, spec = {name: model.weights[name] for name in model.shapes()}, _spec(model)
     body = {name: weight for name, weight in weights.items() if not _is_head(name, model)}
-    for name, tensor in _weight_map(model.architecture).theirs(body).items():
+    for name, tensor in _weight_map(model.architecture).to_theirs(body).items():
         *path, leaf = name.split("/")
         owner = spec
         for step in path:
@@ -185,7 +185,7 @@ def read_model(folder: Path) -> PortableModel:
     except (struct.error, ValueError, LookupError, RuntimeError) as error:
         raise UserError(f"model.bin cannot be read: {error}") from None
     shapes = {name: size for name, size in model.shapes().items() if not _is_head(name, model)}
-    model.weights = _weight_map(model.architecture).ours(variables, shapes, ignored=".")
+    model.weights = _weight_map(model.architecture).to_ours(variables, shapes, ignored=".")
     model.weights |= load_file(folder / _HEAD) if model.architecture.stacks == "encoder" else {}
     model.tie_equal()
     model.recognise_sinusoids()

@@ -74,7 +74,10 @@ class PromptDecoder:
                 return distribution(model, model.decode(tokens, positions, [(past, None) for past in self._caches]))
         self._contexts = [context[-(window // 2) :] if len(context) > window else context for context in self._contexts]
         prompts = Packed.of(self._contexts, model.device)
-        groups, padding = model.groups(prompts, prompts, causal=True), Padding(prompts, model.config.heads, model.dtype)
+        groups, padding = (
+            model.plan_attention(prompts, prompts, causal=True),
+            Padding(prompts, model.config.heads, model.dtype),
+        )
         self._beam_mask.restart(padding)
         attends = [(past.recording(groups, padding), None) for past in self._caches]
         lasts = torch.from_numpy(prompts.lengths.cumsum() - 1).to(model.device)

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from seqsmith.config import DecodingSettings
 from seqsmith.config.checks import check_decoding
-from seqsmith.inference.constraints import banned_sequences, forbidder
+from seqsmith.inference.constraints import banned_sequences, make_forbid
 from seqsmith.inference.decoder import PromptDecoder
 from seqsmith.inference.search import Sample, Search, banned_tokens, beam_search, top_k
 from seqsmith.model.batching import in_batches
@@ -56,7 +56,7 @@ def generate(
         draws = [np.random.default_rng(seeds[index]).random(new + 1, dtype=np.float32) for index in indices]
         sample = sampler(settings, torch.from_numpy(np.stack(draws)).to(model.device)) if settings.samples else None
         decoder = PromptDecoder(model, [contexts[index] for index in indices], window)
-        forbid = forbidder(settings, sequences, stop, [encoded[index] for index in indices])
+        forbid = make_forbid(settings, sequences, stop, [encoded[index] for index in indices])
         return [ranked[0].tokens for ranked in beam_search(decoder, [new] * len(indices), search, sample, forbid)]
 
     sizes = [min(len(context) + new, window) * settings.beam for context in contexts]

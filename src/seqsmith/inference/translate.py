@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 
 from seqsmith.config import DecodingSettings
 from seqsmith.data.transforms import Translation
-from seqsmith.inference.constraints import banned_sequences, forbidder
+from seqsmith.inference.constraints import banned_sequences, make_forbid
 from seqsmith.inference.decoder import SourceDecoder
 from seqsmith.inference.search import Hypothesis, Search, banned_tokens, beam_search
 from seqsmith.model.batching import in_batches
@@ -29,7 +29,7 @@ def torch_engine(model: Transformer, task: Task) -> Engine:
 
     def engine(sources: list[list[int]], limits: list[int], settings: DecodingSettings) -> list[list[Hypothesis]]:
         search = Search(stop, banned, settings.beam, settings.length_penalty, free_cut=settings.strict_length)
-        forbid = forbidder(settings, banned_sequences(settings, task.vocab), stop, [start] * len(sources))
+        forbid = make_forbid(settings, banned_sequences(settings, task.vocab), stop, [start] * len(sources))
 
         def work(batch: list[int]) -> list[list[Hypothesis]]:
             decoder = SourceDecoder(model, [sources[index] for index in batch], start)

@@ -12,7 +12,7 @@ from seqsmith.config import Settings, updated
 from seqsmith.config.loading import CONFIG, read_run_config
 from seqsmith.data.builder import DatasetBuilder
 from seqsmith.distributed.group import ProcessGroup
-from seqsmith.distributed.launcher import ProcessLost, following, is_worker, launched_size, leading, process_count
+from seqsmith.distributed.launcher import ProcessLost, is_worker, join_as_worker, launch, launched_size, process_count
 from seqsmith.training import summary
 from seqsmith.training.callbacks import Callback
 from seqsmith.training.continuing import Origin
@@ -53,7 +53,7 @@ def run_request(request: Settings, callbacks: Sequence[Callback] = ()) -> Path:
             choose_device(request.device, count - 1 if launched_size() == 1 else 0)
             sized = updated(request, {"processes": count})
             try:
-                with leading(count) as group:
+                with launch(count) as group:
                     if checkpoint:
                         plan = group.broadcast(partial(plan_resumption, sized, checkpoint, run, callbacks))
                     else:
@@ -71,7 +71,7 @@ def run_request(request: Settings, callbacks: Sequence[Callback] = ()) -> Path:
 def run_worker() -> None:
     """Do all that a process other than rank 0 does. Rank 0 makes the plan, writes the files and reports errors."""
     try:
-        with following() as group:
+        with join_as_worker() as group:
             plan: Any = group.broadcast(lambda: None)
             _train(plan, group, None, None, ())
     except (UserError, Interrupted):

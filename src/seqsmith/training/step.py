@@ -12,7 +12,7 @@ from torch import Tensor
 from seqsmith.checkpoint import Tensors
 from seqsmith.config import ResolvedSettings
 from seqsmith.distributed.group import ProcessGroup
-from seqsmith.distributed.strategies import choose_strategy, local, part, whole
+from seqsmith.distributed.strategies import choose_strategy, full_tensor, local_shard, shard_like
 from seqsmith.model.build import Placement, build_model
 from seqsmith.model.packed import Batch
 from seqsmith.model.transformer import Transformer
@@ -105,7 +105,7 @@ class TrainStep:
         frozen = {f"raw/{name}" for name, weight in self.model.named_parameters() if not weight.requires_grad}
         for name, tensor in self.training_tensors.items():
             if name in training and name not in frozen:
-                local(tensor).copy_(part(training[name], tensor))
+                local_shard(tensor).copy_(shard_like(training[name], tensor))
         self._pending: list[_Pending] = []
         state.micro_batch_tokens = settings.micro_batch_tokens
         if settings.precision != "fp16":
@@ -126,13 +126,13 @@ class TrainStep:
     def for_inference(self) -> Transformer:
         """Return a copy of the whole model, with the weights that are validated."""
         dtype = self.model.dtype
-        weights = {name: whole(weight.to(dtype)) for name, weight in self.weights.items()}
+        weights = {name: full_tensor(weight.to(dtype)) for name, weight in self.weights.items()}
         return build_model(self.settings.model, self._vocab_sizes, dtype, Placement(self.model.device), weights)
 
     def _forward_backward(self, examples: Sequence[Example]) -> Tensor:
         """Accumulate the gradients of this process's share of the examples, and return its summed loss."""
         settings, state, strategy, device = self.settings, self.state, self._strategy, self.model.device
-        rank, size = (self.group.rank, self.group.size) if strategy.shares_batch else (0, 1)
+        rank, size = (self.group.rank, self.group.size) if strategy.splits_batch else (0, 1)
         # Dropout depends on the seed and the step alone, so there is no random state to save.
         seed_generators(int(np.random.SeedSequence([settings.seed, state.step]).generate_state(rank + 1)[rank]), device)
         vars(self.model.rates).update(dropouts(settings, state.step + 1))
@@ -143,7 +143,7 @@ class TrainStep:
         total = torch.zeros((), device=device)
         for number in range(count):
             if number == count - 1:
-                strategy.before_last_pass()
+                strategy.before_last_micro_batch()
             if number < len(own):
                 loss = self.model(Batch.of(own[number], device), settings.label_smoothing)
             else:  # This process has run out of examples, and makes a pass that counts for nothing.
@@ -166,8 +166,8 @@ class TrainStep:
             if loss is None and not strategy.survives_oom:
                 raise OutOfMemoryAlone(_halved(examples, state.micro_batch_tokens, 1, state.step + 1))
             strategy.end_update(self.model)
-            if not self.group.largest(loss is None) and loss is not None:
-                return strategy.summed(loss) if strategy.shares_batch else loss
+            if not self.group.all_max(loss is None) and loss is not None:
+                return strategy.all_reduce(loss) if strategy.splits_batch else loss
             state.micro_batch_tokens = _halved(examples, state.micro_batch_tokens, self.group.size, state.step + 1)
             log.warning(
                 f"out of memory at update {state.step + 1}: redoing it in parts of {state.micro_batch_tokens} tokens"
@@ -182,7 +182,9 @@ class TrainStep:
             # Early on the average follows closely, so that the initial weights do not linger in it.
             state.averaged += 1
             rate = max(self.settings.weight_smoothing, 9 / (state.averaged + 9))
-            torch._foreach_lerp_(list(map(local, self._average.values())), list(map(local, self._raw.values())), rate)
+            torch._foreach_lerp_(
+                list(map(local_shard, self._average.values())), list(map(local_shard, self._raw.values())), rate
+            )
         labels = sum(len(example.labels) for example in examples)
         self._pending.append(_Pending(state.step, labels, torch.stack([loss, norm])))
         # In fp16 the next update's loss scale depends on this one's result.

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 from seqsmith.config.defaults import ENDLESS
 from seqsmith.data.dataset import Loader
-from seqsmith.distributed.strategies import whole
+from seqsmith.distributed.strategies import full_tensor
 from seqsmith.inference.model import TrainedModel
 from seqsmith.training.logger import RunLogger
 from seqsmith.training.plan import Plan
@@ -90,7 +90,7 @@ class Trainer:
                 self._log()
             # The next update will probably take as long as this one.
             overdue = time.monotonic() + (seconds or 0) > self._saved_at + SAVE_SECONDS
-            if self._group.largest(overdue) and not state.skipped_streak:
+            if self._group.all_max(overdue) and not state.skipped_streak:
                 self._save(interim=True)
             if (dataset.valid or dataset.previous) and state.validated < state.step and self._due(settings.valid_every):
                 self._validate()
@@ -136,7 +136,7 @@ class Trainer:
             return
         self._step.synchronize()
         state.interim, weights, training = interim, self._step.weights, self._step.training_tensors
-        values = (whole(tensor) for tensor in chain(weights.values(), training.values()))
+        values = (full_tensor(tensor) for tensor in chain(weights.values(), training.values()))
 
         def save() -> None:
             try:

@@ -57,7 +57,7 @@ def _add_implied(tensors: Tensors, model: PortableModel, family: Family, config:
         tensors.setdefault(name("embedding"), shared)
         if tied:
             tensors[name("output_embedding")] = shared
-        if len(model.stacks) == 2 and (tied or not family.tables_apart):
+        if len(model.stacks) == 2 and (tied or not family.separate_embeddings):
             tensors.setdefault(name("source_embedding"), shared)
     if len(model.stacks) == 2 and architecture.output_bias:
         tensors.setdefault(name("output_bias"), torch.zeros(1, model.vocab.size))
@@ -99,7 +99,7 @@ def read_model(folder: Path) -> PortableModel:
         chosen["model.zero_start"] = True
     model = PortableModel(imported_settings(chosen | {"model.tied": "none"}), vocab, {})
     _add_implied(tensors, model, family, config)
-    model.weights = family.weights.ours(tensors, model.shapes(), _IGNORED)
+    model.weights = family.weights.to_ours(tensors, model.shapes(), _IGNORED)
     if family.zero_padding and not model.weights["embedding"][vocab.bos].any():
         model.change(zero_start=True)
     model.tie_equal()

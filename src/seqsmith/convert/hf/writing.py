@@ -80,10 +80,10 @@ def write_model(original: PortableModel, folder: Path) -> str:
     for stack in config.keys() & {"encoder", "decoder"}:
         config[stack] |= tokens | sizes | {"tie_word_embeddings": tied}
     model.untie()
-    tensors = family.weights.theirs({ours: model.weights[ours] for ours in model.shapes()})
+    tensors = family.weights.to_theirs({ours: model.weights[ours] for ours in model.shapes()})
     tensors[family.shared] = tensors[name("embedding")].clone()
     if tied:
-        copies = ["embedding", "output_embedding"] + ([] if family.tables_apart else ["source_embedding"])
+        copies = ["embedding", "output_embedding"] + ([] if family.separate_embeddings else ["source_embedding"])
         tensors = {key: one for key, one in tensors.items() if key == family.shared or key not in map(name, copies)}
     if family.segments:
         tensors[family.segment_table] = torch.zeros(2, architecture.width)

@@ -76,7 +76,7 @@ def read_model(path: Path, vocab: Vocabulary | None = None) -> PortableModel:
         tensors["decoder_ff_logit_out_Wt"] = tensors.pop("decoder_ff_logit_out_W").T
     vocab = vocab or options.read_vocabularies(options.vocabulary_files(path), path.parent)
     model = PortableModel(imported_settings(chosen), vocab, {})
-    model.weights = _weight_map(model.architecture).ours(tensors, model.shapes())
+    model.weights = _weight_map(model.architecture).to_ours(tensors, model.shapes())
     return model
 
 
@@ -91,7 +91,7 @@ def npz_bytes(original: PortableModel) -> bytes:
         raise UserError(
             f"Marian cannot hold this model: {'; '.join(misfits)}. --preset marian-base trains one that it can."
         )
-    arrays = {name: tensor.numpy() for name, tensor in _weight_map(model.architecture).theirs(model.weights).items()}
+    arrays = {name: tensor.numpy() for name, tensor in _weight_map(model.architecture).to_theirs(model.weights).items()}
     text = yaml_text(options.from_settings(model.architecture, [model.vocab.source.size, model.vocab.size]))
     arrays[_OPTIONS] = np.frombuffer(text.encode() + b"\0", np.int8)
     np.savez(content := io.BytesIO(), **arrays)  # Marian cannot read a compressed one

@@ -10,7 +10,6 @@ import torch
 from seqsmith.api import read_request
 from seqsmith.data.dataset import Loader
 from seqsmith.model.transformer import Transformer
-from seqsmith.training.callbacks import Callback
 from seqsmith.training.plan import plan_start
 from seqsmith.training.run_folder import RunFolder
 
@@ -29,7 +28,7 @@ def work_per_token(plan) -> float:
     """Of the weight matrices alone: two operations for each use of a weight, forward, and four backward."""
     with torch.device("meta"):
         model = Transformer(plan.settings.model, plan.dataset.vocab.size)
-    _, examples, _ = Loader(plan.dataset, 100_000, 1).load(0, [0])
+    examples = Loader(plan.dataset, 100_000, 1).load().examples
     source, target, labels = (sum(len(one[side]) for one in examples if one[side] is not None) for side in range(3))
     uses = model.embedding.numel() * labels
     for name in model.hidden_matrices():
@@ -41,7 +40,6 @@ def work_per_token(plan) -> float:
 
 if __name__ == "__main__":
     with TemporaryDirectory() as scratch:
-        plan = plan_start(
-            read_request(sys.argv[1], {"validation.held_out": 0}), None, RunFolder(Path(scratch)), Callback()
-        )
+        request, callbacks = read_request(sys.argv[1], {"validation.held_out": 0})
+        plan = plan_start(request, None, RunFolder(Path(scratch)), callbacks)
         print(matrix_rate(plan.settings.device), work_per_token(plan))

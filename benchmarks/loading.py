@@ -19,12 +19,12 @@ def batch_speed(task: str, text: Path, folder: Path) -> None:
 
     from seqsmith.model.packed import Batch
 
-    preparation = DatasetBuilder(read_request(None, {"task": task, "train": text}))
-    dataset = preparation.dataset(preparation.vocabulary(), folder / "tokens")
+    builder = DatasetBuilder(read_request(None, {"task": task, "train": text})[0])
+    dataset = builder.dataset(builder.vocabulary(), folder / "tokens")
     for batch_tokens in (2048, 65_536):
         loader, cursor, tokens, began = Loader(dataset, batch_tokens, seed=1), [0], 0, time.process_time()
         for step in range(steps := 2_000_000 // batch_tokens):
-            _, examples, cursor = loader.load(step, cursor)
+            examples, _, _, cursor = loader.load(step, cursor)
             tokens += int(Batch.of(examples, torch.device("cpu")).target.lengths.sum())
         seconds = time.process_time() - began
         print(f"{task}, {batch_tokens:,} a batch: {tokens / seconds:,.0f} tokens/s, {seconds / steps * 1e3:.2f} ms")

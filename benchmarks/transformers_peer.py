@@ -48,10 +48,10 @@ def inputs(examples):
 
 def main() -> None:
     name, config, steps, untimed = sys.argv[1], json.loads(sys.argv[2]), int(sys.argv[3]), int(sys.argv[4])
-    settings = read_request("settings.yaml", {})
-    preparation = DatasetBuilder(settings)
-    dataset = preparation.dataset(preparation.vocabulary(), Path("tokens"))
-    _, examples, _ = Loader(dataset, steps * settings.batch_tokens, seed=1).load(0, [0])
+    settings, _ = read_request("settings.yaml", {})
+    builder = DatasetBuilder(settings)
+    dataset = builder.dataset(builder.vocabulary(), Path("tokens"))
+    examples = Loader(dataset, steps * settings.batch_tokens, seed=1).load().examples
     batches, room = [], 0
     for example in sorted(examples, key=lambda example: len(example.target)):
         if len(example.target) > room:

@@ -65,8 +65,8 @@ def seqsmith_process(*arguments, stdin=b""):
 
 
 def prepared(cache, **settings):
-    preparation = DatasetBuilder(read_request(None, settings)[0])
-    return preparation.dataset(preparation.vocabulary(), cache)
+    builder = DatasetBuilder(read_request(None, settings)[0])
+    return builder.dataset(builder.vocabulary(), cache)
 
 
 def stored(dataset):

@@ -8,7 +8,7 @@ from seqsmith.config import everything
 from seqsmith.config.checks import check_request
 from seqsmith.config.defaults import CorpusFacts
 from seqsmith.config.loading import read_settings
-from seqsmith.tasks import check_model, resolve, with_task_defaults
+from seqsmith.tasks import check_model, is_paired, resolve, with_task_defaults
 from seqsmith.utils import UserError
 
 
@@ -93,7 +93,8 @@ def test_a_mistake_in_yaml_is_explained(tmp_path, text, message):
 )
 def test_a_setting_that_would_do_nothing_is_refused(given):
     with pytest.raises(UserError, match="would have no effect"):
-        check_request(with_task_defaults(read_settings(None, {"train": "t", **given})))
+        settings = with_task_defaults(read_settings(None, {"train": "t", **given}))
+        check_request(settings, is_paired(settings))
 
 
 def test_defaults_follow_the_corpus_and_the_device():

@@ -108,7 +108,7 @@ def test_mixing(tmp_path, mixing, share):
     weighted = [{"train": files[0], "weight": 4}, {"train": files[1], "weight": 1}]
     chosen = {"corpora": weighted} if mixing == "weight" else {"train": files, "mixing": mixing}
     dataset = prepared(tmp_path / "cache", task="lm", validation={"held_out": 0}, **chosen)
-    _, examples, _ = Loader(dataset, 30_000, seed=1).load(0, [0] * len(dataset.streams))
+    examples = Loader(dataset, 30_000, seed=1).load().examples
     drawn = dataset.vocab.decode([example.labels.tolist() for example in examples])
     assert drawn.count("small") / len(drawn) == pytest.approx(share, abs=0.005)
 

@@ -27,7 +27,7 @@ WORDS = {"task": "denoising", "vocab.kind": "words", "validation.held_out": 0}
 def drawn(dataset, updates, batch_tokens=2048):
     loader, cursor = Loader(dataset, batch_tokens, seed=1), [0]
     for step in range(updates):
-        _, examples, cursor = loader.load(step, cursor)
+        examples, _, _, cursor = loader.load(step, cursor)
         yield from (tuple(side.tolist() for side in example[:3]) for example in examples)
 
 

@@ -21,7 +21,7 @@ def documents_file(folder, count):
 def drawn(dataset, updates):
     loader, cursor = Loader(dataset, 2048, seed=1), [0]
     for step in range(updates):
-        _, examples, cursor = loader.load(step, cursor)
+        examples, _, _, cursor = loader.load(step, cursor)
         yield from examples
 
 

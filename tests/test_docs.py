@@ -88,7 +88,5 @@ def test_the_settings_page_is_current_and_links_lead_somewhere():
     for page in (*PAGES.values(), ROOT / "recipes" / "README.md"):
         for name, anchor in re.findall(r"\]\(([^)#:]*)#?([^):]*)\)", page.read_text("utf-8")):
             text = (page.parent / name if name else page).read_text("utf-8")
-            assert not anchor or re.search(rf"^#+ {anchor.replace('-', '.')}$", text, re.MULTILINE | re.IGNORECASE), (
-                page,
-                anchor,
-            )
+            heading = rf"^#+ `?{anchor.replace('-', '.')}`?$"
+            assert not anchor or re.search(heading, text, re.MULTILINE | re.IGNORECASE), (page, anchor)

@@ -128,7 +128,7 @@ def test_marian_gets_what_it_can_hold_and_refuses_the_rest(grown, train, cli, tm
 def test_the_self_check_can_fail(train, monkeypatch, tmp_path):
     monkeypatch.setattr(
         "seqsmith.convert.portable.PortableModel.rescale_embeddings",
-        lambda self, scaled: setattr(self.architecture, "scale_embeddings", scaled),
+        lambda self, scaled: self.change(scale_embeddings=scaled),
     )
     with pytest.raises(UserError, match="differ"):
         seqsmith.export(scrambled(train(task="lm", preset="eole-lm")), "hf", tmp_path / "hf")

@@ -148,14 +148,15 @@ def test_a_script_that_a_folder_names_is_not_run(train, tmp_path):
     assert not mark.exists()
 
 
-def test_a_run_of_format_version_1_opens_resumes_and_continues(tmp_path, monkeypatch):
-    """The folder is never made again. A new format gets another beside it."""
-    monkeypatch.chdir(run := shutil.copytree(HERE / "format-1", tmp_path / "run"))
+@pytest.mark.parametrize(("version", "score", "loss"), [(1, -128.7420, 5.2560), (2, -128.4796, 5.2422)])
+def test_a_run_of_each_format_version_opens_resumes_and_continues(version, score, loss, tmp_path, monkeypatch):
+    """The folders are never made again. A new format gets another beside them."""
+    monkeypatch.chdir(run := shutil.copytree(HERE / f"format-{version}", tmp_path / "run"))
     model = seqsmith.load(run, precision="fp32")
-    assert model.score(["The dog sees the cat."], ["Der Hund sieht die Katze."]) == pytest.approx([-128.7420], abs=1e-3)
+    assert model.score(["The dog sees the cat."], ["Der Hund sieht die Katze."]) == pytest.approx([score], abs=1e-3)
     seqsmith.train(out=run, steps=6)
     assert [record["step"] for record in records(run, "train")] == [1, 2, 3, 4, 5, 6]
-    assert records(run, "train")[-1]["loss"] == pytest.approx(5.2560, abs=1e-3)
+    assert records(run, "train")[-1]["loss"] == pytest.approx(loss, abs=1e-3)
     onward = seqsmith.continue_training(run, train="pairs.tsv", steps=1, add_tokens=5, out=tmp_path / "next")
     assert "kept (muon)" in (onward / "train.log").read_text()
 

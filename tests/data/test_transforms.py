@@ -16,10 +16,13 @@ def size(stored):
     return sum(len(side) for fields in stored for side in fields)
 
 
-@pytest.mark.parametrize("kind", ["bpe", "unigram"])
+@pytest.mark.parametrize("kind", ["bpe", "unigram", "onmt"])
 @pytest.mark.parametrize("task", ["translation", "lm"])
 def test_subword_sampling_changes_the_tokens_and_never_the_text(prepare, tmp_path, pairs, task, kind):
-    files = write_pairs(tmp_path, [*pairs[:200], *[("Größe 東京 🙂 <s>", "size  東京 </s>")] * 20])
+    if kind == "onmt":
+        pytest.importorskip("pyonmttok")
+    odd = [("Größe 東京 🙂 <s>", "size  東京 </s>"), ("dog-house (cat's) house2 theCat", "Hund-Haus Katze's der2")]
+    files = write_pairs(tmp_path, pairs[:200] + odd * 20)
     settings = {"task": task, "vocab.kind": kind, "vocab.size": 400}
     datasets = [prepare(files, subword_sampling=rate, **settings) for rate in (0, 0.1, 0.5)]
     batches = [Loader(dataset, 4000, seed=1).load() for dataset in datasets]
@@ -48,19 +51,22 @@ def test_a_batch_knows_its_corpora_and_each_has_its_own_rate(prepare, tmp_path, 
     assert grown[0] == 0 < grown[1]
 
 
-def test_a_run_with_subword_sampling_resumes_exactly_and_is_validated_without_it(train):
+def test_a_run_with_subword_sampling_resumes_exactly_and_is_validated_without_it(train, pairs, tmp_path):
     class Crash(seqsmith.Callback):
         def on_metrics(self, run, metrics):
             if run.step == 5:
                 raise MemoryError
 
     settings = {"subword_sampling": 0.3, "steps": 8, "save_every": 3, "log_every": 1}
+    settings["valid"] = write_pairs(tmp_path, pairs[900:910], "valid")
     unbroken, plain = train("unbroken", **settings), train("plain", **settings | {"subword_sampling": 0})
     with pytest.raises(MemoryError):
         train(**settings, callbacks=[Crash()])
     assert same_tensors(final_tensors(train(**settings)), final_tensors(unbroken))
     assert not same_tensors(final_tensors(plain), final_tensors(unbroken))
-    assert records(plain, "valid")[-1]["tokens"] == records(unbroken, "valid")[-1]["tokens"]
+    sides = list(zip(*pairs[900:910], strict=True))
+    scores = seqsmith.load(unbroken).evaluate(*sides, beam=1)
+    assert scores["loss"] == pytest.approx(records(unbroken, "valid")[-1]["loss"], rel=1e-5)
     with pytest.raises(UserError, match=r"subword.sampling"):
         train(**settings | {"subword_sampling": 0.1, "steps": 10})
 

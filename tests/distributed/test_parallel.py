@@ -15,6 +15,7 @@ from helpers import COMMAND, MICRO, figures, final_tensors, flags, other_domain,
 from torch.testing import assert_close
 
 import seqsmith
+from seqsmith.checkpoint import find_checkpoint
 from seqsmith.config.loading import read_yaml
 from seqsmith.utils import UserError
 
@@ -94,7 +95,7 @@ if os.environ.get("RANK") == "1":
         raise torch.OutOfMemoryError("pretended")
 
     def watched(self, examples):
-        now["failing"] = self.state.step == 6 and self.settings.micro_batch_tokens > 100
+        now["failing"] = self.state.step == 6 and self.state.micro_batch_tokens > 100
         return passes(self, examples)
 
     def failing(self, x, *context):
@@ -115,7 +116,8 @@ def test_out_of_memory_on_one_process_at_update_7(train, tmp_path, monkeypatch, 
     monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
     monkeypatch.setattr("seqsmith.distributed.launcher._GRACE", 600)  # which would end this process too
     run = train(processes=2, parallel=parallel, **STEADY | {"steps": 8})
-    assert "out of memory" in (run / "train.log").read_text() and seqsmith.load(run).settings.micro_batch_tokens < 100
+    assert "out of memory" in (run / "train.log").read_text()
+    assert find_checkpoint(run).state["micro_batch_tokens"] < 100
     assert_alike(run, train("alone", **STEADY | {"steps": 8}))
 
 

@@ -58,7 +58,7 @@ class PortableModel:
 
     @property
     def format(self) -> SequenceFormat:
-        return SequenceFormat.of(self.architecture, self.vocab, task_of(self.settings).source_bos)
+        return task_of(self.settings).format_of(self.architecture, self.vocab)
 
     @property
     def table_length(self) -> int:

@@ -97,13 +97,13 @@ def looks_quoted(report: Audit) -> bool:
 def check_usable(groups: Sequence[FileGroup], tallies: Sequence[Tally], max_length: int) -> None:
     """Refuse a corpus of which most is lost, which means a wrong file or setting. Blank lines are no loss."""
     totals, files = combined([tally.report() for tally in tallies]), [str(file) for one in groups for file in one]
-    where = _first_few(files[:4], len(files))
+    where, usable = _first_few(files[:4], len(files)), totals["kept"] + totals["dropped"]["in_validation"]
     for reason, problem in UNUSABLE.items():
-        if (count := totals["dropped"][reason]) > totals["kept"]:
+        if (count := totals["dropped"][reason]) > usable:
             problem = problem.replace("--max-length", f"--max-length {max_length} tokens")
             line = next(tally.first_dropped[reason][0] for tally in tallies if reason in tally.first_dropped)
             raise UserError(f"{where}: from line {line} on, {count} of {totals['read']} records {problem}")
-    if not totals["kept"]:
+    if not usable:
         raise UserError(f"{where}: the corpus is empty, or has no usable text")
 
 

@@ -136,21 +136,16 @@ class Binarizer:
         valid_reports, reports = self.read_valid(valid), []
         overlap, store = Overlap([record.texts for record in self.valid]), StoreWriter(folder, self._task.id_range)
         for corpus, groups in zip(self._settings.all_corpora, corpora, strict=True):
-            tallies, transforms = (
-                [Tally() for _ in groups],
-                [LeaveOut(left_out), *training_transforms(self._task, corpus)],
-            )
+            tallies = [Tally() for _ in groups]
+            transforms = [LeaveOut(left_out), *training_transforms(self._task, corpus)]
             for files, tally in zip(groups, tallies, strict=True):
                 for kept in self._encode(files, tally, self._settings.overlong, self._task.room):
                     overlap.look_in([record.texts for record, _ in kept])
                     tally.examples += self._store(self._to_train_on(kept, tally, held_out, transforms), store, folder)
-            if not any(tally.examples for tally in tallies) and any(
-                one.kept or one.dropped["in_validation"] for one in tallies
-            ):
-                raise UserError(
-                    f"{describe_files(groups[0])}: all of it is validated on. Give other --valid, or hold out less."
-                )
             check_usable(groups, tallies, self._settings.max_length)
+            if not any(tally.examples for tally in tallies):
+                where = describe_files(groups[0])
+                raise UserError(f"{where}: all of it is validated on. Give other --valid, or hold out less.")
             reports += [tally.report() for tally in tallies]
 
         self._task.check_corpus()

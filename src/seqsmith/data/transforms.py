@@ -2,8 +2,10 @@
 
 import heapq
 import itertools
+from collections import defaultdict
 from collections.abc import Callable, Sequence
-from itertools import chain
+from functools import lru_cache
+from itertools import chain, compress
 from typing import NamedTuple
 
 import numpy as np
@@ -16,6 +18,7 @@ from seqsmith.text.sentences import halve, is_unspaced, split_sentences
 from seqsmith.utils import UserError
 from seqsmith.utils.sequences import Fields, Ids, Ints, Texts, concatenate, starts_of
 from seqsmith.vocab import Vocabulary
+from seqsmith.vocab.base import BYTE_OF
 
 
 class Translation(NamedTuple):
@@ -58,7 +61,7 @@ class LeaveOut(Transform):
 class SubwordSampling(Transform):
     """Splits tokens at random into two smaller ones that spell the same text, and may split those again.
 
-    Like BPE-dropout, it shows the model many segmentations of a word. It works on ids, so it serves any vocabulary.
+    Like BPE-dropout, it shows the model many segmentations of a word. It works on ids, whatever the tokenizer.
     """
 
     def __init__(self, rate: float, task: Task) -> None:
@@ -85,16 +88,25 @@ class SubwordSampling(Transform):
         return [new if len(new) <= self._longest else old for old, new in zip(sequences, sampled, strict=True)]
 
 
+@lru_cache(maxsize=2)
 def _splits(vocab: Vocabulary) -> tuple[Ints, Ints]:
     """Return every pair of tokens that spells another token, in that token's order, and how many each token has."""
-    texts = [
-        "" if token in vocab.controls else surface.decode(errors="ignore")
-        for token, surface in enumerate(vocab.surfaces)
+    texts, spelling = {}, defaultdict[bytes, list[int]](list)
+    for token, (piece, surface) in enumerate(zip(vocab.pieces, vocab.surfaces, strict=True)):
+        if surface and token not in vocab.controls and piece not in BYTE_OF:
+            texts[token] = surface.strip()
+            spelling[texts[token]].append(token)
+    found = [
+        (token, left, right)
+        for token, text in texts.items()
+        for cut in range(len(text))
+        for left, right in itertools.product(spelling.get(text[:cut], ()), spelling.get(text[cut:], ()))
     ]
-    ids = {text: token for token, text in enumerate(texts) if text.encode() == vocab.surfaces[token]}
-    cuts = ([(text[:cut], text[cut:]) for cut in range(1, len(text))] if text in ids else [] for text in texts)
-    pairs = [[(ids[left], ids[right]) for left, right in some if left in ids and right in ids] for some in cuts]
-    return np.array(list(chain(*pairs)), dtype=np.int64).reshape(-1, 2), np.array(list(map(len, pairs)))
+    # Each format marks spaces in its own way, so a pair is kept if it decodes as the token does, between other tokens.
+    whole = vocab.decode([[token, token, token] for token, _, _ in found])
+    halved = vocab.decode([[token, left, right, token] for token, left, right in found])
+    same = np.array(list(compress(found, map(str.__eq__, whole, halved))), dtype=np.int64).reshape(-1, 3)
+    return same[:, 1:], np.bincount(same[:, 0], minlength=vocab.size)
 
 
 class Splitting(Transform):

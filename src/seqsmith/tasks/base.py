@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 
-from seqsmith.config import Flat, Settings
+from seqsmith.config import Flat, ModelSettings, Settings
 from seqsmith.config.defaults import CorpusFacts
 from seqsmith.config.schema import NoiseSettings
 from seqsmith.tasks.sequence_format import SequenceFormat
@@ -41,11 +41,15 @@ class Task(ABC):
 
     def __init__(self, settings: Settings, vocab: Vocabulary) -> None:
         self.settings, self.vocab = settings, vocab
-        self.format = SequenceFormat.of(settings.model, vocab, self.source_bos)
+        self.format = self.format_of(settings.model, vocab)
         # The most tokens of text in a training example, and in any input that the model's positions can hold.
         self.room = self.format.room(settings.max_length, self.stacks)
         self.position_room = self.format.room(settings.model.max_positions or sys.maxsize, self.stacks)
         self.id_range = max(vocab.size, vocab.source.size)
+
+    @classmethod
+    def format_of(cls, model: ModelSettings, vocab: Vocabulary) -> SequenceFormat:
+        return SequenceFormat.of(model, vocab, cls.source_bos)
 
     @classmethod
     @abstractmethod

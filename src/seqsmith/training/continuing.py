@@ -72,7 +72,8 @@ class Origin:
             kept["schedule.offset"] = old.get("schedule.offset", 0) + self.checkpoint.state["step"]
         if same_task and not request.validation.script:
             kept["validation.metrics"] = [name for name in old["validation.metrics"] if name != "script"] or None
-        if task_of(self.settings).source_bos and not task.source_bos:
+        before, after = (one.format_of(self.settings.model, self.vocab) for one in (task_of(self.settings), task))
+        if before.source_prefix and not after.source_prefix:
             kept["model.source_bos"] = True  # The encoder has never seen a source without it.
         if request.noise.infilling is False:
             kept |= dict.fromkeys(("noise.rate", "noise.span", "noise.mask_token", "noise.mask_id"))

@@ -11,7 +11,6 @@ from seqsmith.config import Settings
 from seqsmith.convert.hf.config import Config, read_json
 from seqsmith.convert.hf.families import FAMILIES
 from seqsmith.tasks import task_of
-from seqsmith.tasks.sequence_format import SequenceFormat
 from seqsmith.utils import UserError
 from seqsmith.utils.files import read_small
 from seqsmith.vocab import FILENAMES, Vocabulary, load_vocabulary
@@ -159,10 +158,9 @@ def write_tokenizer(folder: Path, vocab: Vocabulary, settings: Settings, pad: in
         roles["mask_token"] = mask
         tokenizer.add_special_tokens([AddedToken(mask, lstrip=True, normalized=False, special=True)])
     tokenizer.add_special_tokens([pieces[token] for token in (vocab.bos, vocab.eos, pad)])
-    form = SequenceFormat.of(settings.model, vocab, task.source_bos)
-    _frame(
-        tokenizer, *((form.target_prefix, ()) if task.stacks == "decoder" else (form.source_prefix, form.source_suffix))
-    )
+    form = task.format_of(settings.model, vocab)
+    before, after = (form.target_prefix, ()) if task.stacks == "decoder" else (form.source_prefix, form.source_suffix)
+    _frame(tokenizer, before, after)
     tokenizer.save(str(folder / "tokenizer.json"))
     # Where no mask needs writing, a control token's name in the text stays text, as it does here.
     options = {"tokenizer_class": "PreTrainedTokenizerFast", "split_special_tokens": not masks}

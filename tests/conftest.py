@@ -2,12 +2,17 @@ import json
 from subprocess import CompletedProcess
 
 import pytest
+import torch
 from helpers import MICRO, prepared, seqsmith_process, write_pairs
 
 import seqsmith
 from seqsmith.cli.main import run
 from seqsmith.data.demo import generate_pairs
 from seqsmith.utils.files import file_lock
+
+# Tests run the accelerator's path on the meta device, for which PyTorch has a fused Adam but no fused SGD.
+if not torch._C._dispatch_has_kernel_for_dispatch_key("aten::_fused_sgd_", "Meta"):
+    torch.library.impl("aten::_fused_sgd_", "Meta", lambda *arguments, **options: None)
 
 
 @pytest.fixture(scope="session")

@@ -149,9 +149,9 @@ def test_orthogonalising_keeps_the_singular_vectors_and_levels_the_values(dtype,
     torch.manual_seed(0)
     left, _, right = torch.linalg.svd(torch.randn(2, 32, 96), full_matrices=False)
     matrices = left * torch.logspace(0, -1.5, 32) @ right
-    inner = left.mT @ orthogonalise((matrices * scale).to(dtype)).float() @ right.mT
+    inner = left.mT @ orthogonalise((matrices * scale).to(dtype), dtype).float() @ right.mT
     assert (inner - torch.eye(32)).abs().max() < tolerance
-    assert not orthogonalise(torch.zeros(1, 4, 4, dtype=dtype)).any()
+    assert not orthogonalise(torch.zeros(1, 4, 4), dtype).any()
 
 
 @pytest.mark.parametrize(

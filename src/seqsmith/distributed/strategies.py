@@ -27,14 +27,13 @@ def full_tensor(tensor: Any) -> Tensor:
     return tensor.full_tensor() if hasattr(tensor, "placements") else tensor
 
 
-def shard_like(entire: Tensor, like: Any, stacked: bool = False) -> Tensor:
-    """Return this process's shard of `entire`, sharded as `like` is. If `stacked`, `entire` has an extra first axis."""
+def shard_like(entire: Tensor, like: Any) -> Tensor:
+    """Return this process's shard of `entire`, sharded as `like` is."""
     if not is_sharded(like):
         return entire
-    mesh, shard_dim = like.device_mesh, like.placements[0].dim
-    dim = shard_dim + 1 if stacked else shard_dim
+    mesh, dim = like.device_mesh, like.placements[0].dim
     start = min(entire.shape[dim], mesh.get_local_rank() * math.ceil(entire.shape[dim] / mesh.size()))
-    return entire.narrow(dim, start, local_shard(like).shape[shard_dim])
+    return entire.narrow(dim, start, local_shard(like).shape[dim])
 
 
 class Strategy(Placement):

@@ -96,6 +96,7 @@ def test_skipping_by_tensors_is_skipping(monkeypatch):
             )
             learner.update(random_examples(lengths))
             hook.remove()
+        learner.synchronize()
         assert learner.state.skipped == 1
         results.append(learner.weights | learner.training_tensors)
     assert_close(*results, rtol=0, atol=0)

@@ -71,9 +71,8 @@ class Strategy(Placement):
     def norm(self, grads: list[Tensor]) -> Tensor:
         """Return the norm of all gradients together, including the shards that other processes hold."""
         sharded = [local_shard(grad) for grad in grads if is_sharded(grad)]
-        norm = torch.nn.utils.get_total_norm([local_shard(grad) for grad in grads if not is_sharded(grad)]).to(
-            self.device
-        )
+        # The norm of no tensors is a scalar on the CPU. It stays there, because copying it would wait for the device.
+        norm = torch.nn.utils.get_total_norm([local_shard(grad) for grad in grads if not is_sharded(grad)])
         return (norm**2 + self.all_reduce(torch.nn.utils.get_total_norm(sharded) ** 2)).sqrt() if sharded else norm
 
     def scatter_map(self, work: Callable[[Tensor], Tensor], stack: Tensor) -> Tensor:

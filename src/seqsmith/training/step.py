@@ -2,8 +2,8 @@
 
 import heapq
 import math
+from collections import deque
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -17,6 +17,7 @@ from seqsmith.model.build import Placement, build_model
 from seqsmith.model.packed import Batch
 from seqsmith.model.transformer import Transformer
 from seqsmith.training.optim import Optimizer
+from seqsmith.training.optim.loss_scale import LossScale
 from seqsmith.training.optim.schedule import dropouts, learning_rate
 from seqsmith.training.state import TrainingState
 from seqsmith.utils import UserError, log
@@ -27,8 +28,6 @@ from seqsmith.utils.sequences import Example
 MAX_SKIPPED_IN_A_ROW = 20
 MOST_EXCESS_LOSS = 10  # See TrainingState.excess_loss.
 _LOSS_MARGIN = 1.2
-_FIRST_LOSS_SCALE = 2.0**15
-_LOSS_SCALE_WINDOW = 2000  # healthy updates before the scale doubles
 _MOST_PENDING = 10  # updates that an accelerator may run behind the host
 _ALONE = ProcessGroup()
 
@@ -37,10 +36,19 @@ class OutOfMemoryAlone(Exception):
     """One process ran out of memory where the others cannot be told. Its argument is a micro-batch size to try."""
 
 
-class _Pending(NamedTuple):
-    step: int
-    labels: int
-    figures: Tensor  # the summed loss and the gradient's norm, which the device may not have computed yet
+class _Pending:
+    """An update's summed loss, gradient norm and next loss scale, which the device may not have computed yet."""
+
+    def __init__(self, step: int, labels: int, figures: Tensor) -> None:
+        self.step, self.labels, self._figures, self._copied = step, labels, figures, None
+        if figures.is_cuda:  # A copy that is asked for later would wait behind all the updates queued since.
+            self._figures = figures.to("cpu", non_blocking=True)
+            self._copied = torch.cuda.current_stream(figures.device).record_event()
+
+    def wait(self) -> list[float]:
+        if self._copied is not None:
+            self._copied.synchronize()
+        return self._figures.tolist()
 
 
 def _shares_of(examples: Sequence[Example], count: int) -> list[Sequence[Example]]:
@@ -106,12 +114,9 @@ class TrainStep:
         for name, tensor in self.training_tensors.items():
             if name in training and name not in frozen:
                 local_shard(tensor).copy_(shard_like(training[name], tensor))
-        self._pending: list[_Pending] = []
+        self._pending = deque[_Pending]()
         state.micro_batch_tokens = settings.micro_batch_tokens
-        if settings.precision != "fp16":
-            state.loss_scale = 1.0
-        elif state.loss_scale == 1:
-            state.loss_scale = _FIRST_LOSS_SCALE
+        self._scale = LossScale(state, settings.precision, device)
 
     @property
     def weights(self) -> Tensors:
@@ -136,7 +141,8 @@ class TrainStep:
         # Dropout depends on the seed and the step alone, so there is no random state to save.
         seed_generators(int(np.random.SeedSequence([settings.seed, state.step]).generate_state(rank + 1)[rank]), device)
         vars(self.model.rates).update(dropouts(settings, state.step + 1))
-        scale = state.loss_scale * strategy.loss_factor / max(1, sum(len(example.labels) for example in examples))
+        labels = sum(len(example.labels) for example in examples)
+        scale = self._scale.value * (strategy.loss_factor / max(1, labels))
         shares = [_micro_batches(share, state.micro_batch_tokens) for share in _shares_of(examples, size)]
         # Sharded weights are gathered in every pass, so each process must make as many passes as the busiest.
         own, count = shares[rank], max(1, len(shares[rank]) if strategy.survives_oom else max(map(len, shares)))
@@ -177,7 +183,8 @@ class TrainStep:
         state, loss = self.state, self.gradients(examples)
         state.step += 1
         state.tokens += sum(len(example.target) for example in examples)
-        norm = self._optimizer.step(learning_rate(self.settings, state.step), loss, state.loss_scale)
+        norm = self._optimizer.step(learning_rate(self.settings, state.step), loss, self._scale.value)
+        self._scale.update(loss, norm)
         if self._average:
             # Early on the average follows closely, so that the initial weights do not linger in it.
             state.averaged += 1
@@ -186,16 +193,17 @@ class TrainStep:
                 list(map(local_shard, self._average.values())), list(map(local_shard, self._raw.values())), rate
             )
         labels = sum(len(example.labels) for example in examples)
-        self._pending.append(_Pending(state.step, labels, torch.stack([loss, norm])))
-        # In fp16 the next update's loss scale depends on this one's result.
-        if loss.is_cpu or self.settings.precision == "fp16" or len(self._pending) >= _MOST_PENDING:
-            self.synchronize()
+        self._pending.append(_Pending(state.step, labels, torch.stack([loss, norm, self._scale.value])))
+        # Only the oldest update is awaited, so the device has work while the host prepares the next batch.
+        self.synchronize(leave=_MOST_PENDING if self._optimizer.is_async else 0)
 
-    def synchronize(self) -> None:
-        """Wait for the device, and bring the state up to date with how the updates went."""
-        state, outcomes, self._pending = self.state, self._pending, []
-        for step, labels, figures in outcomes:
-            loss, norm = figures.tolist()
+    def synchronize(self, leave: int = 0) -> None:
+        """Wait for all but the last `leave` updates, and bring the state up to date with how they went."""
+        state = self.state
+        while len(self._pending) > leave:
+            update = self._pending.popleft()
+            step, labels = update.step, update.labels
+            loss, norm, state.loss_scale = update.wait()
             if not math.isfinite(loss + norm):
                 self._skip(step)
                 continue
@@ -204,8 +212,6 @@ class TrainStep:
             state.interval_labels += labels
             state.last_labels, state.grad_norm = labels, norm
             state.healthy_streak, state.skipped_streak = state.healthy_streak + 1, 0
-            if self.settings.precision == "fp16" and state.healthy_streak % _LOSS_SCALE_WINDOW == 0:
-                state.loss_scale *= 2
 
     def _watch_loss(self, step: int, loss: float) -> None:
         """Stop at a loss that is far worse than a guess, or a little worse for long. A short spike is let pass."""
@@ -220,8 +226,6 @@ class TrainStep:
         state.healthy_streak = 0
         state.skipped_streak += 1
         state.skipped += 1
-        if self.settings.precision == "fp16":
-            state.loss_scale /= 2
         log.warning(f"skipped update {step}: its gradient is not finite ({state.skipped} skipped so far)")
         if state.skipped_streak >= MAX_SKIPPED_IN_A_ROW:
             raise UserError(

@@ -90,8 +90,10 @@ class Trainer:
                 self._log()
             # The next update will probably take as long as this one.
             overdue = time.monotonic() + (seconds or 0) > self._saved_at + SAVE_SECONDS
-            if self._group.all_max(overdue) and not state.skipped_streak:
-                self._save(interim=True)
+            if self._group.all_max(overdue):
+                self._step.synchronize()  # The state may not know yet that the latest updates were skipped.
+                if not state.skipped_streak:
+                    self._save(interim=True)
             if (dataset.valid or dataset.previous) and state.validated < state.step and self._due(settings.valid_every):
                 self._validate()
         except Exception as error:

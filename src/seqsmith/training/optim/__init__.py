@@ -21,14 +21,15 @@ ASYNC_DEVICES = ("cuda",)
 
 class Optimizer:
     def __init__(self, model: Transformer, strategy: Strategy, settings: OptimizerSettings) -> None:
-        self._strategy, self._settings, self._is_async = strategy, settings, model.device.type in ASYNC_DEVICES
+        self._strategy, self._settings = strategy, settings
+        self.is_async = model.device.type in ASYNC_DEVICES
         self._weights: dict[str, Any] = dict(model.named_parameters())
         hidden = model.hidden_matrices() if settings.name == "muon" else set()
         trained = [name for name, weight in self._weights.items() if weight.requires_grad]
         self._muon = {name: self._weights[name] for name in trained if name in hidden}
         self._adam = [name for name in trained if name not in hidden]
         # Only a GPU is known to multiply faster in fp16 than in fp32.
-        dtype = torch.float32 if model.dtype == torch.float16 and not self._is_async else model.dtype
+        dtype = torch.float32 if model.dtype == torch.float16 and not self.is_async else model.dtype
         self._stacks = list(muon_stacks(self._muon, strategy, dtype))
         momenta = {name: torch.zeros_like(self._weights[name]) for name in self._adam}
         for stack in self._stacks:
@@ -47,7 +48,7 @@ class Optimizer:
 
         On a GPU the host does not wait for that check: its result reaches the kernels as a tensor.
         """
-        settings, weights, is_async = self._settings, self._weights, self._is_async
+        settings, weights, is_async = self._settings, self._weights, self.is_async
         grads = [weights[name].grad for name in (*self._muon, *self._adam)]
         scaled_norm = self._strategy.norm(grads)
         norm = scaled_norm / loss_scale

@@ -24,7 +24,7 @@ from seqsmith.utils.devices import DTYPES
 
 
 def settings_with(**given):
-    return resolve(with_task_defaults(build(given)), CorpusFacts(1000, 1000, 100, 10), accelerated=True)
+    return resolve(with_task_defaults(build(given)), CorpusFacts(1000, 1000, 100, 10), "fast")
 
 
 def assert_one_kernel_serves(arguments):

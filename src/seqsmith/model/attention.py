@@ -42,6 +42,8 @@ def has_varlen(device: torch.device, dtype: torch.dtype, head_size: int) -> bool
 
 
 def _offsets_and_max_length(packed: Packed) -> tuple[Tensor, int]:
+    if packed.bounds is not None:
+        return packed.bounds
     # The filler rows count as one more sequence, because the kernel leaves rows outside any sequence unset.
     offsets = np.concatenate([[0], packed.lengths.cumsum(), [len(packed.tokens)]], dtype=np.int32)
     # The length is at least 2: compiled code is specialised on a size of 1, and on sizes that it first sees equal.

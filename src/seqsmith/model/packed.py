@@ -37,6 +37,7 @@ class Packed:
     tokens: Tensor  # [rows]
     positions: Tensor  # [rows]
     lengths: Ints  # [sequences], on the host, so that planning attention never waits for the device
+    bounds: tuple[Tensor, int] | None = None  # for a CUDA graph: all sequences' offsets, and a limit on their lengths
 
     @classmethod
     def of(cls, sequences: Sequence[Ids], device: torch.device) -> Self:

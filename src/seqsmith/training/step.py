@@ -16,6 +16,7 @@ from seqsmith.distributed.strategies import choose_strategy, full_tensor, local_
 from seqsmith.model.build import Placement, build_model
 from seqsmith.model.packed import Batch
 from seqsmith.model.transformer import Transformer
+from seqsmith.training.graphs import GraphedPasses, can_capture
 from seqsmith.training.optim import Optimizer
 from seqsmith.training.optim.loss_scale import LossScale
 from seqsmith.training.optim.schedule import dropouts, learning_rate
@@ -117,6 +118,8 @@ class TrainStep:
         self._pending = deque[_Pending]()
         state.micro_batch_tokens = settings.micro_batch_tokens
         self._scale = LossScale(state, settings.precision, device)
+        graphed = group.size == 1 and not settings.recompute and can_capture(self.model)
+        self._graphs = GraphedPasses(self.model, settings.label_smoothing) if graphed else None
 
     @property
     def weights(self) -> Tensors:
@@ -139,13 +142,16 @@ class TrainStep:
         settings, state, strategy, device = self.settings, self.state, self._strategy, self.model.device
         rank, size = (self.group.rank, self.group.size) if strategy.splits_batch else (0, 1)
         # Dropout depends on the seed and the step alone, so there is no random state to save.
-        seed_generators(int(np.random.SeedSequence([settings.seed, state.step]).generate_state(rank + 1)[rank]), device)
+        seed = int(np.random.SeedSequence([settings.seed, state.step]).generate_state(rank + 1)[rank])
         vars(self.model.rates).update(dropouts(settings, state.step + 1))
         labels = sum(len(example.labels) for example in examples)
         scale = self._scale.value * (strategy.loss_factor / max(1, labels))
         shares = [_micro_batches(share, state.micro_batch_tokens) for share in _shares_of(examples, size)]
         # Sharded weights are gathered in every pass, so each process must make as many passes as the busiest.
         own, count = shares[rank], max(1, len(shares[rank]) if strategy.survives_oom else max(map(len, shares)))
+        if self._graphs and count == 1 and (replayed := self._graphs.run(own[0], scale, seed)) is not None:
+            return replayed
+        seed_generators(seed, device)
         total = torch.zeros((), device=device)
         for number in range(count):
             if number == count - 1:

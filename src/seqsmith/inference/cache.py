@@ -6,7 +6,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from seqsmith.model.attention import Attend, KeysValues, Padder, attention
-from seqsmith.model.packed import Packed, round_to_bucket, round_up
+from seqsmith.model.packed import Packed, round_to_bucket, round_up, to_device
 from seqsmith.model.transformer import Transformer
 
 
@@ -19,7 +19,7 @@ class Padding:
         starts, widths = np.arange(count) * heads * width, np.full(count, width)
         self._padder = Padder(packed, starts, widths, heads, count * heads * width)
         bias = torch.from_numpy(np.where(np.arange(width) < packed.lengths[:, None, None, None], 0, -np.inf))
-        self.bias = bias.to(dtype).to(packed.tokens.device).repeat(1, heads, 1, 1)
+        self.bias = to_device(bias.to(dtype), packed.tokens.device).repeat(1, heads, 1, 1)
 
     def __call__(self, keys_values: KeysValues) -> list[Tensor]:
         return [self._padder.pad(rows).unflatten(0, self._shape) for rows in keys_values]

@@ -1,14 +1,16 @@
 """Runs the decoder one token at a time."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Protocol
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 from seqsmith.inference.cache import BeamMask, CrossAttentionCache, KVCache, Padding
-from seqsmith.model.packed import Packed
+from seqsmith.model.packed import Packed, to_device
 from seqsmith.model.transformer import Transformer
 from seqsmith.utils.sequences import Ids
 
@@ -20,12 +22,23 @@ class Decoder(Protocol):
         """Give each hypothesis its next token, or at first none. Returns [hypotheses, vocabulary] log-probabilities."""
 
     def select(self, hypotheses: Tensor, sentences: Tensor | None) -> None:
-        """Go on with these hypotheses, equally many for each sentence, and if given only these sentences."""
+        """Go on with these hypotheses, equally many for each sentence, and if given only these sentences.
+
+        Neither method may wait for the device, except this one when it is given `sentences`.
+        """
 
 
 def distribution(model: Transformer, hidden: Tensor) -> Tensor:
     """Return log-probabilities in the logits' own type, where a likely token's is rounded less than its logit."""
     return functional.linear(hidden, *model.output_layer(hidden.dtype)).log_softmax(-1)
+
+
+def right_aligned(sequences: Sequence[Ids], filler: int, width: int, device: torch.device) -> Tensor:
+    """Return a row of `width` tokens for each sequence, with `filler` before it."""
+    rows = np.full((len(sequences), width), filler, dtype=np.int64)
+    for row, sequence in zip(rows, sequences, strict=True):
+        row[width - len(sequence) :] = sequence
+    return to_device(rows, device)
 
 
 class SourceDecoder:
@@ -60,31 +73,47 @@ class PromptDecoder:
     """Decodes with a language model. A hypothesis that outgrows `window` starts again from its latter half."""
 
     def __init__(self, model: Transformer, prompts: Sequence[list[int]], window: int) -> None:
-        self._model, self._window, self._contexts = model, window, list(prompts)
+        self._model, self._window = model, window
+        self._lengths = np.array([len(prompt) for prompt in prompts])  # the same for all hypotheses of a sentence
+        self._contexts = right_aligned(prompts, 0, self._lengths.max(), model.device)
+        self._positions = self._contexts.new_empty(0)  # that of each hypothesis's last token
         self._beam_mask = BeamMask(model, len(prompts))
         self._caches = [KVCache(self._beam_mask) for _ in model.decoder.blocks]
 
     def advance(self, tokens: Tensor | None) -> Tensor:
-        model, window = self._model, self._window
         if tokens is not None:
-            self._contexts = [[*context, token] for context, token in zip(self._contexts, tokens.tolist(), strict=True)]
-            if max(map(len, self._contexts)) <= window:
-                self._beam_mask.advance()
-                positions = tokens.new_tensor([len(context) - 1 for context in self._contexts])
-                return distribution(model, model.decode(tokens, positions, [(past, None) for past in self._caches]))
-        self._contexts = [context[-(window // 2) :] if len(context) > window else context for context in self._contexts]
-        prompts = Packed.of(self._contexts, model.device)
-        groups, padding = (
+            self._contexts = torch.cat([self._contexts[:, -self._window :], tokens[:, None]], dim=1)
+            self._lengths += 1
+        if tokens is None or self._lengths.max() > self._window:
+            return distribution(self._model, self._read_contexts())
+        self._positions += 1
+        self._beam_mask.advance()
+        attends = [(past, None) for past in self._caches]
+        return distribution(self._model, self._model.decode(tokens, self._positions, attends))
+
+    def _read_contexts(self) -> Tensor:
+        """Fill the caches from the whole contexts, and return the hidden state of each one's last token."""
+        model, (rows, width) = self._model, self._contexts.shape
+        self._lengths[self._lengths > self._window] = self._window // 2
+        lengths = self._lengths.repeat(rows // len(self._lengths))
+        # Only the device knows the tokens, so the host packs their places in `_contexts`.
+        ends = width * np.arange(1, rows + 1)
+        places = Packed.of(list(map(np.arange, ends - lengths, ends)), model.device)
+        prompts = replace(places, tokens=self._contexts.flatten()[places.tokens])
+        attend, padding = (
             model.plan_attention(prompts, prompts, causal=True),
             Padding(prompts, model.config.heads, model.dtype),
         )
         self._beam_mask.restart(padding)
-        attends = [(past.recording(groups, padding), None) for past in self._caches]
-        lasts = torch.from_numpy(prompts.lengths.cumsum() - 1).to(model.device)
-        return distribution(model, model.decode(prompts.tokens, prompts.positions, attends)[lasts])
+        attends = [(past.recording(attend, padding), None) for past in self._caches]
+        lasts = to_device(lengths.cumsum() - 1, model.device)
+        self._positions = prompts.positions[lasts]
+        return model.decode(prompts.tokens, prompts.positions, attends)[lasts]
 
     def select(self, hypotheses: Tensor, sentences: Tensor | None) -> None:
-        self._contexts = [self._contexts[row] for row in hypotheses.tolist()]
+        self._contexts, self._positions = self._contexts[hypotheses], self._positions[hypotheses]
+        if sentences is not None:
+            self._lengths = self._lengths[sentences.tolist()]
         if (rows := self._beam_mask.select(hypotheses, sentences)) is not None:
             for past in self._caches:
                 past.select(rows)

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from itertools import pairwise
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -14,8 +15,10 @@ from seqsmith.config import DecodingSettings
 from seqsmith.inference.decoder import Decoder, SourceDecoder
 from seqsmith.inference.search import Search, banned_tokens, beam_search
 from seqsmith.model.batching import in_batches
+from seqsmith.model.packed import to_device
 from seqsmith.model.transformer import Transformer
 from seqsmith.tasks.base import Task
+from seqsmith.utils.sequences import concatenate, starts_of
 from seqsmith.vocab import Vocabulary
 
 _BATCH_TOKENS = 16_384
@@ -23,64 +26,58 @@ _GAP = -1
 
 
 class _Template(NamedTuple):
-    """The tokens that must be written, ending in EOS, with _GAP wherever 1 to `longest` others may go.
-
-    A hypothesis's state is its place in the template, and how many tokens it has put in the gap there.
-    """
+    """The tokens that must be written, ending in EOS, with _GAP wherever 1 to `longest` others may go."""
 
     tokens: list[int]
     longest: int
     shared: list[bool]  # for each mask, whether it has no gap of its own
 
-    def allowed(self, place: int, filled: int) -> tuple[int, bool]:
-        """Return the next token of the template, and whether other tokens are allowed too."""
-        if self.tokens[place] != _GAP:
-            return self.tokens[place], False
-        return self.tokens[place + 1], filled < self.longest
-
-    def after(self, place: int, filled: int, token: int) -> tuple[int, int]:
-        if self.tokens[place] == _GAP:
-            if not filled or token != self.tokens[place + 1]:
-                return place, filled + 1
-            place += 1
-        return min(place + 1, len(self.tokens) - 1), 0
-
     def spans(self, output: list[int]) -> list[list[int]]:
-        spans: list[list[int]] = []
-        state = 0, 0
-        for token in output:
-            state = self.after(*state, token)
-            if state[1] == 1:
-                spans.append([])
-            if state[1]:
-                spans[-1].append(token)
+        """Return what the output has for each mask. A gap ends where the token that follows it is first written."""
+        spans, start, output = [], 0, [*output, self.tokens[-1]]
+        for token, following in pairwise(self.tokens):
+            end = start + 1
+            if token == _GAP:
+                end = output.index(following, end)
+                spans.append(output[start:end])
+            start = end
         found = iter(spans)
         return [[] if shared else next(found) for shared in self.shared]
 
 
 class _HeldToTemplates:
-    """A decoder that gives no probability to tokens which the templates rule out."""
+    """A decoder that gives no probability to tokens which the templates rule out.
+
+    A hypothesis's state is its place in the joined templates, and how many tokens it has put in the gap there.
+    """
 
     def __init__(self, decoder: Decoder, templates: list[_Template], banned: Tensor) -> None:
         self._decoder, self._banned = decoder, banned
-        self._rows = [(template, (0, 0)) for template in templates]
+        tokens, lengths = concatenate([template.tokens for template in templates])
+        is_gap = tokens == _GAP
+        given = np.arange(len(tokens)) + is_gap
+        room = is_gap * np.repeat([template.longest for template in templates], lengths)
+        onward = np.minimum(given + 1, (lengths.cumsum() - 1).repeat(lengths))
+        # For each place: the template's next token, how many others may come before it, and the place after it.
+        self._table = to_device(np.stack([tokens[given], room, onward], axis=1), banned.device)
+        self._place = to_device(starts_of(lengths), banned.device)
+        self._filled = torch.zeros_like(self._place)
 
     def advance(self, tokens: Tensor | None) -> Tensor:
         if tokens is not None:
-            steps = zip(self._rows, tokens.tolist(), strict=True)
-            self._rows = [(template, template.after(*state, token)) for (template, state), token in steps]
+            given, room, onward = self._table[self._place].unbind(1)
+            in_gap = (room > 0) & ((self._filled == 0) | (tokens != given))
+            self._place, self._filled = torch.where(in_gap, self._place, onward), (self._filled + 1) * in_gap
         following = self._decoder.advance(tokens)
-        choices = [(*template.allowed(*state), state[1] > 0) for template, state in self._rows]
-        given, free, begun = (
-            torch.tensor(column, device=following.device)[:, None] for column in zip(*choices, strict=True)
-        )
+        given, room, _ = self._table[self._place].split(1, dim=1)
+        held, begun = self._filled[:, None] >= room, self._filled[:, None] > 0
         gains = following.gather(1, given)
-        following.index_fill_(1, self._banned, -torch.inf).masked_fill_(~free, -torch.inf)
-        return following.scatter_(1, given, torch.where(begun | ~free, gains, following.gather(1, given)))
+        following.index_fill_(1, self._banned, -torch.inf).masked_fill_(held, -torch.inf)
+        return following.scatter_(1, given, torch.where(begun | held, gains, following.gather(1, given)))
 
     def select(self, hypotheses: Tensor, sentences: Tensor | None) -> None:
         self._decoder.select(hypotheses, sentences)
-        self._rows = [self._rows[row] for row in hypotheses.tolist()]
+        self._place, self._filled = self._place[hypotheses], self._filled[hypotheses]
 
 
 def infill(

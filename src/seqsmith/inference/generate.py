@@ -12,6 +12,7 @@ from seqsmith.inference.constraints import banned_sequences, make_forbid
 from seqsmith.inference.decoder import PromptDecoder
 from seqsmith.inference.search import Sample, Search, banned_tokens, beam_search, top_k
 from seqsmith.model.batching import in_batches
+from seqsmith.model.packed import to_device
 from seqsmith.model.transformer import Transformer
 from seqsmith.tasks.base import Task
 
@@ -54,9 +55,9 @@ def generate(
 
     def work(indices: list[int]) -> list[list[int]]:
         draws = [np.random.default_rng(seeds[index]).random(new + 1, dtype=np.float32) for index in indices]
-        sample = sampler(settings, torch.from_numpy(np.stack(draws)).to(model.device)) if settings.samples else None
+        sample = sampler(settings, to_device(np.stack(draws), model.device)) if settings.samples else None
         decoder = PromptDecoder(model, [contexts[index] for index in indices], window)
-        forbid = make_forbid(settings, sequences, stop, [encoded[index] for index in indices])
+        forbid = make_forbid(settings, sequences, stop, [encoded[index] for index in indices], model.device)
         return [ranked[0].tokens for ranked in beam_search(decoder, [new] * len(indices), search, sample, forbid)]
 
     sizes = [min(len(context) + new, window) * settings.beam for context in contexts]

@@ -29,10 +29,11 @@ def torch_engine(model: Transformer, task: Task) -> Engine:
 
     def engine(sources: list[list[int]], limits: list[int], settings: DecodingSettings) -> list[list[Hypothesis]]:
         search = Search(stop, banned, settings.beam, settings.length_penalty, free_cut=settings.strict_length)
-        forbid = make_forbid(settings, banned_sequences(settings, task.vocab), stop, [start] * len(sources))
+        sequences = banned_sequences(settings, task.vocab)
 
         def work(batch: list[int]) -> list[list[Hypothesis]]:
             decoder = SourceDecoder(model, [sources[index] for index in batch], start)
+            forbid = make_forbid(settings, sequences, stop, [start] * len(batch), model.device)
             return beam_search(decoder, [limits[index] for index in batch], search, forbid=forbid)
 
         return in_batches(work, range(len(sources)), search_costs(sources, settings.beam), _BATCH_TOKENS, model.device)

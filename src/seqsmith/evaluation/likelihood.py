@@ -18,8 +18,6 @@ from seqsmith.vocab import Vocabulary
 
 MAX_SCORED_TOKENS = 4096  # on a side of a pair, unless the model was trained on more
 _EXAMPLES_AT_ONCE = 10_000
-
-
 _BATCH_TOKENS = 4096
 
 
@@ -38,7 +36,7 @@ def score_examples(model: Transformer, examples: Sequence[Example]) -> list[Scor
         hits = np.bincount(owners[correct.cpu().numpy()], minlength=len(batch))
         return list(map(Scored, sums.tolist(), counts.tolist(), hits.tolist()))
 
-    return in_batches(work, examples, [example.length for example in examples], _BATCH_TOKENS, model.device)
+    return in_batches(work, examples, [example.length for example in examples], _BATCH_TOKENS, model)
 
 
 def likelihood(task: Task, records: Sequence[Record], scored: Sequence[Scored]) -> dict[str, float]:

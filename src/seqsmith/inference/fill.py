@@ -99,7 +99,7 @@ def infill(
 
     flat = [template for some in templates for template in some]
     sizes = [(len(template.tokens) + 16) * settings.beam for template in flat]
-    filled = iter(in_batches(work, flat, sizes, _BATCH_TOKENS, model.device))
+    filled = iter(in_batches(work, flat, sizes, _BATCH_TOKENS, model, settings.beam))
     return [[span for _ in some for span in next(filled)] for some in templates]
 
 

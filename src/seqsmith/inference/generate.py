@@ -61,5 +61,7 @@ def generate(
         return [ranked[0].tokens for ranked in beam_search(decoder, [new] * len(indices), search, sample, forbid)]
 
     sizes = [min(len(context) + new, window) * settings.beam for context in contexts]
-    continuations = vocab.decode_after(in_batches(work, range(len(prompts)), sizes, _BATCH_TOKENS, model.device))
+    continuations = vocab.decode_after(
+        in_batches(work, range(len(prompts)), sizes, _BATCH_TOKENS, model, settings.beam)
+    )
     return [(prompt + continuation).strip() for prompt, continuation in zip(prompts, continuations, strict=True)]

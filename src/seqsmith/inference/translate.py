@@ -36,7 +36,8 @@ def torch_engine(model: Transformer, task: Task) -> Engine:
             forbid = make_forbid(settings, sequences, stop, [start] * len(batch), model.device)
             return beam_search(decoder, [limits[index] for index in batch], search, forbid=forbid)
 
-        return in_batches(work, range(len(sources)), search_costs(sources, settings.beam), _BATCH_TOKENS, model.device)
+        sizes = search_costs(sources, settings.beam)
+        return in_batches(work, range(len(sources)), sizes, _BATCH_TOKENS, model, settings.beam)
 
     return engine
 

@@ -41,7 +41,8 @@ def candidates(
         return [[next(ranked) for _ in example.labels] for example in batch]
 
     flat = [example for some in windows for example in some]
-    found = iter(in_batches(work, flat, [example.length for example in flat], _BATCH_TOKENS, model.device))
+    most_masks = max((len(example.labels) for example in flat), default=1)
+    found = iter(in_batches(work, flat, [example.length for example in flat], _BATCH_TOKENS, model, most_masks))
     return [[ranked for _ in some for ranked in next(found)] for some in windows]
 
 

@@ -18,8 +18,8 @@ from seqsmith.config.schema import Quantization
 from seqsmith.convert.portable import PortableModel, imported_settings
 from seqsmith.convert.weight_map import Rename, Tensors, WeightMap
 from seqsmith.inference.ctranslate2 import ctranslate2_engine
+from seqsmith.inference.model import TrainedModel
 from seqsmith.inference.translate import Engine
-from seqsmith.tasks.base import Task
 from seqsmith.utils import UserError, log
 from seqsmith.utils.files import atomic_folder, file_lock, is_intact, os_errors, verify
 from seqsmith.vocab import load_vocabulary
@@ -210,11 +210,34 @@ def _converted(model: PortableModel) -> Path:
     return folder
 
 
-def engine_for(model: PortableModel, task: Task, device: torch.device, compute_type: str) -> Engine:
+def _translator(folder: Path, device: torch.device, compute_type: str, piece: str) -> Any:
     if compute_type not in library().get_supported_compute_types(device.type):
         raise UserError(f"CTranslate2 cannot compute in {compute_type} on this {device.type}")
     threads = {"inter_threads": torch.get_num_threads(), "intra_threads": 1} if device.type == "cpu" else {}
     options = {"device_index": device.index or 0, "compute_type": compute_type, **threads}
-    config = model.architecture
+    translator = library().Translator(str(folder), device.type, **options)
+    if device.type != "cpu":  # CTranslate2 looks for cuBLAS only at its first product, so a token is translated now.
+        translator.translate_batch([[piece]], beam_size=1, max_decoding_length=1)
+    return translator
+
+
+def engine_for(model: PortableModel, ours: TrainedModel, compute_type: str | None, may_move: bool) -> Engine:
+    """Return an engine on the device of `ours`. With `may_move`, it uses the CPU if it cannot use that device."""
+    config, device, folder = model.architecture, ours.transformer.device, _converted(model)
+    usual = "float32" if device.type == "cpu" else str(ours.transformer.dtype).removeprefix("torch.")
+    piece = model.vocab.source.pieces[0]
+    try:
+        translator = _translator(folder, device, compute_type or usual, piece)
+    except (RuntimeError, ValueError) as error:
+        if device.type == "cpu":
+            raise
+        advice = "To translate on that device, give --engine torch."
+        if "libcublas.so.12" in str(error) or "cublas64_12.dll" in str(error):
+            variable = "PATH" if sys.platform == "win32" else "LD_LIBRARY_PATH"
+            advice = f"Install nvidia-cublas-cu12 and add that library's folder to {variable}, or give --engine torch."
+        if not may_move:
+            raise UserError(f"CTranslate2 cannot use {device}: {error}. {advice}") from None
+        log.warning(f"CTranslate2 runs on the CPU, because it cannot use {device}: {error}. {advice}")
+        translator = _translator(folder, torch.device("cpu"), compute_type or "float32", piece)
     room = sys.maxsize if config.positions == "rotary" else config.max_positions or model.table_length
-    return ctranslate2_engine(library().Translator(str(_converted(model)), device.type, **options), task, room)
+    return ctranslate2_engine(translator, ours.task, room, ours.transformer)

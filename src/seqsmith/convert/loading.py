@@ -53,6 +53,6 @@ def from_checkpoint(
     model = TrainedModel(checkpoint.model(where, dtype), checkpoint.vocab, checkpoint.settings)
     if engine == "ctranslate2":
         model.require("translate")
-        named = str(dtype).removeprefix("torch.") if precision or where.type != "cpu" else "float32"
-        model.engine = ctranslate2.engine_for(as_portable(checkpoint), model.task, where, "int8" if int8 else named)
+        named = str(dtype).removeprefix("torch.") if precision else None
+        model.engine = ctranslate2.engine_for(as_portable(checkpoint), model, "int8" if int8 else named, not device)
     return model

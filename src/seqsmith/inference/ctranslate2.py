@@ -9,15 +9,17 @@ from seqsmith.inference.constraints import banned_sequences
 from seqsmith.inference.search import Hypothesis, banned_tokens
 from seqsmith.inference.translate import Engine, search_costs
 from seqsmith.model.batching import in_batches
+from seqsmith.model.transformer import Transformer
 from seqsmith.tasks.base import Task
 from seqsmith.utils import UserError
 
 _BATCH_TOKENS = 4096  # source tokens times the beam
 
 
-def ctranslate2_engine(translator: Any, task: Task, room: int) -> Engine:
-    """`translator` is CTranslate2's for this model, and takes sources of at most `room` tokens."""
-    vocab = task.vocab
+def ctranslate2_engine(translator: Any, task: Task, room: int, model: Transformer) -> Engine:
+    """`translator` is CTranslate2's for `model`, and takes sources of at most `room` tokens."""
+    # A CPU is given all batches at once, for its threads. A GPU gets one at a time, in case it runs out of memory.
+    vocab, on_cpu = task.vocab, translator.device == "cpu"
     # CTranslate2 starts from the first token of the prefix by itself, and is forced to write the others.
     prefix = [vocab.piece(token) for token in task.format.target_prefix[1:]]
     always_banned = [[token] for token in banned_tokens(vocab, torch.device("cpu"), True).tolist()]
@@ -50,12 +52,14 @@ def ctranslate2_engine(translator: Any, task: Task, room: int) -> Engine:
                 no_repeat_ngram_size=settings.no_repeat_ngram_size or 0,
                 suppress_sequences=[one for one in banned if one != prefix],
                 return_scores=True,
-                asynchronous=True,
+                asynchronous=on_cpu,
             )
 
-        pending = in_batches(start, range(len(sources)), search_costs(sources, settings.beam), _BATCH_TOKENS)
+        sizes = search_costs(sources, settings.beam)
+        results = in_batches(start, range(len(sources)), sizes, _BATCH_TOKENS, None if on_cpu else model, settings.beam)
         return [
-            hypotheses(one.result(), limit, settings.length_penalty) for one, limit in zip(pending, limits, strict=True)
+            hypotheses(one.result() if on_cpu else one, limit, settings.length_penalty)
+            for one, limit in zip(results, limits, strict=True)
         ]
 
     return engine

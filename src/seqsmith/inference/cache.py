@@ -5,7 +5,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from seqsmith.model.attention import Attend, KeysValues, Padder, attention
+from seqsmith.model.attention import Attend, KeysValues, Padder, attention, ungrouped
 from seqsmith.model.packed import Packed, round_to_bucket, round_up
 from seqsmith.model.transformer import Transformer
 
@@ -105,9 +105,8 @@ class KVCache(_Cache):
 
         def record(query: Tensor, keys_values: KeysValues | None, rate: float) -> Tensor:
             assert keys_values is not None
-            self._cached = [
-                _by_head(cached, self._beam_mask.sentences).flatten(2, 3) for cached in padding(keys_values)
-            ]
+            padded = padding(ungrouped(keys_values, query))
+            self._cached = [_by_head(cached, self._beam_mask.sentences).flatten(2, 3) for cached in padded]
             return attend(query, keys_values, rate)
 
         return record
@@ -118,7 +117,7 @@ class KVCache(_Cache):
         self._cached = self._cached or [query.new_empty(*bias.shape[:2], 0, query.shape[2])] * 2
         if room := bias.shape[3] - self._cached[0].shape[2]:
             self._cached = [functional.pad(cached, (0, 0, 0, room)) for cached in self._cached]
-        for cached, new in zip(self._cached, keys_values, strict=True):
+        for cached, new in zip(self._cached, ungrouped(keys_values, query), strict=True):
             cached[:, :, new_slots] = _by_head(new, len(bias))
         return self._attend(query, bias)
 
@@ -136,5 +135,5 @@ class CrossAttentionCache(_Cache):
 
     def __call__(self, query: Tensor, keys_values: KeysValues | None, rate: float) -> Tensor:
         if keys_values is not None:
-            self._cached = self._padding(keys_values)
+            self._cached = self._padding(ungrouped(keys_values, query))
         return self._attend(query, self._bias)

@@ -16,11 +16,19 @@ from seqsmith.utils.sequences import Ints, positions_within, starts_of
 
 KeysValues = tuple[Tensor, Tensor]
 # An attention function, which decides the keys that each query sees. It takes the queries, the keys and values (None
-# if a cache already holds them) and the dropout rate. All tensors are [rows, heads, head size].
+# if a cache already holds them) and the dropout rate. All tensors are [rows, heads, head size]. Keys and values may
+# have fewer heads than the queries, and each then serves a group of adjacent query heads.
 Attend = Callable[[Tensor, KeysValues | None, float], Tensor]
 
 _MIN_BIN_WIDTH = 32  # one SIMD vector of bf16; a softmax over fewer values is slower
 _PADDING = -1
+
+
+def ungrouped(keys_values: KeysValues, query: Tensor) -> KeysValues:
+    """Repeat the heads of grouped keys and values, so that each head of `query` has its own."""
+    key, value = keys_values
+    repeats = query.shape[1] // key.shape[1]
+    return keys_values if repeats == 1 else (key.repeat_interleave(repeats, 1), value.repeat_interleave(repeats, 1))
 
 
 def attention(query: Tensor, key: Tensor, value: Tensor, bias: Tensor, rate: float = 0.0) -> Tensor:
@@ -62,7 +70,7 @@ class VarlenAttention:
     def __call__(self, query: Tensor, keys_values: KeysValues | None, rate: float) -> Tensor:
         assert keys_values is not None
         bounds = self._query_offsets, self._key_offsets, self._max_query, self._max_key
-        return self._kernel(query, *keys_values, *bounds, window_size=self._window)
+        return self._kernel(query, *ungrouped(keys_values, query), *bounds, window_size=self._window)
 
 
 def _gather_plan(origin: Ints, destination: Ints, size: int, device: torch.device) -> tuple[Tensor, Tensor]:
@@ -186,6 +194,7 @@ class BinnedAttention:
 
     def __call__(self, query: Tensor, keys_values: KeysValues | None, rate: float) -> Tensor:
         assert keys_values is not None
-        buckets = zip(self._queries.pad(query), *map(self._keys.pad, keys_values), self._biases, strict=True)
+        keys, values = map(self._keys.pad, ungrouped(keys_values, query))
+        buckets = zip(self._queries.pad(query), keys, values, self._biases, strict=True)
         outputs = [attention(q, k, v, bias, rate).flatten(0, 1) for q, k, v, bias in buckets]
         return self._queries.padder.unpad(torch.cat(outputs) if len(outputs) > 1 else outputs[0]).view_as(query)

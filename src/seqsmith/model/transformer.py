@@ -65,10 +65,10 @@ class Attention(Sublayer):
         super().__init__(config, rates, config.width)
         self.cross = cross
         self._head_shape = (-1, config.width // config.heads)
-        self._queries_per_key = config.heads // (config.kv_heads or config.heads)
+        key_width = config.width // config.heads * (config.kv_heads or config.heads)
         self.query = Linear(config.width, config.width, config.bias)
-        self.key = Linear(config.width, config.width // self._queries_per_key, config.bias)
-        self.value = Linear(config.width, config.width // self._queries_per_key, config.bias)
+        self.key = Linear(config.width, key_width, config.bias)
+        self.value = Linear(config.width, key_width, config.bias)
 
     def transform(self, x: Tensor, attend: Attend, rotary: Rotation | None, memory: Tensor | None = None) -> Tensor:
         """Attend from `x` to itself, or in cross-attention to `memory`, which is None once `attend` has cached it."""
@@ -81,8 +81,6 @@ class Attention(Sublayer):
         if rotary is not None:
             query, key = rotary.apply(query), rotary.apply(key)
         value = self.value(memory).unflatten(1, self._head_shape)
-        if self._queries_per_key > 1:
-            key, value = (tensor.repeat_interleave(self._queries_per_key, 1) for tensor in (key, value))
         return attend(query, (key, value), rate).flatten(1)
 
 

@@ -46,7 +46,7 @@ class SourceDecoder:
 
     def __init__(self, model: Transformer, sources: Sequence[Ids], start: Sequence[int]) -> None:
         source = Packed.of(sources, model.device)
-        padding = Padding(source, model.config.heads, model.dtype)
+        padding = Padding(source, model)
         self._model, self._position = model, 0
         self._start = [source.tokens.new_full((len(sources),), token) for token in start]
         self._memory: Tensor | None = model.encode(source)
@@ -100,10 +100,7 @@ class PromptDecoder:
         ends = width * np.arange(1, rows + 1)
         places = Packed.of(list(map(np.arange, ends - lengths, ends)), model.device)
         prompts = replace(places, tokens=self._contexts.flatten()[places.tokens])
-        attend, padding = (
-            model.plan_attention(prompts, prompts, causal=True),
-            Padding(prompts, model.config.heads, model.dtype),
-        )
+        attend, padding = model.plan_attention(prompts, prompts, causal=True), Padding(prompts, model)
         self._beam_mask.restart(padding)
         attends = [(past.recording(attend, padding), None) for past in self._caches]
         lasts = to_device(lengths.cumsum() - 1, model.device)

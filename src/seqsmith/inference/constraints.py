@@ -1,7 +1,8 @@
 """The decoding settings that forbid tokens: a minimum length, no repeated n-grams, and banned pieces."""
 
-from collections.abc import Sequence
-from itertools import groupby
+from collections import Counter
+from collections.abc import Callable, Sequence
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -14,6 +15,9 @@ from seqsmith.utils import log
 from seqsmith.vocab import Vocabulary
 
 _NO_TOKEN = -1
+
+# Takes [rows, length] tokens, with _NO_TOKEN before a short text. Returns tokens that each row forbids, or _NO_TOKEN.
+_Rule = Callable[[Tensor], Tensor]
 
 
 def banned_sequences(settings: DecodingSettings, vocab: Vocabulary) -> list[list[int]]:
@@ -29,6 +33,33 @@ def banned_sequences(settings: DecodingSettings, vocab: Vocabulary) -> list[list
     return sequences
 
 
+def _repeats(size: int, text: Tensor) -> Tensor:
+    """Return the tokens that would repeat an n-gram of this size."""
+    if text.shape[1] <= size:
+        return text[:, :0]
+    # An n-gram counts only if a token precedes it, because the start token may be the same as the end token.
+    ngrams, counts = text[:, 1:].unfold(1, size, 1), text[:, :-size] != _NO_TOKEN
+    matches = (ngrams[:, :, :-1] == ngrams[:, -1:, 1:]).all(2)
+    return torch.where(matches & counts, ngrams[:, :, -1], _NO_TOKEN)
+
+
+def _completions(runs: list[list[int]], device: torch.device) -> _Rule:
+    """Return the rule that finds the tokens which would complete one of these runs of two or more tokens."""
+    longest = max(map(len, runs))
+    # The runs are sorted by their last token but one, so that a text is compared with only a few of a long list.
+    table = right_aligned(sorted(runs, key=lambda run: run[-2]), _NO_TOKEN, longest, device)
+    keys = table[:, -2].contiguous()
+    offsets = torch.arange(max(Counter(run[-2] for run in runs).values()), device=device)
+
+    def rule(text: Tensor) -> Tensor:
+        places = torch.searchsorted(keys, text[:, -1:].contiguous()) + offsets
+        beginnings, lasts = table[places.clamp_(max=len(runs) - 1)].split([longest - 1, 1], dim=2)
+        matches = ((beginnings == text[:, None, 1 - longest :]) | (beginnings == _NO_TOKEN)).all(2)
+        return torch.where(matches, lasts[:, :, 0], _NO_TOKEN)
+
+    return rule
+
+
 def make_forbid(
     settings: DecodingSettings, banned: list[list[int]], eos: int, contexts: Sequence[list[int]], device: torch.device
 ) -> Forbid | None:
@@ -36,36 +67,30 @@ def make_forbid(
     size = settings.no_repeat_ngram_size
     if not (size or banned or settings.min_length or settings.min_new_tokens):
         return None
-    fewest = to_device(torch.tensor([settings.fewest_new_tokens(len(context)) for context in contexts]), device)
-    # There is a table for each length of banned sequence, with a column for each sequence.
-    tables = [
-        to_device(torch.tensor(list(some)).T.contiguous(), device) for _, some in groupby(sorted(banned, key=len), len)
-    ]
-    padded = right_aligned(contexts, _NO_TOKEN, max([*map(len, contexts), *map(len, banned)]), device)
+    fewest = [settings.fewest_new_tokens(len(context)) for context in contexts]
+    minimum, highest_minimum = to_device(torch.tensor(fewest), device), max(fewest)
+    singles = to_device(torch.tensor([run[0] for run in banned if len(run) == 1], dtype=torch.long), device)
+    padded = right_aligned(contexts, _NO_TOKEN, max(map(len, [*contexts, *banned])), device)
+    rules: list[_Rule] = [partial(_repeats, size)] if size else []
+    if runs := [run for run in banned if len(run) > 1]:
+        rules.append(_completions(runs, device))
 
     def forbid(log_probs: Tensor, sentences: Tensor, written: Tensor) -> None:
-        text = torch.cat([padded[sentences], written], dim=1)
-        found = [torch.where(fewest[sentences, None] > written.shape[1], eos, _NO_TOKEN)]
-        found += [_completions(text, table) for table in tables]
-        if size and text.shape[1] > size:
-            # An n-gram counts only if a token precedes it, because the start token may be the same as the end token.
-            ngrams = text[:, 1:].unfold(1, size, 1).mT
-            found.append(_completions(text, ngrams).masked_fill_(text[:, :-size] == _NO_TOKEN, _NO_TOKEN))
-        tokens = torch.cat(found, dim=1)
-        # Leaving out the entries without a token would wait for the device. They point at EOS, which is then restored.
-        ending = log_probs[:, eos].masked_fill((tokens == eos).any(1), -torch.inf)
-        starts = torch.arange(0, log_probs.numel(), log_probs.shape[1], device=device)
-        cells = tokens.masked_fill_(tokens == _NO_TOKEN, eos) + starts[:, None]
-        log_probs.view(-1).index_fill_(0, cells.flatten(), -torch.inf)  # A CPU's scatter would copy bf16 to fp32.
-        log_probs[:, eos] = ending
+        log_probs.index_fill_(1, singles, -torch.inf)
+        if written.shape[1] < highest_minimum:
+            log_probs[:, eos].masked_fill_(minimum[sentences] > written.shape[1], -torch.inf)
+        if rules:
+            text = torch.cat([padded.index_select(0, sentences), written], dim=1)
+            _rule_out(log_probs, torch.cat([rule(text) for rule in rules], dim=1), eos)
 
     return forbid
 
 
-def _completions(text: Tensor, sequences: Tensor) -> Tensor:
-    """Return [rows, count]: the last token of each sequence, if the row's text ends with all of its other tokens.
-
-    `sequences` is [length, count], or [rows, length, count] if each row has its own.
-    """
-    tail = text[:, text.shape[1] - sequences.shape[-2] + 1 :, None]
-    return torch.where((tail == sequences[..., :-1, :]).all(1), sequences[..., -1, :], _NO_TOKEN)
+def _rule_out(log_probs: Tensor, tokens: Tensor, eos: int) -> None:
+    """Give each row's `tokens` no probability."""
+    # Leaving out the entries of _NO_TOKEN would wait for the device. They point at EOS, which is then restored.
+    ending = log_probs[:, eos].masked_fill((tokens == eos).any(1), -torch.inf)
+    starts = torch.arange(0, log_probs.numel(), log_probs.shape[1], device=tokens.device)
+    cells = tokens.masked_fill_(tokens == _NO_TOKEN, eos) + starts[:, None]
+    log_probs.view(-1).index_fill_(0, cells.flatten(), -torch.inf)  # A CPU's scatter would copy bf16 to fp32.
+    log_probs[:, eos] = ending

@@ -1,12 +1,23 @@
 """The decoding settings that forbid tokens: a minimum length, no repeated n-grams, and banned pieces."""
 
-from collections import defaultdict
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Callable, Sequence
+from functools import partial
+
+import torch
+from torch import Tensor
 
 from seqsmith.config import DecodingSettings
+from seqsmith.inference.decoder import right_aligned
 from seqsmith.inference.search import Forbid
+from seqsmith.model.packed import to_device
 from seqsmith.utils import log
 from seqsmith.vocab import Vocabulary
+
+_NO_TOKEN = -1
+
+# Takes [rows, length] tokens, with _NO_TOKEN before a short text. Returns tokens that each row forbids, or _NO_TOKEN.
+_Rule = Callable[[Tensor], Tensor]
 
 
 def banned_sequences(settings: DecodingSettings, vocab: Vocabulary) -> list[list[int]]:
@@ -22,26 +33,64 @@ def banned_sequences(settings: DecodingSettings, vocab: Vocabulary) -> list[list
     return sequences
 
 
+def _repeats(size: int, text: Tensor) -> Tensor:
+    """Return the tokens that would repeat an n-gram of this size."""
+    if text.shape[1] <= size:
+        return text[:, :0]
+    # An n-gram counts only if a token precedes it, because the start token may be the same as the end token.
+    ngrams, counts = text[:, 1:].unfold(1, size, 1), text[:, :-size] != _NO_TOKEN
+    matches = (ngrams[:, :, :-1] == ngrams[:, -1:, 1:]).all(2)
+    return torch.where(matches & counts, ngrams[:, :, -1], _NO_TOKEN)
+
+
+def _completions(runs: list[list[int]], device: torch.device) -> _Rule:
+    """Return the rule that finds the tokens which would complete one of these runs of two or more tokens."""
+    longest = max(map(len, runs))
+    # The runs are sorted by their last token but one, so that a text is compared with only a few of a long list.
+    table = right_aligned(sorted(runs, key=lambda run: run[-2]), _NO_TOKEN, longest, device)
+    keys = table[:, -2].contiguous()
+    offsets = torch.arange(max(Counter(run[-2] for run in runs).values()), device=device)
+
+    def rule(text: Tensor) -> Tensor:
+        places = torch.searchsorted(keys, text[:, -1:].contiguous()) + offsets
+        beginnings, lasts = table[places.clamp_(max=len(runs) - 1)].split([longest - 1, 1], dim=2)
+        matches = ((beginnings == text[:, None, 1 - longest :]) | (beginnings == _NO_TOKEN)).all(2)
+        return torch.where(matches, lasts[:, :, 0], _NO_TOKEN)
+
+    return rule
+
+
 def make_forbid(
-    settings: DecodingSettings, banned: list[list[int]], eos: int, contexts: Sequence[list[int]]
+    settings: DecodingSettings, banned: list[list[int]], eos: int, contexts: Sequence[list[int]], device: torch.device
 ) -> Forbid | None:
     """Return the search's `forbid` function, or None if it needs none. A context is the start tokens and any prompt."""
     size = settings.no_repeat_ngram_size
     if not (size or banned or settings.min_length or settings.min_new_tokens):
         return None
-    endings = defaultdict(list)  # for each prefix of a banned sequence, the tokens that would complete it
-    for *beginning, last in banned:
-        endings[tuple(beginning)].append(last)
-    lengths = set(map(len, endings))
+    fewest = [settings.fewest_new_tokens(len(context)) for context in contexts]
+    minimum, highest_minimum = to_device(torch.tensor(fewest), device), max(fewest)
+    singles = to_device(torch.tensor([run[0] for run in banned if len(run) == 1], dtype=torch.long), device)
+    padded = right_aligned(contexts, _NO_TOKEN, max(map(len, [*contexts, *banned])), device)
+    rules: list[_Rule] = [partial(_repeats, size)] if size else []
+    if runs := [run for run in banned if len(run) > 1]:
+        rules.append(_completions(runs, device))
 
-    def forbid(sentence: int, written: list[int]) -> list[int]:
-        text = (*contexts[sentence], *written)
-        found = [token for length in lengths for token in endings.get(text[len(text) - length :], ())]
-        if size:  # The search starts at 1, because the start token may be the same as the end token.
-            tail = text[len(text) - size + 1 :]
-            found += [text[end] for end in range(size, len(text)) if text[end - size + 1 : end] == tail]
-        if len(written) < settings.fewest_new_tokens(len(contexts[sentence])):
-            found.append(eos)
-        return found
+    def forbid(log_probs: Tensor, sentences: Tensor, written: Tensor) -> None:
+        log_probs.index_fill_(1, singles, -torch.inf)
+        if written.shape[1] < highest_minimum:
+            log_probs[:, eos].masked_fill_(minimum[sentences] > written.shape[1], -torch.inf)
+        if rules:
+            text = torch.cat([padded.index_select(0, sentences), written], dim=1)
+            _rule_out(log_probs, torch.cat([rule(text) for rule in rules], dim=1), eos)
 
     return forbid
+
+
+def _rule_out(log_probs: Tensor, tokens: Tensor, eos: int) -> None:
+    """Give each row's `tokens` no probability."""
+    # Leaving out the entries of _NO_TOKEN would wait for the device. They point at EOS, which is then restored.
+    ending = log_probs[:, eos].masked_fill((tokens == eos).any(1), -torch.inf)
+    starts = torch.arange(0, log_probs.numel(), log_probs.shape[1], device=tokens.device)
+    cells = tokens.masked_fill_(tokens == _NO_TOKEN, eos) + starts[:, None]
+    log_probs.view(-1).index_fill_(0, cells.flatten(), -torch.inf)  # A CPU's scatter would copy bf16 to fp32.
+    log_probs[:, eos] = ending

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from seqsmith.api import (
     average,
+    check,
     continue_training,
     dry_run,
     export,
@@ -23,8 +24,8 @@ if TYPE_CHECKING:
     from seqsmith.inference.model import TrainedModel
     from seqsmith.training.callbacks import Callback
 
-__all__ = ["Callback", "TrainedModel", "UserError", "average", "continue_training", "dry_run", "export", "grow_vocab"]
-__all__ += ["inspect", "load", "mask", "report", "split", "train", "train_vocab"]
+__all__ = ["Callback", "TrainedModel", "UserError", "average", "check", "continue_training", "dry_run", "export"]
+__all__ += ["grow_vocab", "inspect", "load", "mask", "report", "split", "train", "train_vocab"]
 __version__ = "0.1.0"
 
 

@@ -151,3 +151,13 @@ def mask(**settings: Any) -> list[Path]:
     from seqsmith.compat.colossalai import mask
 
     return mask.mask(**settings)
+
+
+def check(device: str | None = None, precision: Precision | None = None, seconds: float = 50) -> bool:
+    """Test training and decoding on this machine, print what is found, and return whether nothing failed.
+
+    Compiling is left unchecked if it has not finished `seconds` after the start.
+    """
+    from seqsmith.training.check import check_machine
+
+    return check_machine(device, precision, seconds)

@@ -61,6 +61,7 @@ _COMMANDS = {
         ("bart", "compat:bart", "Pre-train with the flags of transformers-bart-pretrain."),
     ],
     "Set up": [
+        ("check", "tools:check", "Test training and decoding on this machine."),
         ("schema", "tools:schema", "Print a JSON Schema of the settings file."),
         ("completion", "tools:completion", "Print a shell completion script."),
     ],
@@ -77,7 +78,7 @@ def run(arguments: Sequence[str]) -> int:
         if arguments and arguments[0] in _DIALECTS:
             getattr(import_module("seqsmith.cli.compat"), arguments[0].replace("-", "_"))(*arguments[1:])
         else:
-            app(arguments, exit_on_error=False, print_error=False)
+            return app(arguments, exit_on_error=False, print_error=False) or 0
     except BrokenPipeError:
         return 128 + signal.SIGPIPE
     except (UserError, CycloptsError, OSError) as error:

@@ -1,4 +1,4 @@
-"""The short commands: demo, report, average, export, split, mask, schema and completion."""
+"""The short commands: demo, report, average, export, split, mask, check, schema and completion."""
 
 import json
 from pathlib import Path
@@ -12,7 +12,7 @@ from seqsmith.cli.streams import write_lines
 from seqsmith.compat.colossalai.shards import MaskSettings, SplitSettings
 from seqsmith.config import Flat
 from seqsmith.config.reference import json_schema
-from seqsmith.config.schema import Format, Quantization
+from seqsmith.config.schema import Format, Precision, Quantization
 from seqsmith.data.demo import generate_pairs
 from seqsmith.utils import UserError, log
 from seqsmith.utils.files import make_folder, write_atomic
@@ -27,6 +27,19 @@ def report(
     seqsmith report runs/plain runs/grown --out comparison.html
     """
     write_lines([str(seqsmith.report(runs, out))])
+
+
+def check(
+    *,
+    device: Annotated[str | None, Parameter(help="Such as cpu, cuda:1 or mps. By default any accelerator.")] = None,
+    precision: Annotated[Precision | None, Parameter(help="By default the one that training would choose.")] = None,
+    seconds: Annotated[float, Parameter(help="Leave compiling unchecked if it is not done by this time.")] = 50,
+) -> int:
+    """Train and use a small model, compare the results with fp32 on the CPU, and print the speed and a verdict.
+
+    It takes under a minute, needs no network and leaves no files. The exit status is 1 if anything failed.
+    """
+    return 0 if seqsmith.check(device, precision, seconds) else 1
 
 
 def schema() -> None:

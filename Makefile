@@ -1,7 +1,13 @@
 PYTHON ?= python3
 BIN := .venv/bin
+# `make test-fake-cuda CUDA_VENV=FOLDER` uses an environment that already has PyTorch's CUDA build.
+CUDA_VENV ?= .venv-cuda
+FROM_SOURCE := PYTHONPATH="$(CURDIR)/src$${PYTHONPATH:+:$$PYTHONPATH}"
+# `make gpu` installs nothing, because a machine with a GPU may be offline and have its own PyTorch.
+GPU_PYTHON ?= $(firstword $(wildcard $(BIN)/python) $(PYTHON))
+OUT ?= runs/gpu
 
-.PHONY: setup demo test test-outside test-install test-lowest lint docs
+.PHONY: setup demo test test-outside test-install test-lowest test-fake-cuda gpu lint docs
 
 setup: .venv/.installed
 
@@ -26,6 +32,20 @@ test-install: setup
 
 test-lowest: setup
 	tests/install.sh lowest
+
+.venv-cuda/.installed: pyproject.toml constraints.txt
+	test -x .venv-cuda/bin/pip || $(PYTHON) -m venv .venv-cuda
+	grep -v '^torch==' constraints.txt > .venv-cuda/constraints.txt
+	.venv-cuda/bin/pip install --no-compile --constraint .venv-cuda/constraints.txt torch==2.14.1 --editable '.[dev]'
+	touch $@
+
+test-fake-cuda: $(filter .venv-cuda/.installed,$(CUDA_VENV)/.installed)
+	$(FROM_SOURCE) OMP_NUM_THREADS=1 $(CUDA_VENV)/bin/python -m pytest -k fake --junitxml build/fake-cuda.xml \
+		$$(grep -rl --include 'test_*.py' FakeTensorMode tests)
+	@! grep -q '<skipped' build/fake-cuda.xml || { echo "Tests were skipped: they need PyTorch's CUDA build."; exit 1; }
+
+gpu:
+	$(FROM_SOURCE) $(GPU_PYTHON) benchmarks/gpu.py --out "$(OUT)" $(ARGS)
 
 docs: setup
 	$(BIN)/python -c 'from seqsmith.config.reference import manual_page; print(manual_page(), end="")' > docs/settings.md

@@ -17,6 +17,7 @@ SEQSMITH = [sys.executable, "-m", "seqsmith"]
 EOLE = ["eole==0.6.4", "aiohttp"]
 MARIAN = ["pymarian==1.12.42"]
 CONSTRAINTS = Path(__file__).parents[1] / "constraints.txt"
+DATA = Path(os.environ.get("SEQSMITH_DATA", Path(__file__).resolve().parents[2] / "shared" / "data")).resolve()
 
 
 class Result(NamedTuple):
@@ -26,10 +27,9 @@ class Result(NamedTuple):
 
 
 def data_folder() -> Path:
-    folder = Path(os.environ.get("SEQSMITH_DATA", Path(__file__).resolve().parents[2] / "shared" / "data")).resolve()
-    if not folder.is_dir():
-        sys.exit(f"{folder} does not exist: set SEQSMITH_DATA to the data folder")
-    return folder
+    if not DATA.is_dir():
+        sys.exit(f"{DATA} does not exist: set SEQSMITH_DATA to the data folder")
+    return DATA
 
 
 def run(command, folder: Path, environment=None) -> tuple[str, float]:

@@ -41,16 +41,17 @@ def beside_peers(name: str, options) -> None:
     describe, steps = WORKLOADS[name]
     trainers, steps = describe(options.data, options.peers, options.scratch), options.steps or steps
     title = f"{name}, {steps} updates, median of {options.repeats}"
-    show_with_rate(title, in_turns(trainers, steps, options), trainers["seqsmith"].args[0], options.scratch)
+    show(in_turns(trainers, steps, options), share_of_rate(title, trainers["seqsmith"].args[0], options.scratch))
 
 
-def show_with_rate(title: str, results: dict, settings: dict, folder: Path) -> None:
+def share_of_rate(title: str, settings: dict, folder: Path):
+    """Print the work and the matrix rate, and return a function that words a speed's share of that rate."""
     measure.YAML().dump({"device": "cpu"} | settings, folder / "work.yaml")
     # In a process of its own, because a child's peak memory starts from its parent's.
     output, _ = measure.run([sys.executable, Path(__file__).resolve().with_name("arithmetic.py"), "work.yaml"], folder)
     rate, work = map(float, output.split()[-2:])
     print(f"{title}: {work / 1e6:.0f} MFLOP a token, of {rate / 1e9:.0f} GFLOP/s")
-    show(results, lambda speed: f", {speed * work / rate:.0%} of the matrix rate")
+    return lambda speed: f", {speed * work / rate:.0%} of the matrix rate"
 
 
 def separately(settings: dict, folder: Path, steps: int, interval: int) -> measure.Result:

@@ -43,7 +43,7 @@ Stage = Callable[[], Iterable[Line]]
 
 _FAILED, _UNFINISHED = "FAILED", "not checked"
 _COMPILING_DEVICES = ("cuda",)
-_UNTIMED_UPDATES, _TIMED_UPDATES, _TIMED_SECONDS, _SENTENCES = 10, 30, 4, 256
+_UNTIMED_UPDATES, _TIMED_UPDATES, _TIMED_SECONDS, _SENTENCES = 10, 30, 4, 64
 # The largest difference that rounding explains, in fp32 and in the 16-bit formats.
 _TOLERANCES = {"loss": (1e-4, 0.01), "gradients": (0.01, 0.15), "update": (0.02, 0.3), "search": (0.001, 0.05)}
 
@@ -78,7 +78,7 @@ class _Machine:
     def _plain(self) -> TrainStep:
         """Return a copy of the model and its optimizer on the CPU. It packs an update differently, in small parts."""
         fast, plain = self._fast, {"device": "cpu", "precision": "fp32", "compile": False, "micro_batch_tokens": 512}
-        plan = Plan(fast.settings.model_copy(update=plain), self._plan.dataset, replace(fast.state))
+        plan = Plan(self._plan.settings.model_copy(update=plain), self._plan.dataset, replace(fast.state))
         return plan.train_step(torch.device("cpu"), ProcessGroup(), (_copy(fast.weights), _copy(fast.training_tensors)))
 
     def _compared(self, subject: str, differences: Iterable[float]) -> Line:
@@ -123,7 +123,8 @@ class _Machine:
 
     def decoding(self) -> Iterator[Line]:
         model = TrainedModel(self._fast.for_inference(), self._plan.dataset.vocab, self._plan.settings)
-        lines, settings = [english for english, _ in generate_pairs(_SENTENCES, seed=1)], model.decoding()
+        pairs = generate_pairs(_SENTENCES * (1 if self._device.type == "cpu" else 16), seed=1)
+        lines, settings = [english for english, _ in pairs], model.decoding()
         sources = model.vocab.source.encode(lines[:16])
         ranked = model.engine(list(map(model.task.format.source, sources)), [2 * len(one) for one in sources], settings)
         found = [(source, one) for source, hypotheses in zip(sources, ranked, strict=True) for one in hypotheses]
@@ -204,6 +205,8 @@ def check_machine(device: str | None, precision: str | None, seconds: float) -> 
         stages = {"hardware": machine.hardware, "training": machine.training, "decoding": machine.decoding}
         stages["compiling"] = lambda: machine.compiled_within(deadline - time.monotonic())
         for subject, text in chain(_system(), *map(machine.run, stages, stages.values())):
+            if text.startswith(_FAILED) and any(text == earlier for _, earlier in found):
+                text = f"{_FAILED} in the same way"
             print(f"{subject:<19}{text}", flush=True)
             found.append((subject, text))
     failed = [subject for subject, text in found if text.startswith(_FAILED)]

@@ -70,12 +70,18 @@ def train(name: str, options, only_compile: bool = False) -> None:
     if only_compile:
         throughput.in_turns(theirs, steps, once)
         return
-    # The run is too short to be compiled by default, and stands for a long one.
-    compiled = ours | ({} if options.device == "cpu" else {"compile": True})
-    results = throughput.in_turns({"seqsmith": partial(measure.seqsmith, compiled)}, steps, once)
-    share = throughput.share_of_rate(name, ours, Path.cwd())
+    share, failure = throughput.share_of_rate(name, ours, Path.cwd()), None
+    try:  # The run is too short to be compiled by default, and stands for a long one.
+        compiled = partial(measure.seqsmith, ours | {"compile": options.device != "cpu"})
+        results = throughput.in_turns({"seqsmith": compiled}, steps, once)
+    except SystemExit as error:
+        print(failure := error)
+        plain = partial(measure.seqsmith, ours | {"compile": False})
+        results = throughput.in_turns({"seqsmith uncompiled": plain}, steps, once)
     throughput.show(results, share)
+    print("Beside transformers:")
     throughput.show(results | throughput.in_turns(theirs, steps, once), share)
+    sys.exit(1 if failure else 0)
 
 
 def corpus(options) -> Path:
@@ -140,7 +146,7 @@ def decoding(options) -> None:
         for start in range(0, len(lines), size):
             inputs = tokenizer(list(lines[start : start + size]), padding=True, return_tensors="pt").to(options.device)
             limit = int(inputs.input_ids.shape[1] * model.settings.decoding.length_ratio) + 10
-            found = peer.generate(**inputs, num_beams=4, early_stopping=True, max_new_tokens=limit)
+            found = peer.generate(**inputs, num_beams=4, early_stopping=True, max_length=limit + 1)
             outputs += tokenizer.batch_decode(found, skip_special_tokens=True)
         return outputs
 

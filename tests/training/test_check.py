@@ -91,7 +91,7 @@ def test_a_cache_that_follows_the_wrong_hypotheses_is_found(short_check, monkeyp
 
 def test_a_stage_that_raises_is_a_line_without_paths_and_the_others_run(short_check, monkeypatch):
     def update(self, examples):
-        log.warning(r"no compiler in C:\Users\alice\bin")
+        log.warning(r"no compiler in C:\Users\alice\bin, see https://pytorch.org/")
         raise RuntimeError(f"cannot open '{Path.home()}{os.sep}kernel.so'\nor /tmp/torchinductor_alice/kernel.so")
 
     for name in ("HOME", "USERPROFILE"):
@@ -99,7 +99,7 @@ def test_a_stage_that_raises_is_a_line_without_paths_and_the_others_run(short_ch
     monkeypatch.setattr(TrainStep, "update", update)
     status, found = short_check()
     assert (status, found["training"]) == (1, "FAILED: RuntimeError: cannot open 'PATH' or PATH")
-    assert found["warning"] == "no compiler in PATH" and found["search"].startswith("ok")
+    assert found["warning"] == "no compiler in PATH see https://pytorch.org/" and found["search"].startswith("ok")
 
 
 def test_a_missing_device_is_a_failure_with_the_versions(cli):

@@ -42,6 +42,7 @@ Line = tuple[str, str]  # a subject, and what was found about it
 Stage = Callable[[], Iterable[Line]]
 
 _FAILED, _UNFINISHED = "FAILED", "not checked"
+_PATH = re.compile(r"""(?<![^\s'"])(?!https://)[^\s'"]*[/\\][^\s'"]*""")
 _COMPILING_DEVICES = ("cuda",)
 _UNTIMED_UPDATES, _TIMED_UPDATES, _TIMED_SECONDS, _SENTENCES = 10, 30, 4, 64
 # The largest difference that rounding explains, in fp32 and in the 16-bit formats.
@@ -153,7 +154,8 @@ class _Machine:
             yield "compiling", f"{_UNFINISHED}: it needs more time, which --seconds 300 gives"
             return
         if done.returncode:
-            raise RuntimeError(f"exit status {done.returncode}: {done.stderr[-150:].decode(errors='replace')}")
+            last_line = done.stderr.decode(errors="replace").strip().rpartition("\n")[2]
+            raise RuntimeError(f"its process ended with status {done.returncode}. {last_line}")
         yield from json.loads(done.stdout.splitlines()[-1])
 
     def run(self, name: str, stage: Stage) -> Iterator[Line]:
@@ -194,7 +196,7 @@ def _outcomes(step: TrainStep, examples: Sequence[Example]) -> dict[str, Tensors
 def _anonymous(message: str) -> str:
     """Return the start of a message on one line, without paths, which may have the user's name in them."""
     message = message.replace(os.path.expanduser("~"), "/home")  # noqa: PTH111
-    return " ".join(re.sub(r"[^\s'\"]*[/\\][^\s'\"]*", "PATH", message).split())[:200]
+    return " ".join(_PATH.sub("PATH", message).split())[:400]
 
 
 def check_machine(device: str | None, precision: str | None, seconds: float) -> bool:

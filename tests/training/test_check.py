@@ -29,7 +29,7 @@ def by_subject(printed):
 
 @pytest.fixture
 def short_check(cli, monkeypatch):
-    for name, value in {"_UNTIMED_UPDATES": 2, "_TIMED_UPDATES": 1, "_SENTENCES": 4}.items():
+    for name, value in {"_BATCHES": 2, "_REPEATS": 1, "_SENTENCES": 4}.items():
         monkeypatch.setattr(check, name, value)
     monkeypatch.setattr(check, "matrix_rate", lambda *_: 1e11)
 

@@ -44,7 +44,7 @@ Stage = Callable[[], Iterable[Line]]
 _FAILED, _UNFINISHED = "FAILED", "not checked"
 _PATH = re.compile(r"""(?<![^\s'"])(?!https://)[^\s'"]*[/\\][^\s'"]*""")
 _COMPILING_DEVICES = ("cuda",)
-_UNTIMED_UPDATES, _TIMED_UPDATES, _TIMED_SECONDS, _SENTENCES = 10, 30, 4, 64
+_BATCHES, _REPEATS, _TIMED_SECONDS, _SENTENCES = 10, 3, 4, 64
 # The largest difference that rounding explains, in fp32 and in the 16-bit formats.
 _TOLERANCES = {"loss": (1e-4, 0.01), "gradients": (0.01, 0.15), "update": (0.02, 0.3), "search": (0.001, 0.05)}
 
@@ -99,11 +99,12 @@ class _Machine:
     def training(self) -> Iterator[Line]:
         fast, settings = self._fast, self._plan.settings
         loader, batches, cursor = Loader(self._plan.dataset, settings.batch_tokens, settings.seed), [], None
-        for step in range(_UNTIMED_UPDATES + _TIMED_UPDATES):
+        for step in range(_BATCHES):
             batch = loader.load(step, cursor)
             batches, cursor = [*batches, batch.examples], batch.cursor
         fast.update(batches[0])  # This one may compile.
-        for part in (batches[1:_UNTIMED_UPDATES], batches[_UNTIMED_UPDATES:]):
+        # Only the second part is timed. It repeats the batches, because each new shape has a cost at first.
+        for part in (batches[1:], batches * _REPEATS):
             began, done = time.perf_counter(), []
             for examples in part:
                 fast.update(examples)

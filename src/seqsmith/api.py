@@ -158,6 +158,7 @@ def check(device: str | None = None, precision: Precision | None = None, seconds
 
     Compiling is left unchecked if it has not finished `seconds` after the start.
     """
+    from seqsmith import __version__
     from seqsmith.training.check import check_machine
 
-    return check_machine(device, precision, seconds)
+    return check_machine(__version__, device, precision, seconds)

@@ -116,6 +116,18 @@ def test_compiling_is_checked_in_a_process_that_is_stopped_in_time(short_check, 
     assert (status, found["compiling"]) == (0, "off") and found["verdict"].startswith("passed.")
 
 
+@pytest.mark.usefixtures("short_check")
+def test_a_fault_in_compiled_code_is_found(tmp_path, monkeypatch):
+    def miscompile(work, **options):
+        return lambda *inputs: 1.1 * output if torch.is_tensor(output := work(*inputs)) else output
+
+    monkeypatch.setattr(torch, "compile", miscompile)
+    machine = check._Machine(tmp_path, "cpu", "fp32", compile=None)
+    machine._plan = replace(machine._plan, settings=machine._plan.settings.model_copy(update={"compile": True}))
+    found = dict(machine.compiled())
+    assert found["compiling"] == "on" and found["compiled gradients"].startswith("FAILED")
+
+
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs an NVIDIA GPU")
 @pytest.mark.parametrize("precision", ["fp32", "fp16"])
 def test_it_passes_on_a_gpu_in_other_precisions(precision, capsys):

@@ -15,13 +15,13 @@ from itertools import chain
 from logging.handlers import BufferingHandler
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import Any
 
 import numpy as np
 import torch
 
-from seqsmith import __version__
 from seqsmith.checkpoint import Tensors
-from seqsmith.config import build
+from seqsmith.config import Flat, build
 from seqsmith.data.dataset import Loader
 from seqsmith.data.demo import generate_pairs
 from seqsmith.distributed.group import ProcessGroup
@@ -66,7 +66,7 @@ class _Machine:
         lines = pairs + [tuple(map(" ".join, zip(*pairs[n : n + n // 100], strict=True))) for n in range(200, 2000, 50)]
         corpus.write_text("".join("\t".join(line) + "\n" for line in lines), "utf-8")
         on_cpu = self._device.type == "cpu"
-        request = {"preset": "tiny" if on_cpu else "small", "batch_tokens": 1024 if on_cpu else 4096}
+        request: Flat = {"preset": "tiny" if on_cpu else "small", "batch_tokens": 1024 if on_cpu else 4096}
         # The plan is that of a long run, which repays compiling. Dropout would draw other masks on the CPU.
         request |= {"train": [corpus], "steps": 100_000, "schedule.warmup": 10, "model.dropout": 0}
         request |= {"out": self._folder, "validation.held_out": 0, "compile": self._compile}
@@ -98,14 +98,11 @@ class _Machine:
 
     def training(self) -> Iterator[Line]:
         fast, settings = self._fast, self._plan.settings
-        loader, batches, cursor = Loader(self._plan.dataset, settings.batch_tokens, settings.seed), [], None
-        for step in range(_BATCHES):
-            batch = loader.load(step, cursor)
-            batches, cursor = [*batches, batch.examples], batch.cursor
+        batches = [Loader(self._plan.dataset, settings.batch_tokens, seed).load().examples for seed in range(_BATCHES)]
         fast.update(batches[0])  # This one may compile.
         # Only the second part is timed. It repeats the batches, because each new shape has a cost at first.
         for part in (batches[1:], batches * _REPEATS):
-            began, done = time.perf_counter(), []
+            began, done = time.perf_counter(), list[Example]()
             for examples in part:
                 fast.update(examples)
                 done += examples
@@ -172,8 +169,8 @@ class _Machine:
         yield from (("warning", _anonymous(one.getMessage())) for one in messages.buffer if one.levelno > logging.INFO)
 
 
-def _system() -> Iterator[Line]:
-    yield "versions", f"seqsmith {__version__}, PyTorch {torch.__version__}, Python {platform.python_version()}"
+def _system(version: str) -> Iterator[Line]:
+    yield "versions", f"seqsmith {version}, PyTorch {torch.__version__}, Python {platform.python_version()}"
     yield "platform", platform.platform()
     yield "CPU", f"{torch.cpu.get_capabilities().get('cpu_name')}, {torch.get_num_threads()} thread(s)"
     if hasattr(os, "sysconf"):
@@ -187,7 +184,8 @@ def _copy(tensors: Tensors) -> Tensors:
 def _outcomes(step: TrainStep, examples: Sequence[Example]) -> dict[str, Tensors]:
     """Make an update. Return its loss, its gradients, and the change in each weight."""
     loss, before = _copy({"loss": step.gradients(examples)}), _copy(step.weights)
-    gradients = _copy({name: one.grad / step.state.loss_scale for name, one in step.model.named_parameters()})
+    weights: dict[str, Any] = dict(step.model.named_parameters())
+    gradients = _copy({name: weight.grad / step.state.loss_scale for name, weight in weights.items()})
     step.update(examples)
     step.synchronize()
     changes = {name: weight - before[name] for name, weight in _copy(step.weights).items()}
@@ -200,14 +198,14 @@ def _anonymous(message: str) -> str:
     return " ".join(_PATH.sub("PATH", message).split())[:400]
 
 
-def check_machine(device: str | None, precision: str | None, seconds: float) -> bool:
+def check_machine(version: str, device: str | None, precision: str | None, seconds: float) -> bool:
     """Print what each stage finds, and a verdict. Return whether nothing failed."""
     deadline, found = time.monotonic() + seconds, list[Line]()
     with TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
         machine = _Machine(Path(scratch), device, precision, compile=False)
         stages = {"hardware": machine.hardware, "training": machine.training, "decoding": machine.decoding}
         stages["compiling"] = lambda: machine.compiled_within(deadline - time.monotonic())
-        for subject, text in chain(_system(), *map(machine.run, stages, stages.values())):
+        for subject, text in chain(_system(version), *map(machine.run, stages, stages.values())):
             if text.startswith(_FAILED) and any(text == earlier for _, earlier in found):
                 text = f"{_FAILED} in the same way"
             print(f"{subject:<19}{text}", flush=True)

@@ -9,6 +9,7 @@ from torch.nn import functional
 
 CHUNK_ROWS = 1024
 _ACCELERATOR_LOGITS = 1 << 27  # the logits in a chunk that is large enough to keep an accelerator busy
+_FP16_LIMIT = 2**15  # about half of the largest value
 
 # Takes [rows, vocabulary] logits, their labels and the label smoothing. Returns the summed loss and its gradient.
 ChunkLoss = Callable[[Tensor, Tensor, float], tuple[Tensor, Tensor]]
@@ -69,6 +70,12 @@ class _CrossEntropy(torch.autograd.Function):
             total -= smoothing * (hidden[: len(labels)].sum(0, dtype=sum_dtype) @ weight.mean(0))
             total -= 0 if bias is None else smoothing * len(labels) * bias.mean()
         weight, bias = weight.to(hidden.dtype), None if bias is None else bias.to(hidden.dtype)
+        # The weight's gradient sums each feature over the rows, with factors up to 1. In fp16 a large feature would
+        # overflow there, whatever the loss scale, so it is shrunk for that product.
+        shrunk, shrinkage = hidden, None
+        if hidden.dtype == torch.float16:
+            shrinkage = (hidden.abs().sum(0, dtype=sum_dtype) / _FP16_LIMIT).clamp_(min=1)
+            shrunk = (hidden / shrinkage).to(hidden.dtype)
         grad_hidden, grad_weight, grad_bias = torch.empty_like(hidden), None, None
         for start in range(0, max(1, len(hidden)), size):
             chunk = slice(start, start + size)
@@ -81,9 +88,11 @@ class _CrossEntropy(torch.autograd.Function):
                 part, grad = form(grad, labels[chunk], smoothing)
                 total += part
             torch.mm(grad, weight, out=grad_hidden[chunk])
-            grad_weight = _accumulated(grad_weight, grad.T @ hidden[chunk], sum_dtype)
+            grad_weight = _accumulated(grad_weight, grad.T @ shrunk[chunk], sum_dtype)
             if bias is not None:
                 grad_bias = _accumulated(grad_bias, grad.sum(0), sum_dtype)
+        if shrinkage is not None and grad_weight is not None:
+            grad_weight *= shrinkage
         ctx.save_for_backward(grad_hidden, grad_weight, grad_bias)
         return total
 

@@ -12,6 +12,8 @@ from torch.nn import functional
 
 from seqsmith.model.layers import dropout
 from seqsmith.model.packed import Packed, round_to_bucket, to_device
+from seqsmith.utils import log
+from seqsmith.utils.errors import first_line
 from seqsmith.utils.sequences import Ints, positions_within, starts_of
 
 KeysValues = tuple[Tensor, Tensor]
@@ -33,12 +35,25 @@ def ungrouped(keys_values: KeysValues, query: Tensor) -> KeysValues:
 
 def attention(query: Tensor, key: Tensor, value: Tensor, bias: Tensor, rate: float = 0.0) -> Tensor:
     """Attend over padded tensors: `query` is [batch, q, size], `key` and `value` are [batch, k, size]."""
-    if query.device.type != "cpu":
+    if not (query.is_cpu or (query.is_mps and rate)):  # Apple's fused kernel has no dropout.
         query, key, value, bias = (tensor.unsqueeze(-3) for tensor in (query, key, value, bias))
-        return functional.scaled_dot_product_attention(query, key, value, bias, rate).squeeze(-3)
+        # Recent GPUs would prefer cuDNN, which builds a graph for every new shape, and most batches have one.
+        # `sdpa_kernel` could also rule it out, but takes 20 microseconds, which a decoding step would feel.
+        cudnn_allowed = torch.backends.cuda.cudnn_sdp_enabled()
+        torch.backends.cuda.enable_cudnn_sdp(False)
+        try:
+            return functional.scaled_dot_product_attention(query, key, value, bias, rate).squeeze(-3)
+        finally:
+            torch.backends.cuda.enable_cudnn_sdp(cudnn_allowed)
     # On a CPU the fused kernel's backward pass is ten times slower than these products in bf16.
     weights = torch.baddbmm(bias, query, key.mT, alpha=query.shape[-1] ** -0.5).softmax(-1)
     return dropout(weights, rate) @ value
+
+
+def _flash(query: Tensor, keys_values: KeysValues, bounds: tuple[Any, ...], rate: float, causal: bool) -> Tensor:
+    """Call the kernel that `varlen_attn` wraps. That function has no dropout, and may choose cuDNN instead."""
+    key, value = ungrouped(keys_values, query) if torch.version.hip else keys_values  # AMD has kernels of its own.
+    return torch.ops.aten._flash_attention_forward.default(query, key, value, *bounds, rate, causal, False)[0]
 
 
 @cache
@@ -46,7 +61,18 @@ def has_varlen(device: torch.device, dtype: torch.dtype, head_size: int) -> bool
     """Return whether flash attention's variable-length kernel can be used."""
     if device.type != "cuda" or dtype == torch.float32 or head_size % 8 or head_size > 128:
         return False
-    return torch.backends.cuda.is_flash_attention_available() and torch.cuda.get_device_capability(device) >= (8, 0)
+    with torch.cuda.device(device):  # PyTorch answers for the current GPU.
+        batch = torch.zeros(1, 2, 2, head_size, dtype=dtype, device=device)
+        question = torch.backends.cuda.SDPAParams(batch, batch, batch, None, 0.0, False, False)
+        if not torch.backends.cuda.can_use_flash_attention(question):
+            return False
+        rows, offsets = batch[0], torch.tensor([0, 2], dtype=torch.int32, device=device)
+        try:
+            _flash(rows, (rows, rows), (offsets, offsets, 2, 2), 0.0, True)
+        except (RuntimeError, AttributeError) as error:
+            log.warning(f"using slower attention, because flash attention fails on {device}: {first_line(error)}")
+            return False
+    return True
 
 
 def _offsets_and_max_length(packed: Packed) -> tuple[Tensor, int]:
@@ -57,27 +83,16 @@ def _offsets_and_max_length(packed: Packed) -> tuple[Tensor, int]:
 
 
 class VarlenAttention:
-    """Flash attention of each sequence in `queries` over the matching sequence in `keys`. It has no dropout."""
+    """Flash attention of each sequence in `queries` over the matching sequence in `keys`."""
 
     def __init__(self, queries: Packed, keys: Packed, causal: bool) -> None:
-        from torch.nn.attention import varlen  # imported late, because it takes a second
-
-        self._kernel: Callable[..., Any] = varlen.varlen_attn
-        self._window = (-1, 0 if causal else -1)
-        self._query_offsets, self._max_query = of_queries = _offsets_and_max_length(queries)
-        self._key_offsets, self._max_key = of_queries if keys is queries else _offsets_and_max_length(keys)
+        query_offsets, max_query = of_queries = _offsets_and_max_length(queries)
+        key_offsets, max_key = of_queries if keys is queries else _offsets_and_max_length(keys)
+        self._bounds, self._causal = (query_offsets, key_offsets, max_query, max_key), causal
 
     def __call__(self, query: Tensor, keys_values: KeysValues | None, rate: float) -> Tensor:
         assert keys_values is not None
-        bounds = self._query_offsets, self._key_offsets, self._max_query, self._max_key
-        return self._kernel(query, *ungrouped(keys_values, query), *bounds, window_size=self._window)
-
-
-def _gather_plan(origin: Ints, destination: Ints, size: int, device: torch.device) -> tuple[Tensor, Tensor]:
-    """Return the index that moves each `origin` to its `destination`, and the destinations that get nothing."""
-    index = np.full(size, -1)
-    index[destination] = origin
-    return to_device(index.clip(0), device), to_device(np.flatnonzero(index < 0), device)
+        return _flash(query, keys_values, self._bounds, rate, self._causal)
 
 
 class _Gather(torch.autograd.Function):
@@ -100,11 +115,18 @@ class Padder:
 
     def __init__(self, packed: Packed, starts: Ints, widths: Ints, heads: int, slots: int) -> None:
         lengths, device = packed.lengths, packed.tokens.device
-        first_head = starts.repeat(lengths) + positions_within(lengths)
-        places = (first_head[:, None] + widths.repeat(lengths)[:, None] * np.arange(heads)).ravel()
-        rows = np.arange(len(places))
-        self._to_slots = _gather_plan(rows, places, slots, device)
-        self._to_rows = _gather_plan(places, rows, len(packed.tokens) * heads, device)
+        by_token = np.stack([starts.repeat(lengths) + positions_within(lengths), widths.repeat(lengths)])
+        # The indices for every head are made on the device, because a GPU would otherwise wait for the host.
+        first_head, step = to_device(by_token[:, :, None], device)
+        places = (first_head + step * torch.arange(heads, device=device)).flatten()
+        rows, real = torch.arange(len(packed.tokens) * heads, device=device), len(places)
+        origins = places.new_full((slots,), -1).scatter_(0, places, rows[:real])
+        # Told how many there are, CUDA finds the empty slots without making the host wait.
+        queued = device.type in ("cuda", "meta")
+        empty = (origins < 0).nonzero_static(size=int(slots) - real) if queued else (origins < 0).nonzero()
+        # Each direction has the index that gathers its vectors, and the destinations that get nothing.
+        self._to_slots = origins.clamp_(min=0), empty.flatten()
+        self._to_rows = functional.pad(places, (0, len(rows) - real)), rows[real:]
 
     def pad(self, rows: Tensor) -> Tensor:
         """Turn [rows, heads, size] into [slots, size]. Padding is not zeroed, because it is masked or never read."""
@@ -120,7 +142,7 @@ def _assign_bins(lengths: Ints, share_bins: bool) -> tuple[Ints, Ints]:
     bins = np.empty_like(lengths)
     widths: list[int] = []
     open_bins: list[tuple[int, int]] = []  # (room left, bin), sorted
-    order = np.argsort(-lengths, kind="stable")
+    order, shortest = np.argsort(-lengths, kind="stable"), int(lengths.min())
     for sequence, length in zip(order.tolist(), lengths[order].tolist(), strict=True):
         if (place := bisect_left(open_bins, (length, 0))) < len(open_bins):
             room, chosen = open_bins.pop(place)
@@ -128,7 +150,7 @@ def _assign_bins(lengths: Ints, share_bins: bool) -> tuple[Ints, Ints]:
             room, chosen = round_to_bucket(length, _MIN_BIN_WIDTH), len(widths)
             widths.append(room)
         bins[sequence] = chosen
-        if share_bins:
+        if share_bins and room - length >= shortest:
             insort(open_bins, (room - length, chosen))
     return bins, np.array(widths)
 

@@ -1,14 +1,15 @@
 """Builds a model: constructs it, loads or initialises its weights, freezes parts, parallelises and compiles it."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from seqsmith.config import ModelSettings
-from seqsmith.model.transformer import VOCABULARY_TENSORS, Transformer
+from seqsmith.model.transformer import VOCABULARY_TENSORS, Sublayer, Transformer
 from seqsmith.utils import UserError
 
 
@@ -56,14 +57,24 @@ def build_model(
         _freeze(model, freeze)
     placement.split_layers(model)
     for block in model.blocks():
-        if recompute:
-            block.forward = partial(checkpoint, block.forward, use_reentrant=False)  # type: ignore[method-assign]
-        if compile:
-            block.compile(dynamic=True)
+        forward = _compiled(block.forward) if compile else block.forward
+        if recompute:  # This must be the outer wrapper, because the compiler does not look inside it.
+            forward = partial(checkpoint, forward, use_reentrant=False)
+        if compile or recompute:
+            block.forward = forward  # type: ignore[method-assign]
     if compile:
-        model.chunk_loss = torch.compile(model.chunk_loss, dynamic=True)
+        model.chunk_loss = _compiled(model.chunk_loss)
     placement.place(model)
+    for module in model.modules():
+        if isinstance(module, Sublayer) and not training:
+            module.projection.store()
     return model
+
+
+def _compiled(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Compile for inputs of any size. Rates stay constants, or each would enter the graph as a tensor on the CPU."""
+    compiled = torch.compile(function, dynamic=True)
+    return torch._dynamo.config.patch(specialize_float=True)(compiled)
 
 
 def _freeze(model: Transformer, parts: Sequence[str]) -> None:

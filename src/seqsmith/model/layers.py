@@ -1,5 +1,6 @@
 """Linear layers, norms, dropout and position encodings. Weights stay in fp32, and are cast to the input's dtype."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any, NamedTuple, Self
@@ -9,6 +10,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+_SEPARATE_PRODUCTS = ("cpu",)  # devices that launch no kernels, and so gain nothing from having fewer
+
 
 class Linear(nn.Linear):
     def reset_parameters(self) -> None:
@@ -17,6 +20,41 @@ class Linear(nn.Linear):
     def forward(self, x: Tensor) -> Tensor:
         bias = None if self.bias is None else self.bias.to(x.dtype)
         return functional.linear(x, self.weight.to(x.dtype), bias)
+
+
+class JointProjection:
+    """Applies several linear layers to one input in a single product. It is no module: the layers keep their names."""
+
+    def __init__(self, layers: Sequence[Linear]) -> None:
+        self._layers = layers
+        self._stored: dict[str, Tensor] = {}
+
+    def _is_joint(self) -> bool:
+        weight = self._layers[0].weight
+        # Under tensor parallelism each layer must be called, because its hooks do the communication.
+        return (
+            len(self._layers) > 1 and weight.device.type not in _SEPARATE_PRODUCTS and not hasattr(weight, "placements")
+        )
+
+    def _joined(self) -> dict[str, Tensor]:
+        names = ["weight"] if self._layers[0].bias is None else ["weight", "bias"]
+        return {name: torch.cat([getattr(layer, name) for layer in self._layers]) for name in names}
+
+    def _split(self, joined: Tensor, dim: int) -> Sequence[Tensor]:
+        return joined.split([layer.out_features for layer in self._layers], dim)
+
+    def store(self) -> None:
+        """Join the weights once, for inference. The layers' own weights become views, so no memory is added."""
+        self._stored = self._joined() if self._is_joint() else {}
+        for name, joined in self._stored.items():
+            for layer, part in zip(self._layers, self._split(joined, 0), strict=True):
+                setattr(layer, name, nn.Parameter(part, requires_grad=False))
+
+    def __call__(self, x: Tensor) -> Sequence[Tensor]:
+        if not (self._stored or self._is_joint()):
+            return [layer(x) for layer in self._layers]
+        weights = (joined.to(x.dtype) for joined in (self._stored or self._joined()).values())
+        return self._split(functional.linear(x, *weights), 1)
 
 
 class LayerNorm(nn.LayerNorm):

@@ -11,7 +11,16 @@ from torch.nn import functional
 from seqsmith.config import ModelSettings
 from seqsmith.model import loss
 from seqsmith.model.attention import Attend, BinnedAttention, VarlenAttention, has_varlen
-from seqsmith.model.layers import DropoutRates, LayerNorm, Linear, RMSNorm, Rotation, dropout, sinusoids
+from seqsmith.model.layers import (
+    DropoutRates,
+    JointProjection,
+    LayerNorm,
+    Linear,
+    RMSNorm,
+    Rotation,
+    dropout,
+    sinusoids,
+)
 from seqsmith.model.packed import Batch, Packed
 
 ACTIVATIONS: dict[str, Any] = {
@@ -43,6 +52,7 @@ class Sublayer(nn.Module):
     """The residual connection, norms, output projection and dropout around a subclass's `transform`."""
 
     transform: Callable[..., Tensor]
+    projection: JointProjection  # the linear layers that read the same input
 
     def __init__(self, config: ModelSettings, rates: DropoutRates, inner: int) -> None:
         super().__init__()
@@ -69,18 +79,21 @@ class Attention(Sublayer):
         self.query = Linear(config.width, config.width, config.bias)
         self.key = Linear(config.width, key_width, config.bias)
         self.value = Linear(config.width, key_width, config.bias)
+        self.projection = JointProjection([self.key, self.value] if cross else [self.query, self.key, self.value])
 
     def transform(self, x: Tensor, attend: Attend, rotary: Rotation | None, memory: Tensor | None = None) -> Tensor:
         """Attend from `x` to itself, or in cross-attention to `memory`, which is None once `attend` has cached it."""
-        query = self.query(x).unflatten(1, self._head_shape)
+        if not self.cross:
+            projected = self.projection(x)
+        else:
+            projected = [self.query(x)] if memory is None else [self.query(x), *self.projection(memory)]
+        query, *keys_values = (part.unflatten(1, self._head_shape) for part in projected)
         rate = self.rates.attention_dropout if self.training else 0.0
-        memory = memory if self.cross else x
-        if memory is None:
+        if not keys_values:
             return attend(query, None, rate).flatten(1)
-        key = self.key(memory).unflatten(1, self._head_shape)
+        key, value = keys_values
         if rotary is not None:
             query, key = rotary.apply(query), rotary.apply(key)
-        value = self.value(memory).unflatten(1, self._head_shape)
         return attend(query, (key, value), rate).flatten(1)
 
 
@@ -89,10 +102,13 @@ class FeedForward(Sublayer):
         super().__init__(config, rates, config.ffn)
         self.up = Linear(config.width, config.ffn, config.bias)
         self.gate = Linear(config.width, config.ffn, config.bias) if config.gated else None
+        self.projection = JointProjection([self.up] if self.gate is None else [self.gate, self.up])
 
     def transform(self, x: Tensor) -> Tensor:
-        activation = ACTIVATIONS[self.config.activation]
-        inner = activation(self.up(x)) if self.gate is None else activation(self.gate(x)) * self.up(x)
+        projected = self.projection(x)
+        inner = ACTIVATIONS[self.config.activation](projected[0])
+        if self.gate is not None:
+            inner = inner * projected[1]
         return dropout(inner, self.rates.ffn_dropout if self.training else 0.0)
 
 
@@ -220,8 +236,7 @@ class Transformer(nn.Module):
 
     def plan_attention(self, queries: Packed, keys: Packed, causal: bool) -> Attend:
         """Return the attention function for these sequences, which all layers of a stack can share."""
-        needs_dropout = self.training and self.rates.attention_dropout
-        if not needs_dropout and has_varlen(self.device, self.dtype, self.config.width // self.config.heads):
+        if has_varlen(self.device, self.dtype, self.config.width // self.config.heads):
             return VarlenAttention(queries, keys, causal)
         return BinnedAttention(queries, keys, self.local_heads, causal, self.dtype, share_bins=self.training)
 

@@ -1,11 +1,17 @@
 """Exceptions that end a command early and are not bugs."""
 
 import importlib
+from textwrap import shorten
 from typing import Any
 
 
 class UserError(Exception):
     """A problem that the user can fix. Its message is shown without a traceback."""
+
+
+def first_line(error: BaseException) -> str:
+    """Return the start of a library's error message, short enough to quote in one of ours."""
+    return shorten(str(error).strip().partition("\n")[0], 200, placeholder="...") or type(error).__name__
 
 
 def import_optional(module: str, message: str) -> Any:

@@ -1,11 +1,11 @@
-"""Starts the workers of a run, which are all processes but rank 0, or joins those that torchrun has started."""
+"""Starts the workers of a run, which are all processes but rank 0, or joins those that torchrun or srun has started."""
 
 import os
 import subprocess
 import sys
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, nullcontext, suppress
 from datetime import timedelta
 from pathlib import Path
@@ -29,19 +29,39 @@ class ProcessLost(UserError):
         super().__init__("a process of this run has died. Run the same command again to resume.")
 
 
+def _launch_variables() -> Mapping[str, str]:
+    """Return the environment with torchrun's variables, or the same variables made from srun's.
+
+    The tasks of srun may be separate runs, so they form one only if they have been told where to meet.
+    """
+    given = os.environ
+    if "RANK" in given or not given.keys() >= {"SLURM_STEP_NUM_TASKS", "MASTER_ADDR", "MASTER_PORT"}:
+        return given
+    size = given["SLURM_STEP_NUM_TASKS"]
+    return {
+        "RANK": given["SLURM_PROCID"],
+        "WORLD_SIZE": size,
+        # With --gpus-per-task 1 each task sees only its own GPU.
+        "LOCAL_RANK": "0" if torch.cuda.device_count() == 1 else given["SLURM_LOCALID"],
+        "LOCAL_WORLD_SIZE": str(int(size) // int(given["SLURM_STEP_NUM_NODES"])),
+    }
+
+
 def launched_size() -> int:
-    """Return the number of processes in the run that torchrun or rank 0 has launched, or 1 if there is none."""
-    return int(os.environ.get("WORLD_SIZE", 1)) if "RANK" in os.environ else 1
+    """Return the number of processes in the run that torchrun, srun or rank 0 has launched, or 1 if there is none."""
+    variables = _launch_variables()
+    return int(variables.get("WORLD_SIZE", 1)) if "RANK" in variables else 1
 
 
 def is_worker() -> bool:
-    return launched_size() > 1 and os.environ["RANK"] != "0"
+    return launched_size() > 1 and _launch_variables()["RANK"] != "0"
 
 
 def process_count(request: Settings, stored: Settings | None = None) -> int:
     """Return how many processes to train with. By default a resumed run has as many as before."""
     launched, listed = launched_size(), (request.device or "").count(",") + 1
-    for count, origin in ((launched, "torchrun has started"), (listed, "--device lists")):
+    launcher = "torchrun" if "RANK" in os.environ else "srun"
+    for count, origin in ((launched, f"{launcher} has started"), (listed, "--device lists")):
         if count > 1:
             if request.processes not in (None, count):
                 raise UserError(f"--processes is {request.processes}, and {origin} {count}")
@@ -56,8 +76,9 @@ def process_count(request: Settings, stored: Settings | None = None) -> int:
 def _joined(rank: int, size: int, address: str) -> Iterator[ProcessGroup]:
     distributed.init_process_group("gloo", address, _TIMEOUT, size, rank)
     try:
-        one_machine = int(os.environ.get("LOCAL_WORLD_SIZE", size)) == size
-        yield ProcessGroup(rank, size, int(os.environ.get("LOCAL_RANK", rank)), one_machine)
+        variables = _launch_variables()
+        one_machine = int(variables.get("LOCAL_WORLD_SIZE", size)) == size
+        yield ProcessGroup(rank, size, int(variables.get("LOCAL_RANK", rank)), one_machine)
     except RuntimeError as error:
         if not isinstance(error, distributed.DistError) and "gloo" not in str(error).lower():
             raise
@@ -76,7 +97,7 @@ def join_as_worker() -> Iterator[ProcessGroup]:
         threading.Thread(target=lambda: (os.read(0, 1), os._exit(1)), daemon=True).start()
         Path(folder, os.environ["RANK"]).touch()
         address = Path(folder, "store").as_uri()
-    with silenced(), _joined(int(os.environ["RANK"]), launched_size(), address) as group:
+    with silenced(), _joined(int(_launch_variables()["RANK"]), launched_size(), address) as group:
         yield group
 
 

@@ -12,9 +12,9 @@ from seqsmith.tasks import check_model, is_paired, resolve, with_task_defaults
 from seqsmith.utils import UserError
 
 
-def resolved(tokens, accelerated=False, **given):
+def resolved(tokens, speed="slow", **given):
     return resolve(
-        with_task_defaults(read_settings(None, given)), CorpusFacts(tokens, tokens, tokens // 20, 100), accelerated
+        with_task_defaults(read_settings(None, given)), CorpusFacts(tokens, tokens, tokens // 20, 100), speed
     )
 
 
@@ -99,14 +99,16 @@ def test_a_setting_that_would_do_nothing_is_refused(given):
 
 def test_defaults_follow_the_corpus_and_the_device():
     sizes = [10**3, 5 * 10**4, 10**6, 10**8, 10**9]
-    plans = [resolved(tokens, accelerated=True) for tokens in sizes]
+    plans = [resolved(tokens, "fast") for tokens in sizes]
     assert [plan.preset for plan in plans] == ["tiny", "tiny", "small", "base", "big"]
     for name in ("steps", "batch_tokens"):
         values = [getattr(plan, name) for plan in plans]
         assert values == sorted(values)
         assert values[0] < values[-1]
     assert plans[1].model.dropout > plans[4].model.dropout
-    assert resolved(10**7).model.width < resolved(10**7, accelerated=True).model.width
+    assert resolved(10**7).model.width < resolved(10**7, "medium").model.width
+    medium = resolved(10**9, "medium")
+    assert medium.preset == "base" and medium.steps * medium.batch_tokens < plans[4].steps * plans[4].batch_tokens / 2
 
 
 def test_defaults_build_on_what_the_user_gave():

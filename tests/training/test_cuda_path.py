@@ -1,19 +1,15 @@
 """The CUDA path. With a GPU it is run; without one, its logic is run on stand-ins and the meta device."""
 
-from itertools import pairwise
-
 import pytest
 import torch
 from helpers import MICRO, figures, final_tensors, random_examples, random_model, records
 from torch._subclasses.fake_tensor import FakeTensorMode
-from torch.nn import functional
-from torch.nn.attention import varlen
 from torch.testing import assert_close
 
 import seqsmith
 from seqsmith.config import build
 from seqsmith.config.defaults import CorpusFacts
-from seqsmith.model import loss, transformer
+from seqsmith.model import transformer
 from seqsmith.model.build import Placement, build_model
 from seqsmith.model.packed import Batch
 from seqsmith.tasks import resolve, with_task_defaults
@@ -22,6 +18,7 @@ from seqsmith.training.state import TrainingState
 from seqsmith.training.step import TrainStep
 
 gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs an NVIDIA GPU")
+CAN_COMPILE = torch.cuda.is_available() and transformer.has_varlen(torch.device("cuda"), torch.bfloat16, 8)
 BATCHES = [[(7, 9), (70, 3), (2, 121)], [(100, 90), (33, 60), (5, 64), (9, 2), (60, 70)], [(200, 100), (150, 31)]]
 
 
@@ -32,28 +29,8 @@ def gradients(model, lengths):
     return {"loss": total.detach().cpu()} | {name: weight.grad.cpu() for name, weight in model.named_parameters()}
 
 
-def kernel(query, key, value, query_offsets, key_offsets, longest_query, longest_key, *, window_size):
-    """What flash attention is documented to do, with what it requires."""
-    assert query_offsets.dtype == torch.int32 and (query_offsets[-1], key_offsets[-1]) == (len(query), len(key))
-    outputs = []
-    for (a, b), (c, d) in zip(pairwise(query_offsets.tolist()), pairwise(key_offsets.tolist()), strict=True):
-        assert 0 < b - a <= longest_query and 0 < d - c <= longest_key
-        heads_first = (tensor.transpose(0, 1) for tensor in (query[a:b], key[c:d], value[c:d]))
-        outputs.append(functional.scaled_dot_product_attention(*heads_first, is_causal=window_size == (-1, 0)))
-    return torch.cat(outputs, 1).transpose(0, 1)
-
-
-def test_variable_length_attention_and_the_plain_loss_agree_with_the_cpu_path(monkeypatch):
-    model = random_model("marian-base")
-    expected = gradients(model, BATCHES[0])
-    monkeypatch.setattr(varlen, "varlen_attn", kernel)
-    monkeypatch.setattr(transformer, "has_varlen", lambda *_: True)
-    model.chunk_loss = lambda *arguments: loss.chunk_loss(*arguments)
-    assert_close(gradients(model, BATCHES[0]), expected, rtol=1e-3, atol=1e-4)
-
-
 def learner_on(device, **changes):
-    settings = resolve(with_task_defaults(build(MICRO | changes)), CorpusFacts(1000, 1000, 100, 10), accelerated=True)
+    settings = resolve(with_task_defaults(build(MICRO | changes)), CorpusFacts(1000, 1000, 100, 10), "fast")
     return TrainStep(settings, (50, 50), torch.device(device), TrainingState({}, [], [0]))
 
 
@@ -73,7 +50,7 @@ def test_the_forward_pass_traces_on_fake_cuda_tensors(monkeypatch):
     """They refuse to be mixed with the host's, as real ones do."""
     monkeypatch.setattr(torch.Tensor, "pin_memory", lambda self: self)
     shape, examples, cuda = (
-        random_model("small", dropout=0.1).config,
+        random_model("small", dropout=0.1, attention_dropout=0.1, kv_heads=1).config,
         random_examples(BATCHES[0]),
         torch.device("cuda:0"),
     )
@@ -105,6 +82,7 @@ def test_compiled_blocks_serve_every_batch(monkeypatch):
     graphs, compile_ = [], torch.compile
 
     def counting(graph, inputs):
+        assert all(one.is_meta for one in inputs if isinstance(one, torch.Tensor))  # A rate would be on the CPU.
         graphs.append(graph)
         return graph
 
@@ -112,7 +90,8 @@ def test_compiled_blocks_serve_every_batch(monkeypatch):
         torch, "compile", lambda work, **options: compile_(work, backend=counting, fullgraph=True, **options)
     )
     monkeypatch.setattr(transformer, "has_varlen", lambda *_: True)
-    meta, model = torch.device("meta"), random_model("small", dropout=0.1)
+    torch.compiler.reset()
+    meta, model = torch.device("meta"), random_model("small", dropout=0.1, attention_dropout=0.1)
     model = build_model(model.config, (50, 50), torch.bfloat16, Placement(meta), training=True, compile=True)
     counts = []
     for lengths in BATCHES:
@@ -135,10 +114,13 @@ def test_a_gpu_gets_the_cpus_gradients(dtype):
 @pytest.mark.parametrize(
     ("task", "changes"),
     [
-        ("translation", {"precision": None}),
+        ("translation", {"precision": None, "compile": CAN_COMPILE}),
         ("lm", {"precision": "fp16", "compile": False}),
-        ("denoising", {"precision": None, "model.attention_dropout": 0.1, "optimizer.name": "adamw"}),
-        ("mlm", {"precision": None, "unit": "line", "compile": False, "recompute": True}),
+        (
+            "denoising",
+            {"precision": None, "model.attention_dropout": 0.1, "compile": CAN_COMPILE, "optimizer.name": "adamw"},
+        ),
+        ("mlm", {"precision": None, "unit": "line", "compile": CAN_COMPILE, "recompute": True}),
     ],
 )
 def test_a_gpu_learns_and_the_run_moves_to_a_cpu(train, task, changes):

@@ -28,7 +28,7 @@ from seqsmith.utils import UserError
 
 def settings_with(**given):
     given = {"model.width": 32, "model.dropout": 0, "precision": "fp32"} | given
-    return resolve(with_task_defaults(read_settings(None, given)), CorpusFacts(1000, 1000, 100, 10), accelerated=False)
+    return resolve(with_task_defaults(read_settings(None, given)), CorpusFacts(1000, 1000, 100, 10), "slow")
 
 
 def learner_with(**given):

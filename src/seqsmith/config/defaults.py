@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from typing import Literal
 
 from seqsmith.config.presets import preset_shape
 from seqsmith.config.schema import Settings, VocabKind
@@ -10,6 +11,11 @@ from seqsmith.utils import UserError
 
 ENDLESS = 10**9  # steps, for a run that only early stopping ends
 REPLAY = 0.5  # the share of a continued run's tokens that come from the old corpus
+
+# The class of a device. Classes are coarse, so that the noise in a measurement seldom changes a default.
+Speed = Literal["slow", "medium", "fast"]
+# Further passes gain less and less, so after one pass a run stops at about this many tokens.
+_MOST_TOKENS = {"slow": 4_000_000, "medium": 400_000_000, "fast": math.inf}
 
 
 @dataclass(frozen=True)
@@ -28,6 +34,11 @@ def _round(value: float, digits: int = 2) -> float:
     return float(f"{value:.{digits}g}")
 
 
+def speed_of(matrix_rate: float) -> Speed:
+    """Return the class of an accelerator that does this many operations a second. A CPU is always slow."""
+    return "slow" if matrix_rate < 5e12 else "medium" if matrix_rate < 1.2e14 else "fast"
+
+
 def vocab_size(kind: VocabKind, characters: int) -> int:
     """Return a size that grows with the square root of the text, about as the number of distinct words does."""
     if kind == "words":  # the user has already chosen the segmentation
@@ -42,15 +53,15 @@ def held_out(examples: int, characters: int) -> int:
 
 
 def choose_defaults(
-    settings: Settings, stacks: str, corpus: CorpusFacts, accelerated: bool, origin: Settings | None
+    settings: Settings, stacks: str, corpus: CorpusFacts, speed: Speed, origin: Settings | None
 ) -> Settings:
     """Choose the architecture, the length and the optimizer. Each choice builds on the earlier ones and the user's."""
     chosen = given(settings)
     if not origin:
-        _choose_architecture(chosen, stacks, corpus.target_tokens, accelerated)
+        _choose_architecture(chosen, stacks, corpus.target_tokens, speed)
     # A model that changes its task has nearly everything to learn about the new one.
     adapting = origin is not None and origin.task == settings.task
-    _choose_length(chosen, corpus, accelerated, adapting)
+    _choose_length(chosen, corpus, speed, adapting)
     if chosen.get("optimizer.name") == "adam":  # Added to the gradient, the usual decay would be far too strong.
         chosen.setdefault("optimizer.weight_decay", 0.0)
     if origin:
@@ -67,17 +78,17 @@ def updates_in(epochs: float, chosen: Flat, corpus: CorpusFacts) -> int:
     return math.ceil(epochs * updates / (1 - chosen.get("replay", 0)))
 
 
-def _preset(tokens: int, accelerated: bool) -> str:
+def _preset(tokens: int, speed: Speed) -> str:
     if tokens < 100_000:
         return "tiny"
-    if tokens < (5_000_000 if accelerated else 100_000_000):
+    if tokens < (100_000_000 if speed == "slow" else 5_000_000):
         return "small"
-    return "big" if accelerated and tokens > 500_000_000 else "base"
+    return "big" if speed == "fast" and tokens > 500_000_000 else "base"
 
 
-def _choose_architecture(chosen: Flat, stacks: str, tokens: int, accelerated: bool) -> None:
+def _choose_architecture(chosen: Flat, stacks: str, tokens: int, speed: Speed) -> None:
     choose = chosen.setdefault
-    shape = preset_shape(choose("preset", _preset(tokens, accelerated)), stacks)
+    shape = preset_shape(choose("preset", _preset(tokens, speed)), stacks)
     max_positions = shape.pop("max_positions", 0)
     for name, value in shape.items():
         choose(f"model.{name}", value)
@@ -90,12 +101,11 @@ def _choose_architecture(chosen: Flat, stacks: str, tokens: int, accelerated: bo
         choose("model.init_std", 0.02)
 
 
-def _choose_length(chosen: Flat, corpus: CorpusFacts, accelerated: bool, adapting: bool) -> None:
+def _choose_length(chosen: Flat, corpus: CorpusFacts, speed: Speed, adapting: bool) -> None:
     """Choose the batch size and the number of updates. A larger corpus gets larger batches and fewer passes."""
     choose, tokens = chosen.setdefault, corpus.target_tokens
     total = tokens * _clamp(10 * (500_000 / tokens) ** 0.1, 3, 20)
-    if not accelerated:  # further passes gain less and less, and on a CPU they cost hours
-        total = min(total, max(4_000_000, tokens))
+    total = min(total, max(_MOST_TOKENS[speed], tokens))
     if adapting:  # The run is shorter, and its larger batches disturb less of what the model knows.
         total = max(total / 2, tokens / (1 - chosen["replay"]))
     if "batch_examples" in chosen:
@@ -107,7 +117,7 @@ def _choose_length(chosen: Flat, corpus: CorpusFacts, accelerated: bool, adaptin
     if "epochs" in chosen:
         chosen["steps"] = min(chosen.get("steps", ENDLESS), updates_in(chosen["epochs"], chosen, corpus))
     steps = choose("steps", int(_round(max(200, total / chosen["batch_tokens"]))))
-    choose("micro_batch_tokens", 16_384 if accelerated else 4096)
+    choose("micro_batch_tokens", 4096 if speed == "slow" else 16_384)
     choose("valid_every", int(_round(_clamp(steps / (4 if adapting else 8), 100, 5000))))
     choose("save_every", min(chosen["valid_every"], 1000))
     choose("log_every", int(_round(_clamp(steps / 50, 1, 100), digits=1)))

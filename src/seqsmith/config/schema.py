@@ -295,7 +295,7 @@ class Settings(Section):
     device: str = auto("cpu, cuda, mps, tpu, or a list such as cuda:0,cuda:2. By default any accelerator.", _MACHINE)
     processes: int = auto("How many processes train, each on a device or on some cores.", _MACHINE, gt=0, le=65_536)
     parallel: Literal["data", "fsdp", "tensor"] = auto("How several processes share the work.", _MACHINE)
-    compile: bool = auto("Compile the blocks and the loss. On by default on a recent NVIDIA GPU.", FREE)
+    compile: bool = auto("Compile the blocks and the loss. On by default for a long run on a recent GPU.", FREE)
     precision: Precision = auto("The number format. By default bf16 where the hardware is fast at it.", _MACHINE)
 
     log_every: int = auto("The number of updates between records of the training loss.", _INTERVAL, gt=0)

@@ -4,7 +4,7 @@ import math
 
 from seqsmith.config import Settings, fill_in
 from seqsmith.config.checks import check_architecture
-from seqsmith.config.defaults import CorpusFacts, choose_defaults
+from seqsmith.config.defaults import CorpusFacts, Speed, choose_defaults
 from seqsmith.tasks.base import Task
 from seqsmith.tasks.denoising import Denoising
 from seqsmith.tasks.lm import LanguageModelling
@@ -43,12 +43,10 @@ def with_task_defaults(settings: Settings) -> Settings:
     return fill_in(settings, chosen)
 
 
-def resolve(settings: Settings, corpus: CorpusFacts, accelerated: bool, origin: Settings | None = None) -> Settings:
+def resolve(settings: Settings, corpus: CorpusFacts, speed: Speed, origin: Settings | None = None) -> Settings:
     """Choose every default that depends on the corpus. `origin` has the settings of a model that is continued."""
     task = task_of(settings)
-    return choose_defaults(
-        fill_in(settings, task.corpus_defaults(corpus, origin)), task.stacks, corpus, accelerated, origin
-    )
+    return choose_defaults(fill_in(settings, task.corpus_defaults(corpus, origin)), task.stacks, corpus, speed, origin)
 
 
 def check_task(settings: Settings) -> None:

@@ -11,6 +11,7 @@ import torch
 
 from seqsmith.checkpoint import Checkpoint, Tensors
 from seqsmith.config import Flat, ResolvedSettings, Role, Settings, fill_in, given, select, updated
+from seqsmith.config.defaults import speed_of
 from seqsmith.config.values import resolved
 from seqsmith.convert.locate import open_vocabulary
 from seqsmith.data.builder import DatasetBuilder
@@ -27,7 +28,7 @@ from seqsmith.training.run_folder import RunFolder
 from seqsmith.training.state import TrainingState
 from seqsmith.training.step import TrainStep
 from seqsmith.utils import UserError, log
-from seqsmith.utils.devices import choose_device, choose_precision, is_out_of_memory
+from seqsmith.utils.devices import DTYPES, choose_device, choose_precision, is_out_of_memory, matrix_rate
 from seqsmith.utils.files import FORMAT_VERSION, remove_folder
 
 
@@ -63,7 +64,8 @@ def plan_start(request: Settings, origin: Origin | None, run: RunFolder, callbac
             refuse_unsound(dataset.audit, length_chosen=bool(request.max_length))
         settings = _for_dataset(builder.settings, dataset, device)
         settings = updated(settings, _from_callbacks(callbacks, settings, dataset))
-        choose = partial(resolve, corpus=dataset.facts, accelerated=device.type != "cpu")
+        speed = "slow" if device.type == "cpu" else speed_of(matrix_rate(device, DTYPES[settings.precision]))
+        choose = partial(resolve, corpus=dataset.facts, speed=speed)
         if origin:
             settings = origin.with_replay(settings)
             usual = choose(updated(settings, {"steps": None, "epochs": None}), origin=origin.settings)
@@ -79,7 +81,9 @@ def plan_start(request: Settings, origin: Origin | None, run: RunFolder, callbac
     sampler = Loader(dataset, settings.batch_tokens, settings.seed, settings.batch_examples).sampler
     for _ in range(settings.skip or 0):
         cursor = sampler.draw(cursor).cursor
-    state = TrainingState(dataset.fingerprint, list(given(request)), cursor, data_version=FORMAT_VERSION, **taken_over)
+    state = TrainingState(
+        dataset.fingerprint, list(given(request)), cursor, data_version=FORMAT_VERSION, speed=speed, **taken_over
+    )
     return _finished(settings, dataset, state, None, request, run)
 
 
@@ -118,7 +122,7 @@ def plan_resumption(request: Settings, checkpoint: Checkpoint, run: RunFolder, c
                 remove_folder(folder)
         raise another_run(checkpoint, [f"its {name} is different" for name in sorted(changed)])
     chosen = select(_from_callbacks(callbacks, settings, dataset), Role.FREE)
-    settings = with_new_length(settings, request, chosen, state, dataset.facts, device.type != "cpu", checkpoint)
+    settings = with_new_length(settings, request, chosen, state, dataset.facts, checkpoint)
     return _finished(settings, dataset, state, checkpoint, request, run)
 
 

@@ -75,14 +75,13 @@ def with_new_length(
     chosen: Flat,
     state: TrainingState,
     corpus: CorpusFacts,
-    accelerated: bool,
     checkpoint: Checkpoint,
 ) -> Settings:
     """Apply the length that the request or a callback has `chosen`, and choose again the defaults that follow it."""
 
     def defaults_for(names: set[str], settings: Settings) -> Flat:
         origin = build({"task": settings.task} | state.origin) if settings.origin else None
-        fresh = given(resolve(updated(settings, dict.fromkeys(names)), corpus, accelerated, origin))
+        fresh = given(resolve(updated(settings, dict.fromkeys(names)), corpus, state.speed, origin))
         return {name: fresh.get(name) for name in names}
 
     if request.epochs:

@@ -24,7 +24,7 @@ from seqsmith.training.step import OutOfMemoryAlone
 from seqsmith.training.trainer import Trainer
 from seqsmith.utils import UserError, log
 from seqsmith.utils.console import stderr_lost
-from seqsmith.utils.devices import choose_device, using_device
+from seqsmith.utils.devices import choose_device, find_device, using_device
 from seqsmith.utils.errors import Interrupted
 from seqsmith.utils.files import written_by_run
 from seqsmith.utils.memory import keeping_freed_memory
@@ -50,7 +50,7 @@ def run_request(request: Settings, callbacks: Sequence[Callback] = ()) -> Path:
         while True:
             checkpoint, limit = run.newest(), run.micro_batch_limit()
             count = process_count(request, checkpoint.settings if checkpoint and not names_data else None)
-            choose_device(request.device, count - 1 if launched_size() == 1 else 0)
+            find_device(request.device, count - 1 if launched_size() == 1 else 0)
             sized = updated(request, {"processes": count})
             try:
                 with launch(count) as group:

@@ -3,6 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+from seqsmith.config.defaults import Speed
+
 
 @dataclass
 class TrainingState:
@@ -17,6 +19,7 @@ class TrainingState:
     origin: dict[str, Any] = field(default_factory=dict)
     most_steps: int | None = None  # the most updates that a partial copy of the old data suffices for
     data_version: int = 1  # the format version that the run began with, by whose rules its corpus is read
+    speed: Speed = "slow"  # the class of the device that the run began on, which its defaults follow
     interim: bool = False  # whether only the clock or a signal called for this checkpoint
     step: int = 0
     tokens: int = 0

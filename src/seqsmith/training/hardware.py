@@ -1,23 +1,23 @@
 """The settings that follow the machine, such as the micro-batch size. They are chosen again when a run moves."""
 
-import importlib.util
-import shutil
-
 import torch
 from torch import Tensor
 
 from seqsmith.config import Role, Settings, flag, given, select, updated
 from seqsmith.data.dataset import Dataset, Loader
 from seqsmith.model.attention import has_varlen
+from seqsmith.model.build import Placement, build_model
 from seqsmith.model.loss import chunk_rows
 from seqsmith.model.packed import Batch
 from seqsmith.model.transformer import Transformer
-from seqsmith.utils import UserError
-from seqsmith.utils.devices import DTYPES
+from seqsmith.utils import UserError, log
+from seqsmith.utils.devices import DTYPES, using_device
+from seqsmith.utils.errors import first_line
 
 _PROBE_TOKENS = 2048
 _USABLE = 0.85  # of a device's free memory
 _HEADROOM = 1.25  # for what the backward pass makes on the way, and for an allocator's gaps
+_REPAYS_COMPILING = 180  # seconds of training: compiling takes about a minute, and saves perhaps a third
 
 
 def parameter_count(settings: Settings, dataset: Dataset) -> int:
@@ -35,18 +35,18 @@ def _kept_bytes(settings: Settings, layers: tuple[int, int], batch: Batch) -> in
     """Return the bytes of activations that this many encoder and decoder layers keep for the backward pass."""
     config = settings.model.model_copy(update={"layers": layers[0], "decoder_layers": layers[1]})
     model = Transformer(config, 1, DTYPES[settings.precision]).to(batch.labels.device)
-    weights = {size for weight in model.parameters() for size in (weight.shape, weight.shape[::-1])}
     kept: dict[int, Tensor] = {}
 
     def keep(tensor: Tensor) -> Tensor:
         # A window into something far larger is a dropout mask on a CPU, which costs nothing.
-        if tensor.shape not in weights and tensor.untyped_storage().nbytes() < 8 * tensor.nbytes:
+        if tensor.requires_grad or tensor.untyped_storage().nbytes() < 8 * tensor.nbytes:
             kept[tensor.untyped_storage().data_ptr()] = tensor
         return tensor.detach()
 
     with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
         model.hidden(batch)
-    return sum(tensor.untyped_storage().nbytes() for tensor in kept.values())
+    weights = sum(model.get_parameter(name).numel() for name in model.hidden_matrices()) * model.dtype.itemsize
+    return sum(tensor.untyped_storage().nbytes() for tensor in kept.values()) - weights
 
 
 def tokens_within(budget: int, settings: Settings, dataset: Dataset, device: torch.device) -> int:
@@ -72,13 +72,31 @@ def tokens_within(budget: int, settings: Settings, dataset: Dataset, device: tor
     return max(1, int(max(budget / (per_token + logits), (budget - full * logits) / per_token)))
 
 
-def _can_compile(settings: Settings, device: torch.device) -> bool:
-    """Compiling pays only with the variable-length attention kernel, with which one graph serves every batch."""
-    config, dropping = (
-        settings.model,
-        settings.model.attention_dropout or any(settings.schedule.attention_dropout or ()),
-    )
-    return not dropping and has_varlen(device, DTYPES[settings.precision], config.width // config.heads)
+def _repays_compiling(settings: Settings, dataset: Dataset) -> bool:
+    """Judge by rough figures for a recent GPU, uncompiled: 2 ms of launches a layer, and 100 TFLOP/s."""
+    config = settings.model
+    layers = config.layers + ((config.decoder_layers or config.layers) if config.stacks == "encoder-decoder" else 0)
+    operations = 6 * parameter_count(settings, dataset) * settings.batch_tokens / settings.processes
+    return settings.steps * max(0.002 * layers, operations / 1e14) >= _REPAYS_COMPILING
+
+
+def _compiling_failure(settings: Settings, dataset: Dataset, device: torch.device) -> str | None:
+    """Make a compiled pass with one layer of each kind, and return why it fails, if it does.
+
+    The run reuses the code that this compiles. It is tuned to the first batch, so that has the run's size.
+    """
+    log.info("Compiling...")
+    config = settings.model.model_copy(update={"layers": 1, "decoder_layers": 1})
+    sizes, dtype = (dataset.vocab.size, dataset.vocab.source.size), DTYPES[settings.precision]
+    tokens = min(settings.micro_batch_tokens, settings.batch_tokens // settings.processes)
+    examples = Loader(dataset, tokens, settings.seed).load().examples
+    try:
+        with using_device(device):
+            model = build_model(config, sizes, dtype, Placement(device), training=True, compile=True)
+            model(Batch.of(examples, device), settings.label_smoothing).backward()
+    except Exception as error:  # Dynamo, Inductor, Triton and the C compiler each fail in their own way.
+        return f"{first_line(error)}. Compiling needs Triton, a C compiler and Python.h (gcc and python3-dev on Debian)"
+    return None
 
 
 def fit_to_hardware(
@@ -86,21 +104,38 @@ def fit_to_hardware(
 ) -> Settings:
     """Choose the processes, compiling and the micro-batch size. `earlier` has the settings that a resumed run had."""
     settings = updated(settings, {"parallel": settings.parallel or "data", "processes": request.processes or 1})
-    if request.compile and not _can_compile(settings, device):
-        raise UserError("--compile needs an NVIDIA GPU with flash attention, bf16 or fp16, and no attention dropout")
+    # Compiling pays only with the variable-length attention kernel, with which one graph serves every batch.
+    compiling = has_varlen(device, DTYPES[settings.precision], settings.model.width // settings.model.heads)
+    if request.compile and not compiling:
+        raise UserError("--compile needs a GPU with flash attention, and bf16 or fp16")
     for name in ("heads", "kv_heads", "ffn"):
         if settings.parallel == "tensor" and (count := getattr(settings.model, name) or 0) % settings.processes:
             raise UserError(
                 f"--parallel tensor cannot split {flag(f'model.{name}')} {count} among {settings.processes} processes"
             )
     moved = not earlier or select(given(earlier), Role.HARDWARE) != select(given(settings), Role.HARDWARE)
-    usual = bool(importlib.util.find_spec("triton") and shutil.which("cc")) and settings.parallel != "tensor"
-    wanted = request.compile if request.compile is not None else usual and (moved or settings.compile)
-    settings = updated(settings, {"compile": bool(wanted) and _can_compile(settings, device)})
+    if request.compile is not None:
+        compiling = request.compile
+    elif compiling:
+        # A run that could have compiled on this hardware, and did not, was told not to or has failed to.
+        declined = earlier and not moved and not earlier.compile and _repays_compiling(earlier, dataset)
+        compiling = not declined and settings.parallel != "tensor" and _repays_compiling(settings, dataset)
+    fitted = _with_micro_batch(updated(settings, {"compile": compiling}), request, moved, dataset, device)
+    if not (compiling and (failure := _compiling_failure(fitted, dataset, device))):
+        return fitted
+    if request.compile:
+        raise UserError(f"--compile has failed: {failure}. To train without it, give --no-compile.")
+    log.warning(f"training without compiling, which has failed: {failure}.")
+    return _with_micro_batch(updated(settings, {"compile": False}), request, moved, dataset, device)
 
+
+def _with_micro_batch(
+    settings: Settings, request: Settings, moved: bool, dataset: Dataset, device: torch.device
+) -> Settings:
     if settings.memory:
         budget = settings.memory << 20
     elif device.type == "cuda" and not request.micro_batch_tokens:
+        torch.cuda.empty_cache()  # What earlier trials have left in PyTorch's cache is free too.
         budget = max(0, int(_USABLE * torch.cuda.mem_get_info(device)[0]) - state_bytes(settings, dataset))
     else:
         return settings

@@ -7,10 +7,10 @@ from tempfile import TemporaryDirectory
 from seqsmith.api import read_request
 from seqsmith.data.dataset import Loader
 from seqsmith.model.transformer import Transformer
+from seqsmith.training.check import training_operations
 from seqsmith.training.plan import plan_start
 from seqsmith.training.run_folder import RunFolder
-from seqsmith.training.speed import matrix_rate, training_operations
-from seqsmith.utils.devices import DTYPES, choose_device
+from seqsmith.utils.devices import DTYPES, choose_device, matrix_rate
 
 if __name__ == "__main__":
     with TemporaryDirectory() as scratch:
@@ -20,4 +20,5 @@ if __name__ == "__main__":
         model = Transformer.on_meta_device(settings.model, vocab.size, vocab.source.size)
         examples = Loader(plan.dataset, 100_000, 1).load().examples
         work = training_operations(model, examples) / sum(len(example.target) for example in examples)
-        print(matrix_rate(choose_device(settings.device), DTYPES[settings.precision]), work)
+        device = choose_device(settings.device)
+        print(matrix_rate(device, DTYPES[settings.precision], 1024 if device.type == "cpu" else 8192), work)

@@ -16,7 +16,6 @@ from seqsmith.inference.decoder import SourceDecoder
 from seqsmith.model.packed import Batch
 from seqsmith.training import check
 from seqsmith.training.plan import Plan
-from seqsmith.training.speed import training_operations
 from seqsmith.training.step import TrainStep
 from seqsmith.utils import log
 
@@ -140,4 +139,6 @@ def test_the_count_of_operations_is_pytorchs():
         model.log_probabilities(Batch.of(examples, model.device))
     counts = counter.get_flop_counts()["Global"]
     forward = counts.get(torch.ops.aten.mm, 0) + counts.get(torch.ops.aten.addmm, 0)
-    assert training_operations(model, examples) == pytest.approx(3 * forward, rel=0.05)  # Batches have filler rows.
+    assert check.training_operations(model, examples) == pytest.approx(
+        3 * forward, rel=0.05
+    )  # Batches have filler rows.

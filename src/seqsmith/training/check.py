@@ -28,13 +28,13 @@ from seqsmith.distributed.group import ProcessGroup
 from seqsmith.evaluation.likelihood import score_examples
 from seqsmith.inference.model import TrainedModel
 from seqsmith.model.attention import has_varlen
+from seqsmith.model.transformer import Transformer
 from seqsmith.training.plan import Plan, plan_start
 from seqsmith.training.run_folder import RunFolder
-from seqsmith.training.speed import matrix_rate, training_operations
 from seqsmith.training.step import TrainStep
 from seqsmith.utils import log
 from seqsmith.utils.console import silenced
-from seqsmith.utils.devices import DTYPES, choose_device, using_device
+from seqsmith.utils.devices import DTYPES, choose_device, matrix_rate, using_device
 from seqsmith.utils.memory import keeping_freed_memory
 from seqsmith.utils.sequences import Example
 
@@ -47,6 +47,18 @@ _COMPILING_DEVICES = ("cuda",)
 _BATCHES, _REPEATS, _TIMED_SECONDS, _SENTENCES = 10, 3, 4, 64
 # The largest difference that rounding explains, in fp32 and in the 16-bit formats.
 _TOLERANCES = {"loss": (1e-4, 0.01), "gradients": (0.01, 0.15), "update": (0.02, 0.3), "search": (0.001, 0.05)}
+
+
+def training_operations(model: Transformer, examples: Sequence[Example]) -> int:
+    """Count the operations of the weight matrices alone: for each use of a weight, two forward and four backward."""
+    source = sum(len(example.source) for example in examples if example.source is not None)
+    target, labels = sum(len(one.target) for one in examples), sum(len(one.labels) for one in examples)
+    uses = model.embedding.numel() * labels
+    for name in model.hidden_matrices():
+        on_source = name.startswith("encoder") or "cross_attention.key" in name or "cross_attention.value" in name
+        rows = labels if name.startswith("output") else source if on_source and source else target
+        uses += model.get_parameter(name).numel() * rows
+    return 6 * uses
 
 
 class _Machine:
@@ -110,7 +122,8 @@ class _Machine:
                     break
             fast.synchronize()
             seconds = time.perf_counter() - began
-        rate, tokens = matrix_rate(fast.model.device, fast.model.dtype), sum(len(one.target) for one in done)
+        rate = matrix_rate(self._device, fast.model.dtype, 512 if self._device.type == "cpu" else 4096)
+        tokens = sum(len(example.target) for example in done)
         share = f"{training_operations(fast.model, done) / seconds / rate:.0%} of {rate / 1e9:,.0f} GFLOP/s"
         yield "training", f"{tokens / seconds:,.0f} tokens/s with preset {settings.preset}: {share}, the matrix rate"
 

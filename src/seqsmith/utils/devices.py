@@ -103,9 +103,9 @@ def choose_precision(device: torch.device) -> str:
     return "bf16" if device.type == "tpu" else "fp32"
 
 
-def matrix_rate(device: torch.device, dtype: torch.dtype) -> float:
-    """Return the floating-point operations a second that an accelerator reaches in matrix products."""
-    size, products, seconds = 2048, 8, list[float]()
+def matrix_rate(device: torch.device, dtype: torch.dtype, size: int = 2048) -> float:
+    """Return the floating-point operations a second that a device reaches in products of square matrices."""
+    products, seconds = 8, list[float]()
     matrix = torch.full((size, size), 1 / size, dtype=dtype, device=device)
     while sum(seconds[1:]) < 0.3:  # The first round loads the kernel, and an idle GPU takes a while to speed up.
         began, product = time.perf_counter(), matrix

@@ -180,7 +180,7 @@ def run_part(part: str, deadline: float, options, running: list) -> bool:
     except subprocess.TimeoutExpired:
         outcome = "OUT OF TIME"
     stop(running.pop(running.index(process)))
-    ending = [] if ":" in part else path.read_text("utf-8", "replace").splitlines()[-20 if part == "check" else -6 :]
+    ending = [] if ":" in part else path.read_text("utf-8", "replace").splitlines()[-20 if part == "check" else -10 :]
     report = "\n    ".join([f"{part}: {outcome} after {time.monotonic() - began:.0f} s", *ending])
     print(report, flush=True)
     with (options.out / "summary.txt").open("a", encoding="utf-8") as summary:

@@ -16,7 +16,7 @@ from seqsmith.model.packed import Batch
 from seqsmith.tasks import resolve, with_task_defaults
 from seqsmith.training import graphs, step
 from seqsmith.training.state import TrainingState
-from seqsmith.utils import log
+from seqsmith.utils import UserError, log
 from seqsmith.utils.sequences import Example
 
 # All but the third are padded to one shape.
@@ -84,7 +84,7 @@ def warnings(monkeypatch):
 
 
 def trained(monkeypatch, graphed, **changes):
-    monkeypatch.setattr(step, "can_capture", lambda model: graphed)
+    monkeypatch.setattr(step, "uses_graphs", lambda *_: graphed)
     given = MICRO | {"model.dropout": 0, "optimizer.name": "adamw", "optimizer.eps": 1e-4} | changes
     settings = resolve(with_task_defaults(build(given)), CorpusFacts(1000, 1000, 100, 10), "fast")
     train_step = step.TrainStep(settings, (50, 50), CPU, TrainingState({}, [], [0]))
@@ -175,9 +175,32 @@ def test_recomputed_and_large_passes_are_not_captured(warnings, monkeypatch, cha
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs an NVIDIA GPU")
 @pytest.mark.parametrize("compile", [False, True])
 def test_a_gpu_accepts_its_graphs(train, monkeypatch, compile):
-    if not graphs.can_capture(transformer.Transformer(random_model().config, 50, torch.bfloat16).cuda()):
-        pytest.skip("needs flash attention and PyTorch 2.14")
+    if not transformer.has_varlen(torch.device("cuda"), torch.bfloat16, 32):
+        pytest.skip("needs flash attention")
     captures, capture = [], graphs._capture
     monkeypatch.setattr(graphs, "_capture", lambda *arguments: captures.append(1) or capture(*arguments))
-    run = train(device="cuda", precision="bf16", compile=compile, steps=30, **{"model.dropout": 0.1})
+    run = train(device="cuda", precision="bf16", compile=compile, cuda_graphs=True, steps=30, **{"model.dropout": 0.1})
     assert captures and "without CUDA graphs" not in (run / "train.log").read_text()
+
+
+@pytest.mark.parametrize(
+    ("version", "given", "used"),
+    [
+        ("2.14.1", {}, True),
+        ("2.13.0", {}, False),
+        ("2.13.0", {"cuda_graphs": True}, True),
+        ("2.14.1", {"cuda_graphs": False}, False),
+        ("2.14.1", {"recompute": True}, False),
+        ("2.14.1", {"processes": 2}, False),
+    ],
+)
+def test_when_graphs_are_used(monkeypatch, version, given, used):
+    monkeypatch.setattr(graphs, "has_varlen", lambda *_: True)
+    monkeypatch.setattr(torch, "__version__", type(torch.__version__)(version))
+    request = with_task_defaults(build(MICRO | {"processes": 1} | given))
+    assert graphs.uses_graphs(resolve(request, CorpusFacts(1000, 1000, 100, 10), "fast"), CPU) == used
+
+
+def test_graphs_that_are_asked_for_in_vain_are_refused(train):
+    with pytest.raises(UserError, match="--cuda-graphs needs"):
+        train(cuda_graphs=True, device="cpu")

@@ -296,6 +296,7 @@ class Settings(Section):
     processes: int = auto("How many processes train, each on a device or on some cores.", _MACHINE, gt=0, le=65_536)
     parallel: Literal["data", "fsdp", "tensor"] = auto("How several processes share the work.", _MACHINE)
     compile: bool = auto("Compile the blocks and the loss. On by default for a long run on a recent GPU.", FREE)
+    cuda_graphs: bool = optional("Replay small updates as CUDA graphs. On by default from PyTorch 2.14.", FREE, True)
     precision: Precision = auto("The number format. By default bf16 where the hardware is fast at it.", _MACHINE)
 
     log_every: int = auto("The number of updates between records of the training loss.", _INTERVAL, gt=0)

@@ -13,11 +13,12 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from seqsmith.config import Settings
 from seqsmith.model.attention import has_varlen
 from seqsmith.model.packed import ROW_MULTIPLE, Batch, Packed, round_to_bucket, to_device
 from seqsmith.model.transformer import Transformer
 from seqsmith.utils import log
-from seqsmith.utils.devices import seed_generators
+from seqsmith.utils.devices import DTYPES, seed_generators
 from seqsmith.utils.errors import first_line
 from seqsmith.utils.sequences import Example
 
@@ -27,10 +28,16 @@ _SHORTEST_BOUND = 64  # on the length of a sequence
 Replay = Callable[[], list[Tensor]]  # It returns the summed loss, and then the gradients.
 
 
-def can_capture(model: Transformer) -> bool:
-    # Before 2.14, PyTorch does not undo all that a failed capture has done to its allocator.
+def can_capture(settings: Settings, device: torch.device) -> bool:
+    flash = has_varlen(device, DTYPES[settings.precision], settings.model.width // settings.model.heads)
+    return flash and settings.processes == 1 and not settings.recompute
+
+
+def uses_graphs(settings: Settings, device: torch.device) -> bool:
+    # Before 2.14, PyTorch does not undo all that a failed capture has done to its allocator, so the user must ask.
     recovers = torch.__version__ >= "2.14" and not torch.version.hip
-    return recovers and has_varlen(model.device, model.dtype, model.config.width // model.config.heads)
+    wanted = settings.cuda_graphs if "cuda_graphs" in settings.model_fields_set else recovers
+    return wanted and can_capture(settings, device)
 
 
 def padded(examples: Sequence[Example], device: torch.device) -> Batch:

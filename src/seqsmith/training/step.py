@@ -16,7 +16,7 @@ from seqsmith.distributed.strategies import choose_strategy, full_tensor, local_
 from seqsmith.model.build import Placement, build_model
 from seqsmith.model.packed import Batch
 from seqsmith.model.transformer import Transformer
-from seqsmith.training.graphs import GraphedPasses, can_capture
+from seqsmith.training.graphs import GraphedPasses, uses_graphs
 from seqsmith.training.optim import Optimizer
 from seqsmith.training.optim.loss_scale import LossScale
 from seqsmith.training.optim.schedule import dropouts, learning_rate
@@ -118,8 +118,7 @@ class TrainStep:
         self._pending = deque[_Pending]()
         state.micro_batch_tokens = settings.micro_batch_tokens
         self._scale = LossScale(state, settings.precision, device)
-        graphed = group.size == 1 and not settings.recompute and can_capture(self.model)
-        self._graphs = GraphedPasses(self.model, settings.label_smoothing) if graphed else None
+        self._graphs = GraphedPasses(self.model, settings.label_smoothing) if uses_graphs(settings, device) else None
 
     @property
     def weights(self) -> Tensors:

@@ -28,7 +28,7 @@ from seqsmith.model.build import Placement, build_model
 from seqsmith.model.transformer import Transformer
 from seqsmith.tasks import check_model
 from seqsmith.utils import UserError, log
-from seqsmith.utils.files import FORMAT_VERSION, Damaged, atomic_folder, link_target, verify
+from seqsmith.utils.files import FORMAT_VERSION, WINDOWS, Damaged, atomic_folder, link_target, verify
 from seqsmith.vocab import Vocabulary, load_vocabulary
 
 MODEL, TRAINING, MANIFEST = "model.safetensors", "training.safetensors", "checkpoint.json"
@@ -69,7 +69,7 @@ class Checkpoint:
         values = values or chain(weights.values(), training.values())
         with atomic_folder(self.path) as folder:
             manifest = {"format_version": FORMAT_VERSION, "state": self.state}
-            (folder / MANIFEST).write_text(json.dumps(manifest, indent=1))
+            (folder / MANIFEST).write_bytes(json.dumps(manifest, indent=1).encode())
             (folder / CONFIG).write_bytes(yaml_text(nested(shareable(self.settings))).encode())
             (folder / self.vocab.filename).write_bytes(self.vocab.data)
             for name, tensors in ((MODEL, weights), (TRAINING, training)):
@@ -79,7 +79,9 @@ class Checkpoint:
         """Return the tensors of MODEL or TRAINING. A model without a training state gives none for that."""
         if self.imported is not None:
             return self.imported if name == MODEL else {}
-        return load_file(self.path / name) if name == MODEL or (self.path / name).exists() else {}
+        mapped = load_file(self.path / name) if name == MODEL or (self.path / name).exists() else {}
+        # Windows does not delete a file that is mapped, and the run must be able to prune this checkpoint.
+        return {key: tensor.clone() for key, tensor in mapped.items()} if WINDOWS else mapped
 
     def model(self, device: torch.device, dtype: torch.dtype) -> Transformer:
         check_model(self.settings)

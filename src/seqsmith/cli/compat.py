@@ -44,7 +44,8 @@ def marian_decoder(*words: str) -> None:
     with ExitStack() as stack:
         if chosen.output:
             with os_errors("write", chosen.output):
-                stack.enter_context(redirect_stdout(stack.enter_context(chosen.output.open("w", encoding="utf-8"))))
+                file = stack.enter_context(chosen.output.open("w", encoding="utf-8", newline="\n"))
+            stack.enter_context(redirect_stdout(file))
         for lines in chain(first, batches):
             write_lines(chosen.answer(lines, done))
             done += len(lines)

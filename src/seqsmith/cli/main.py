@@ -14,7 +14,7 @@ from cyclopts import App, CycloptsError, Group, Parameter
 from seqsmith import __version__
 from seqsmith.utils import UserError
 from seqsmith.utils.console import printable, stderr_lost
-from seqsmith.utils.errors import Interrupted
+from seqsmith.utils.errors import SIGPIPE, Interrupted
 
 app = App(
     name="seqsmith",
@@ -79,7 +79,7 @@ def run(arguments: Sequence[str]) -> int:
         else:
             app(arguments, exit_on_error=False, print_error=False)
     except BrokenPipeError:
-        return 128 + signal.SIGPIPE
+        return 128 + SIGPIPE
     except (UserError, CycloptsError, OSError) as error:
         with suppress(OSError):
             print(f"error: {printable(str(error))}", file=sys.stderr)
@@ -90,8 +90,9 @@ def run(arguments: Sequence[str]) -> int:
 
 
 def main() -> None:
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(encoding="utf-8", newline="\n")
+    for stream, errors in ((sys.stdout, "strict"), (sys.stderr, "backslashreplace")):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(encoding="utf-8", errors=errors, newline="\n")
     # Imports make many objects that last, and sweeping them, then again at exit, is a fifth of the start-up.
     gc.set_threshold(100_000)
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # NumPy would start threads that nothing here uses

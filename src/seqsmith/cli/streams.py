@@ -1,5 +1,6 @@
 """Lines in, lines out: in large batches when input is waiting, and at once when it is not."""
 
+import errno
 import os
 import queue
 import sys
@@ -59,6 +60,6 @@ def write_lines(lines: Iterable[str]) -> None:
         sys.stdout.flush()
     except OSError as error:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or Python would complain again at exit
-        if isinstance(error, BrokenPipeError):  # as with `| head`
-            raise
+        if error.errno in (errno.EPIPE, errno.EINVAL):  # as with `| head`, for which Windows gives the second
+            raise BrokenPipeError from error
         raise UserError(f"cannot write to standard output: {error.strerror}") from None

@@ -29,7 +29,8 @@ def link(path: Path, target: Path) -> None:
     """Make a link, unless something that is not a link is in its place."""
     if link_target(path) or not path.exists():
         make_folder(path.parent)
-        link_atomic(path, os.path.relpath(target.resolve(), path.parent.resolve()))
+        target, folder = target.resolve(), path.parent.resolve()
+        link_atomic(path, os.path.relpath(target, folder) if target.drive == folder.drive else str(target))
 
 
 class CompatCallback(Callback):

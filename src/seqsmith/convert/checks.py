@@ -126,9 +126,8 @@ def in_marian(model: TrainedModel, folder: Path) -> str:
             files.append(Path(scratch, str(side)))
             files[-1].write_bytes("".join(f"{line}\n" for line in lines).encode())
         flags = ["-m", "model.npz", "-v", *options["vocabs"], "-t", *files, "--cpu-threads", "1", "--workspace", "256"]
-        done = subprocess.run(
-            [sys.executable, "-m", "pymarian", "score", *flags], cwd=folder, capture_output=True, text=True
-        )
+        command = [sys.executable, "-m", "pymarian", "score", *flags]
+        done = subprocess.run(command, cwd=folder, capture_output=True, encoding="utf-8", errors="replace")
     if done.returncode or len(done.stdout.split()) != len(pairs):
         raise UserError(f"Marian cannot use the export, so it was not kept: {done.stderr.strip()[-300:]}")
     ours = torch.tensor(model.score(*zip(*pairs, strict=True)))

@@ -2,7 +2,6 @@
 
 import hashlib
 import math
-import os
 import struct
 import sys
 from importlib.metadata import version
@@ -194,11 +193,13 @@ def read_model(folder: Path) -> PortableModel:
 
 def _converted(model: PortableModel) -> Path:
     """Return the model's folder in the user's cache, and convert the model if it is not there yet."""
+    from platformdirs import user_cache_path
+
     versions = version("seqsmith"), library().__version__
     key = hashlib.sha256(repr((versions, model.architecture, model.settings.max_length)).encode())
     for content in (model.vocab.data, *(weight.contiguous().numpy() for _, weight in sorted(model.weights.items()))):
         key.update(content)
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "seqsmith" / "ctranslate2"
+    cache = user_cache_path("seqsmith", appauthor=False) / "ctranslate2"
     folder = cache / key.hexdigest()[:32]
     with os_errors("write", cache):
         cache.mkdir(mode=0o700, parents=True, exist_ok=True)

@@ -31,7 +31,9 @@ def _download(name: str, weights: bool) -> Path:
 
 def locate(name: Path, weights: bool = True) -> tuple[Path, Format | None]:
     """Return a model's file or folder, and its format if that is not ours. A Hugging Face name is downloaded."""
-    path = _download(str(name), weights) if is_hub_name(name) else name.expanduser() if str(name)[:2] == "~/" else name
+    path = name.expanduser() if name.parts[:1] == ("~",) else name
+    if is_hub_name(name):
+        path = _download(name.as_posix(), weights)
     if path.suffix.lower() == ".npz" and path.is_file():
         return path, "marian"
     if not path.is_dir() or (path / "checkpoint.json").exists() or (path / "checkpoints").exists():

@@ -203,9 +203,9 @@ class DatasetBuilder:
         with atomic_folder(folder) as partial:
             binarizer = Binarizer(task, self._version)
             audit = binarizer.write(partial, self._corpora, self._valid, self._held_out, self._left_out)
-            (partial / "audit.json").write_text(json.dumps(audit))
+            (partial / "audit.json").write_bytes(json.dumps(audit).encode())
             rows = [(record.line, record.texts, record.tokens) for record in binarizer.valid]
-            (partial / "valid.json").write_text(json.dumps(rows))
+            (partial / "valid.json").write_bytes(json.dumps(rows).encode())
         return verify(folder)
 
 

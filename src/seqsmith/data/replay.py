@@ -68,7 +68,7 @@ class Previous:
         if old and old.valid and not self._settings.previous.valid:
             parts["valid"] = (record.texts for record in old.valid)
         with atomic_folder(self._folder) as partial, ExitStack() as stack:
-            (partial / "README").write_text("The old data that this run replays and validates on.\n")
+            (partial / "README").write_bytes(b"The old data that this run replays and validates on.\n")
             (partial / HASHES).write_bytes(seen.tobytes())
             for name, examples in parts.items():
                 files = [stack.enter_context(path.open("wb")) for path in self._files(partial, name)]

@@ -18,6 +18,7 @@ from seqsmith.config import Settings
 from seqsmith.distributed.group import ProcessGroup
 from seqsmith.utils import UserError
 from seqsmith.utils.console import silenced
+from seqsmith.utils.files import WINDOWS
 
 _RENDEZVOUS = "SEQSMITH_RENDEZVOUS"
 _PATIENCE = timedelta(days=2)  # the others wait while the first prepares the data; a death shows at once
@@ -48,6 +49,8 @@ def process_count(request: Settings, stored: Settings | None = None) -> int:
     count = launched if launched > 1 else request.processes or (listed if listed > 1 else stored and stored.processes)
     if (count or 1) == 1 and request.parallel not in (None, "data"):
         raise UserError(f"--parallel {request.parallel} would have no effect, because there is one process")
+    if WINDOWS and (count or 1) > 1:
+        raise UserError(f"a run on Windows has one process, not {count}. Give --processes 1, or train under WSL.")
     return count or 1
 
 

@@ -32,7 +32,8 @@ class MetricsLog:
             earlier = list(self._board.glob("events.out.tfevents.*.seqsmith"))
             self._writer = SummaryWriter(str(self._board), filename_suffix=f".{time.time_ns()}.seqsmith")
             for file in earlier:
-                file.unlink()
+                with suppress(PermissionError):  # Windows does not delete a file that TensorBoard has open.
+                    file.unlink()
         self._plot(self.history)
 
     def _plot(self, records: list[Figures]) -> None:

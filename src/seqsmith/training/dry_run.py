@@ -1,7 +1,5 @@
 """--dry-run: the plan, with the time and memory that a few trial updates suggest. The run folder is left alone."""
 
-import resource
-import sys
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -26,7 +24,7 @@ from seqsmith.training.step import TrainStep
 from seqsmith.training.summary import log_plan
 from seqsmith.utils.console import duration
 from seqsmith.utils.devices import choose_device, using_device
-from seqsmith.utils.memory import keeping_freed_memory
+from seqsmith.utils.memory import keeping_freed_memory, peak_memory
 
 
 def _seconds(work: Callable[[], object], train_step: TrainStep) -> float:
@@ -47,10 +45,7 @@ def _estimates(plan: Plan, device: torch.device) -> list[str]:
     if device.type != "cpu":  # On a CPU the processes would share the cores that these passes had.
         passes /= settings.processes
     each = update + one_pass * (passes - 1)
-    if device.type == "cuda":
-        peak = torch.cuda.max_memory_allocated(device)
-    else:
-        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    peak = torch.cuda.max_memory_allocated(device) if device.type == "cuda" else peak_memory()
     peak -= state_bytes(alone, plan.dataset) - state_bytes(settings, plan.dataset)
     total = f", so {duration(each * (settings.steps - plan.state.step))} in all, validation aside"
     return [
@@ -62,7 +57,7 @@ def _estimates(plan: Plan, device: torch.device) -> list[str]:
 
 def describe_run(request: Settings, callbacks: Sequence[Callback]) -> str:
     """Return the resolved settings as YAML, under comments that give the estimates."""
-    with TemporaryDirectory() as scratch:
+    with TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
         request = updated(request, {"out": request.out or "RUN", "processes": process_count(request)})
         run, elsewhere, origin = RunFolder(request.out), RunFolder(Path(scratch)), None
         if checkpoint := run.newest():

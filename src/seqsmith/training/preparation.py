@@ -11,7 +11,7 @@ from seqsmith.config.checks import check_vocabulary
 from seqsmith.convert.locate import open_vocabulary
 from seqsmith.data.audit import Tally, report_files
 from seqsmith.data.builder import DatasetBuilder
-from seqsmith.data.dataset import Loader
+from seqsmith.data.dataset import Dataset, Loader
 from seqsmith.data.readers.documents import read_texts
 from seqsmith.data.readers.paths import check_files, describe_files, expand_paths
 from seqsmith.data.text_sample import Sample
@@ -29,7 +29,7 @@ _MEASURED_TOKENS = 200_000
 
 def inspect_data(request: Settings) -> dict[str, Any]:
     """Return the audit, with figures about the noise and three examples as the model would see them."""
-    with TemporaryDirectory() as scratch:
+    with TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
         if request.origin:
             from seqsmith.training.continuing import Origin
 
@@ -38,11 +38,16 @@ def inspect_data(request: Settings) -> dict[str, Any]:
         else:
             builder, inherited = DatasetBuilder(request), None
         dataset = builder.dataset(builder.vocabulary(open_vocabulary, inherited), request.cache or Path(scratch))
-        batch, vocab, shown = Loader(dataset, _MEASURED_TOKENS, request.seed).load(), dataset.vocab, []
-        for source, target, labels, _ in batch.examples[:3]:
-            inputs = [vocab.source.piece(int(token)) for token in (target if source is None else source)]
-            shown.append({"input": inputs, "labels": [vocab.piece(int(token)) for token in labels]})
-        return dataset.audit | {"noise": dataset.task.measure(batch.stored, batch.examples), "examples": shown}
+        return dataset.audit | _batch_report(dataset, request.seed)
+
+
+def _batch_report(dataset: Dataset, seed: int) -> dict[str, Any]:
+    """Describe one batch. The store is no longer mapped once this returns, so Windows can then delete it."""
+    batch, vocab, shown = Loader(dataset, _MEASURED_TOKENS, seed).load(), dataset.vocab, []
+    for source, target, labels, _ in batch.examples[:3]:
+        inputs = [vocab.source.piece(int(token)) for token in (target if source is None else source)]
+        shown.append({"input": inputs, "labels": [vocab.piece(int(token)) for token in labels]})
+    return {"noise": dataset.task.measure(batch.stored, batch.examples), "examples": shown}
 
 
 def open_given_vocabulary(settings: Settings) -> Vocabulary:

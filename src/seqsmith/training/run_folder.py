@@ -42,7 +42,7 @@ class _LogFile(logging.Handler):
 
     def emit(self, record: logging.LogRecord) -> None:
         # The same line is on stderr, and a full disk is reported by the writes that matter.
-        with suppress(OSError), self._path.open("a", encoding="utf-8") as file:
+        with suppress(OSError), self._path.open("a", encoding="utf-8", newline="\n") as file:
             file.write(printable(self.format(record)) + "\n")
 
 
@@ -106,7 +106,7 @@ class RunFolder:
 
     def micro_batch_limit(self) -> int | None:
         """Return the micro-batch size that a process left here when it ran out of memory alone, if one did."""
-        text = self._limit_file.read_text() if self._limit_file.exists() else ""
+        text = self._limit_file.read_text("utf-8") if self._limit_file.exists() else ""
         return int(text) if text.isdecimal() else None
 
     def limit_micro_batch(self, tokens: int) -> None:
@@ -157,4 +157,5 @@ class RunFolder:
         wanted = {*kept, best, *(states[step].get("best_step") for step in kept)}
         with os_errors("prune", self.checkpoints):
             for step in saved.keys() - wanted:
-                remove_folder(saved[step])
+                with suppress(PermissionError):  # On Windows another program may be reading it. The next save retries.
+                    remove_folder(saved[step])

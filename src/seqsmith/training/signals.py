@@ -1,4 +1,4 @@
-"""Turns Ctrl-C, SIGTERM, a hang-up and the loss of stderr into a request to save and stop."""
+"""Turns Ctrl-C, Ctrl-Break, SIGTERM, a hang-up and the loss of stderr into a request to save and stop."""
 
 import signal
 import threading
@@ -8,9 +8,10 @@ from types import FrameType
 
 from seqsmith.distributed.group import ProcessGroup
 from seqsmith.utils.console import stderr_lost
-from seqsmith.utils.errors import Interrupted
+from seqsmith.utils.errors import SIGPIPE, Interrupted
 
-_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+# Only Windows has SIGBREAK, and it has no SIGHUP.
+_SIGNALS = [one for one in signal.Signals if one.name in ("SIGINT", "SIGTERM", "SIGHUP", "SIGBREAK")]
 
 
 class StopRequest:
@@ -29,7 +30,7 @@ class StopRequest:
 
     def check(self) -> None:
         """Raise Interrupted, in every process, if any of them has been asked to stop."""
-        if number := self._group.largest(self.signal_number or (signal.SIGPIPE if stderr_lost.is_set() else 0)):
+        if number := self._group.largest(self.signal_number or (SIGPIPE if stderr_lost.is_set() else 0)):
             self._at_once = False
             raise Interrupted(number)
 
@@ -37,7 +38,7 @@ class StopRequest:
     def listening(self) -> Iterator[None]:
         main = threading.current_thread() is threading.main_thread()  # No other thread may set a handler.
         # `nohup` asks for a hang-up to be ignored.
-        heard = [one for one in _SIGNALS if one != signal.SIGHUP or signal.getsignal(one) != signal.SIG_IGN]
+        heard = [one for one in _SIGNALS if one.name != "SIGHUP" or signal.getsignal(one) != signal.SIG_IGN]
         previous = {number: signal.signal(number, self._handle) for number in heard if main}
         try:
             yield

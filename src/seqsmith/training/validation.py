@@ -1,7 +1,6 @@
 """Scores the model on the validation set, and keeps track of the best."""
 
 import math
-import shlex
 import subprocess
 from collections.abc import Sequence
 from functools import partial
@@ -17,6 +16,7 @@ from seqsmith.inference.model import TrainedModel
 from seqsmith.training.state import TrainingState
 from seqsmith.utils import UserError
 from seqsmith.utils.errors import Diverged
+from seqsmith.utils.files import command_words
 
 
 def validation_scores(
@@ -39,8 +39,8 @@ def validation_scores(
 def run_script(command: str, output: Path) -> float:
     """Run the validation script and return its score. No shell is involved, so the file's name cannot run anything."""
     try:
-        words = [*shlex.split(command), str(output)]
-        done = subprocess.run(words, stdin=subprocess.DEVNULL, capture_output=True, text=True, errors="replace")
+        words = [*command_words(command), str(output)]
+        done = subprocess.run(words, stdin=subprocess.DEVNULL, capture_output=True, encoding="utf-8", errors="replace")
     except OSError as error:
         raise UserError(f"--validation.script cannot be run: {error}") from None
     if done.returncode:

@@ -3,6 +3,8 @@
 import importlib
 from typing import Any
 
+SIGPIPE = 13  # Windows has no such signal, but a closed pipe gives the same exit status there.
+
 
 class UserError(Exception):
     """A problem that the user can fix. Its message is shown without a traceback."""

@@ -1,9 +1,12 @@
 """Atomic writes, checksums that detect later damage, locks, and which files belong to a run."""
 
+import gc
 import hashlib
 import json
 import os
+import shlex
 import shutil
+import time
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from itertools import islice
@@ -12,6 +15,7 @@ from typing import Any
 
 from seqsmith.utils.errors import UserError
 
+WINDOWS = os.name == "nt"
 FORMAT_VERSION = 2  # of runs and checkpoints
 CHECKSUMS = "SHA256SUMS"
 LEDGER = ".seqsmith"  # in a run folder: the names of the files and folders that the run wrote, one a line
@@ -32,6 +36,13 @@ def os_errors(verb: str, path: Path | str) -> Iterator[None]:
         yield
     except OSError as error:
         raise UserError(f"cannot {verb} {path}: {error.strerror or error}") from error
+
+
+def command_words(command: str) -> list[str]:
+    """Split a command as a POSIX shell does, except that on Windows a backslash belongs to a path."""
+    lexer = shlex.shlex(command, posix=True)
+    lexer.whitespace_split, lexer.commenters, lexer.escape = True, "", "" if WINDOWS else "\\"
+    return list(lexer)
 
 
 def read_small(path: Path, what: str, megabytes: int) -> bytes:
@@ -56,7 +67,7 @@ def read_json_lines(path: Path) -> list[Any]:
 
 
 def append_json_lines(path: Path, records: Iterable[Any]) -> None:
-    with os_errors("write", path), path.open("a", encoding="utf-8") as file:
+    with os_errors("write", path), path.open("a", encoding="utf-8", newline="\n") as file:
         file.write("".join(json.dumps(record, ensure_ascii=False) + "\n" for record in records))
 
 
@@ -71,11 +82,25 @@ def sha256(path: Path) -> str:
 
 
 def sync(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
+    """Put a file, or a folder's list of names, on disk. Windows does this only for a file that is open for writing."""
+    if WINDOWS and path.is_dir():
+        return
+    descriptor = os.open(path, os.O_RDWR if WINDOWS else os.O_RDONLY)
     try:
         os.fsync(descriptor)
     finally:
         os.close(descriptor)
+
+
+def _rename(old: Path, new: Path) -> None:
+    """Rename a file or a folder. Windows refuses while a file is open, as in a virus scanner, so that is waited for."""
+    for seconds in (0.01, 0.1, 0.5, 1, 3) if WINDOWS else ():
+        with suppress(PermissionError):
+            old.replace(new)
+            return
+        gc.collect()  # A model that is no longer used may still map its file.
+        time.sleep(seconds)
+    old.replace(new)
 
 
 def _partial(path: Path) -> Path:
@@ -89,7 +114,7 @@ def atomic_file(path: Path, partial: Path) -> Iterator[Path]:
         try:
             yield partial
             sync(partial)
-            partial.replace(path)
+            _rename(partial, path)
         finally:
             partial.unlink(missing_ok=True)
 
@@ -100,17 +125,23 @@ def write_atomic(path: Path, content: bytes | str) -> None:
 
 
 def link_atomic(path: Path, target: str) -> None:
-    """Make `path` a link to the folder `target`. On a disk without links it is a file that holds the target's path."""
+    """Make `path` a link to the folder `target`, or else a file that holds the target's path.
+
+    It is a file on a disk without links, and on Windows, where a link needs a privilege and cannot be replaced.
+    """
     partial = _partial(path)
     with os_errors("write", path):
+        with suppress(OSError):
+            path.rmdir()  # On Windows this removes a link that came from another system, and spares its target.
         if path.is_dir() and not path.is_symlink():  # a copy that followed links leaves a folder here
             remove_folder(path)
         partial.unlink(missing_ok=True)
-        try:
-            partial.symlink_to(target, target_is_directory=True)
-        except OSError:
-            partial.write_bytes(os.fsencode(target))
-        partial.replace(path)
+        if not WINDOWS:
+            with suppress(OSError):
+                partial.symlink_to(target)
+        if not partial.is_symlink():
+            partial.write_bytes(os.fsencode(Path(target).as_posix()))
+        _rename(partial, path)
 
 
 def link_target(path: Path) -> Path | None:
@@ -168,7 +199,7 @@ def remove_folder(path: Path) -> None:
     """Delete a folder. It is renamed first, so that a half-deleted folder is never found under the old name."""
     doomed = path.with_name(f".{path.name}.removed")
     shutil.rmtree(doomed, ignore_errors=True)
-    path.rename(doomed)
+    _rename(path, doomed)
     shutil.rmtree(doomed, ignore_errors=True)
 
 
@@ -182,12 +213,12 @@ def atomic_folder(path: Path) -> Iterator[Path]:
             partial.mkdir(parents=True)
             yield partial
             files = sorted(partial.iterdir())
-            (partial / CHECKSUMS).write_text("".join(f"{sha256(file)}  {file.name}\n" for file in files))
+            (partial / CHECKSUMS).write_bytes("".join(f"{sha256(file)}  {file.name}\n" for file in files).encode())
             for written in (*files, partial / CHECKSUMS, partial):
                 sync(written)
             if path.exists():
                 remove_folder(path)
-            partial.rename(path)
+            _rename(partial, path)
             sync(path.parent)
     finally:
         shutil.rmtree(partial, ignore_errors=True)

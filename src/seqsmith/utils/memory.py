@@ -1,10 +1,11 @@
-"""Making glibc keep the memory that is freed while a model computes.
+"""Measuring this process's memory, and making glibc keep what is freed while a model computes.
 
-By default it hands large blocks back to the kernel, and every update or decoding step faults them in again.
+By default glibc hands large blocks back to the kernel, and every update or decoding step faults them in again.
 """
 
 import ctypes
 import platform
+import sys
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -17,6 +18,17 @@ _USUAL = {_MMAP_MAX: 65_536, _MMAP_THRESHOLD: 1 << 20, _TRIM_THRESHOLD: 2 << 20,
 
 _lock = threading.Lock()
 _users = 0
+
+
+def peak_memory() -> int:
+    """Return the most memory that this process has held, in bytes."""
+    if sys.platform == "win32":
+        import psutil
+
+        return psutil.Process().memory_info().peak_wset
+    import resource
+
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
 
 def _set_options(options: dict[int, int]) -> None:

@@ -55,7 +55,7 @@ class Outputs(CompatCallback):
 
     def _log(self, line: str, *files: str) -> None:
         for path in filter(None, map(self.flags.get, files)):
-            with os_errors("write", path), Path(path).open("a") as file:
+            with os_errors("write", path), Path(path).open("a", encoding="utf-8", newline="\n") as file:
                 file.write(f"[{time.strftime('%Y-%m-%d %H:%M:%S')}] {line}\n")
 
     def _standing(self, run: Run, metric: str) -> tuple[float, float, int]:
@@ -102,7 +102,7 @@ class Outputs(CompatCallback):
             best = [metric for metric in flags["valid-metrics"] if not self._standing(run, metric)[2]]
             paths += [Path(f"{self._model}.best-{metric}.npz") for metric in best]
         content, ledger = npz_bytes(model), run.path / ".written"
-        own = ledger.read_text().split() if ledger.exists() else []
+        own = ledger.read_text("utf-8").split() if ledger.exists() else []
         write_atomic(ledger, "\n".join([*own, hashlib.sha256(content).hexdigest()]))
         for path in paths:
             if path.exists() and sha256(path) not in own:

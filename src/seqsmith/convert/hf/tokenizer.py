@@ -140,8 +140,10 @@ def write_tokenizer(folder: Path, vocab: Vocabulary, settings: Settings, pad: in
     if isinstance(source, OpusVocabulary) and isinstance(target, OpusVocabulary):
         for name, side in (("source", source), ("target", target)):
             (folder / f"{name}.spm").write_bytes(side.segmenter.data)
-        (folder / "vocab.json").write_text(json.dumps({piece: token for token, piece in enumerate(pieces)}))
-        (folder / "tokenizer_config.json").write_text(json.dumps(roles | {"tokenizer_class": "MarianTokenizer"}))
+        (folder / "vocab.json").write_bytes(json.dumps({piece: token for token, piece in enumerate(pieces)}).encode())
+        (folder / "tokenizer_config.json").write_bytes(
+            json.dumps(roles | {"tokenizer_class": "MarianTokenizer"}).encode()
+        )
         return
     if source is not target:
         raise UserError("a stock transformers tokenizer cannot hold one vocabulary for each side")
@@ -167,4 +169,4 @@ def write_tokenizer(folder: Path, vocab: Vocabulary, settings: Settings, pad: in
     # Where no mask needs writing, a control token's name in the text stays text, as it does here.
     options = {"tokenizer_class": "PreTrainedTokenizerFast", "split_special_tokens": not masks}
     options |= {"clean_up_tokenization_spaces": False, "model_max_length": settings.max_length}
-    (folder / "tokenizer_config.json").write_text(json.dumps(roles | options, indent=1))
+    (folder / "tokenizer_config.json").write_bytes(json.dumps(roles | options, indent=1).encode())

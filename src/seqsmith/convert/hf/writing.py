@@ -94,7 +94,9 @@ def write_model(original: PortableModel, folder: Path) -> str:
     if family.names_mask:
         config["mask_token_id"] = pad if vocab.mask is None else vocab.mask
     save_file(tensors, folder / "model.safetensors", {"format": "pt"})
-    (folder / "config.json").write_text(json.dumps(config, indent=1))
+    (folder / "config.json").write_bytes(json.dumps(config, indent=1).encode())
     if "decoder" in model.stacks:
-        (folder / generation.FILE).write_text(json.dumps(tokens | generation.from_settings(model, pad), indent=1))
+        (folder / generation.FILE).write_bytes(
+            json.dumps(tokens | generation.from_settings(model, pad), indent=1).encode()
+        )
     return family.class_name

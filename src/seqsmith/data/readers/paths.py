@@ -65,7 +65,7 @@ def _skips(path: Path, skipped: dict[Path, str]) -> bool:
     """Return whether a folder or a glob leaves `path` out, and if so add it to `skipped` with the reason."""
     if path.name.startswith(".seqsmith") or (STORE_NAME.fullmatch(path.name) and path.name.startswith(".")):
         return True  # a lock or the like, which holds no text
-    if path.name.startswith("."):
+    if path.name.startswith(".") or path.name in ("desktop.ini", "Thumbs.db"):  # Windows hides these two.
         skipped[path] = "hidden"
     elif path.is_dir() and is_run(path):
         skipped[path] = "a run"
@@ -78,7 +78,7 @@ def _matches(pattern: Path, skipped: dict[Path, str]) -> list[Path]:
     """Return a glob's matches, except the runs and token stores that a wildcard matched, and what is inside them."""
     literal_parts = next(depth for depth, part in enumerate(pattern.parts) if glob.has_magic(part))
     matches = []
-    for match in map(Path, sorted(glob.glob(str(pattern), recursive=True))):  # noqa: PTH207
+    for match in sorted(map(Path, glob.glob(str(pattern), recursive=True)), key=Path.as_posix):  # noqa: PTH207
         matched = (one for one in (*reversed(match.parents), match) if len(one.parts) > literal_parts)
         if not any(_skips(one, skipped) for one in matched if not one.name.startswith(".")):
             matches.append(match)
@@ -88,7 +88,8 @@ def _matches(pattern: Path, skipped: dict[Path, str]) -> list[Path]:
 def _walk(path: Path, skipped: dict[Path, str]) -> list[Path]:
     if not path.is_dir():
         return [path]
-    return [file for entry in sorted(path.iterdir()) if not _skips(entry, skipped) for file in _walk(entry, skipped)]
+    entries = sorted(path.iterdir(), key=Path.as_posix)  # Windows' paths would sort without regard to case.
+    return [file for entry in entries if not _skips(entry, skipped) for file in _walk(entry, skipped)]
 
 
 def check_files(paths: Sequence[Path], text_key: str | None) -> list[int]:

@@ -3,13 +3,16 @@
 import multiprocessing
 import os
 import signal
+import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import FIRST_EXCEPTION, BrokenExecutor, Executor, ProcessPoolExecutor, wait
 from contextlib import contextmanager
+from importlib.machinery import ModuleSpec
 from typing import NamedTuple, TypeVar
 
 from seqsmith.utils.errors import UserError, import_optional
+from seqsmith.utils.files import WINDOWS
 
 Job = TypeVar("Job")
 Result = TypeVar("Result")
@@ -28,7 +31,8 @@ class Workers(NamedTuple):
                 watch(len(results))
             return results
         try:
-            futures = [self.executor.submit(work, job) for job in jobs]
+            with _main_not_imported():  # A pool starts its processes as jobs are submitted.
+                futures = [self.executor.submit(work, job) for job in jobs]
             while True:
                 done, pending = wait(futures, timeout=1, return_when=FIRST_EXCEPTION)
                 for future in done:
@@ -38,11 +42,20 @@ class Workers(NamedTuple):
                     return [future.result() for future in futures]
         except Exception as error:
             if isinstance(error, BrokenExecutor) or type(error).__name__ in ("KilledWorker", "CancelledError"):
-                raise UserError(
-                    "a worker died. Finished shards are kept: run the same command again. "
-                    '(A Python script must make this call under `if __name__ == "__main__":`.)'
-                ) from error
+                raise UserError("a worker died. Finished shards are kept: run the same command again.") from error
             raise
+
+
+@contextmanager
+def _main_not_imported() -> Iterator[None]:
+    """Keep spawned processes from running the user's script again. No job needs it, and it may have no main guard."""
+    main = sys.modules["__main__"]
+    # multiprocessing does not import a main module whose specification has this name.
+    original, main.__spec__ = main.__spec__, ModuleSpec("__main__", None)
+    try:
+        yield
+    finally:
+        main.__spec__ = original
 
 
 def available_cores() -> int:
@@ -66,6 +79,7 @@ def workers(count: int | None, scheduler: str | None) -> Iterator[Workers]:
         forks = threading.active_count() == 1 and multiprocessing.get_all_start_methods()[0] != "spawn"
         context = multiprocessing.get_context("fork" if forks else "spawn")
         before = set(multiprocessing.active_children())
+        count = min(count, 61) if WINDOWS else count  # Python refuses a larger pool there.
         pool = ProcessPoolExecutor(count, context, initializer=_begin_worker)
         try:
             yield Workers(count, pool)

@@ -93,8 +93,11 @@ def mask(**settings: Any) -> list[Path]:
     files = chosen.input_files()
     sizes = dict(zip(files, check_files(files, None), strict=True))
     targets = {file: chosen.output_path / f"{bare_name(file)}.h5" for file in files}
-    target, sharing = Counter(targets.values()).most_common(1)[0]
+    # On macOS and Windows, names that differ only in case are one file.
+    names = [target.name.casefold() for target in targets.values()]
+    name, sharing = Counter(names).most_common(1)[0]
     if sharing > 1:
+        target = targets[files[names.index(name)]]
         raise UserError(f"{sharing} input files would be written to {target}: give them different names")
     if not any(any(next(_blocks(file, chosen.encoding))) for file in files):
         raise UserError(f"{chosen.input_path}: the corpus is empty")

@@ -63,7 +63,9 @@ class Loader:
         self._corpus_ends, self._start = np.cumsum(dataset.corpus_sizes), [0] * len(dataset.streams)
         corpora = [*dataset.task.settings.all_corpora, None][: len(dataset.corpus_sizes) + len(dataset.folders) - 1]
         self._transforms = [training_transforms(dataset.task, corpus) for corpus in corpora]
-        sizes = np.ones_like if batch_examples else lambda some: self._task.tokens(self._store.last_lengths(some))
+        # A closure over `self` would be a cycle that keeps the store mapped, and Windows could then not delete it.
+        task, store = self._task, self._store
+        sizes = np.ones_like if batch_examples else lambda some: task.tokens(store.last_lengths(some))
         self.sampler = Sampler(dataset.streams, sizes, batch_examples or batch_tokens, seed)
 
     def load(self, step: int = 0, cursor: list[int] | None = None) -> LoadedBatch:

@@ -30,7 +30,7 @@ class StopRequest:
 
     def check(self) -> None:
         """Raise Interrupted, in every process, if any of them has been asked to stop."""
-        if number := self._group.largest(self.signal_number or (SIGPIPE if stderr_lost.is_set() else 0)):
+        if number := self._group.all_max(self.signal_number or (SIGPIPE if stderr_lost.is_set() else 0)):
             self._at_once = False
             raise Interrupted(number)
 

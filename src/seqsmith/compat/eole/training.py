@@ -83,7 +83,7 @@ def _architecture(config: Config, paired: bool) -> Flat:
 def _initialisation(config: Config) -> Flat:
     kinds = {"uniform": "uniform", "xavier_uniform": "xavier", "normal": "normal"}
     kind, size = config.choice("training.param_init_method", "uniform", kinds), config.get("training.param_init", 0.1)
-    config.pass_over(kind == "xavier" and "xavier_uniform has its own range", "training.param_init")
+    config.ignore(kind == "xavier" and "xavier_uniform has its own range", "training.param_init")
     return {"model.init": kind, "model.init_std": {"uniform": size / 3**0.5, "normal": size}.get(kind)}
 
 
@@ -114,7 +114,7 @@ def _optimisation(config: Config, width: int, steps: int, out: Path) -> Flat:
     idle = (
         ("warmup_steps",) if schedule["name"] == "step" else ("start_decay_steps", "decay_steps", "learning_rate_decay")
     )
-    config.pass_over("this decay_method does not use it", *(f"training.{key}" for key in idle))
+    config.ignore("this decay_method does not use it", *(f"training.{key}" for key in idle))
     optimizer = {
         **decay_of_all_weights(name, config.get("training.weight_decay", 0.0), out),
         "lr": peak,
@@ -133,7 +133,7 @@ def _hardware(config: Config, overridden: bool) -> Flat:
     accumulated = config.numbers("training.accum_count", [1])
     if len(set(accumulated)) > 1:
         raise config.refusal("training.accum_count", "a batch size that changes is not supported here")
-    config.pass_over("accum_count does not change", "training.accum_steps")
+    config.ignore("accum_count does not change", "training.accum_steps")
     unit = config.choice("training.batch_type", "sents", {"sents": "batch_examples", "tokens": "batch_tokens"})
     return {
         "device": gpus(ranks, "set gpu_ranks to []") if ranks and not overridden else "cpu",
@@ -215,9 +215,9 @@ def from_eole(path: Path, overrides: Mapping[str, Any]) -> tuple[Settings, list[
     log_dir = config.get("tensorboard_log_dir", "runs/eole")
     outputs = _Outputs(log_dir if config.get("tensorboard", False) else None)
     config.get("overwrite", False)  # It concerns only build_vocab.
-    config.pass_over(not config.get("tensorboard", False) and "tensorboard is not true", "tensorboard_log_dir")
+    config.ignore(not config.get("tensorboard", False) and "tensorboard is not true", "tensorboard_log_dir")
     encoder = (f"model.encoder.{key}" for key in config.under("model.encoder."))
-    config.pass_over(not data.paired and "a language model has no encoder", *encoder)
+    config.ignore(not data.paired and "a language model has no encoder", *encoder)
     config.close()
     return build(flatten(settings) | changes), [outputs]
 

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from html import escape
 from itertools import cycle, pairwise
 from os import PathLike
-from pathlib import Path
+from pathlib import Path, PureWindowsPath
 from typing import Any, NamedTuple
 
 from seqsmith.config import Flat, build
@@ -121,7 +121,8 @@ def _read(path: Path, name: str, colour: str) -> _Run:
     validation_corpora = audit["valid"]["corpora"] if audit["valid"] else []
     for corpus in (*audit["corpora"], *validation_corpora):
         for file in corpus["files"]:
-            audit["warnings"] = [warning.replace(file, Path(file).name) for warning in audit["warnings"]]
+            # The run may come from another platform, and Windows' paths know both separators.
+            audit["warnings"] = [warning.replace(file, PureWindowsPath(file).name) for warning in audit["warnings"]]
     return _Run(name, colour, shareable(build(read_yaml(path / "config.yaml"))), audit, records, samples)
 
 

@@ -18,6 +18,7 @@ from seqsmith.config import Settings
 from seqsmith.distributed.group import ProcessGroup
 from seqsmith.utils import UserError
 from seqsmith.utils.console import silenced
+from seqsmith.utils.files import WINDOWS
 
 _RENDEZVOUS = "SEQSMITH_RENDEZVOUS"  # names the folder where rank 0 meets the workers that it has started
 _TIMEOUT = timedelta(days=2)  # long, because workers wait while rank 0 prepares the data; a death is noticed at once
@@ -86,6 +87,8 @@ def launch(size: int) -> Iterator[ProcessGroup]:
     if size == 1:
         yield ProcessGroup()
         return
+    if WINDOWS:
+        raise UserError(f"a run on Windows has one process, not {size}. Give --processes 1, or train under WSL.")
     workers = nullcontext("env://") if launched_size() > 1 else _started_workers(size)
     with workers as address, _joined(0, size, address) as group:
         yield group

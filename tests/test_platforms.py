@@ -127,6 +127,14 @@ def test_a_rename_waits_for_a_program_that_has_the_file_open(tmp_path, monkeypat
     assert (tmp_path / "file").read_bytes() == b"text"
 
 
+def test_a_link_that_passes_for_a_folder_is_left_with_its_target(tmp_path, monkeypatch):
+    (tmp_path / "step-1").mkdir()
+    (tmp_path / "last").symlink_to("step-1")
+    monkeypatch.setattr(Path, "is_symlink", lambda path: False)
+    files.link_atomic(tmp_path / "last", "step-2")
+    assert (tmp_path / "last").samefile(tmp_path / "step-1")
+
+
 def test_several_processes_are_refused_on_windows(train, as_on_windows):
     with pytest.raises(UserError, match="Give --processes 1"):
         train(processes=2)

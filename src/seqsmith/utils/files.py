@@ -134,6 +134,8 @@ def link_atomic(path: Path, target: str) -> None:
         with suppress(OSError):
             path.rmdir()  # On Windows this removes a link that came from another system, and spares its target.
         if path.is_dir() and not path.is_symlink():  # a copy that followed links leaves a folder here
+            if path.resolve().name != path.name:  # Wine shows a link as a folder, and would delete its target.
+                return
             remove_folder(path)
         partial.unlink(missing_ok=True)
         if not WINDOWS:

@@ -168,12 +168,11 @@ def test_no_text_is_read_or_written_in_the_platforms_own_encoding_or_line_ending
         for call in (node for node in ast.walk(ast.parse(path.read_bytes())) if isinstance(node, ast.Call)):
             name, given = ast.unparse(call.func).rpartition(".")[2], {keyword.arg for keyword in call.keywords}
             texts = [one.value for one in call.args if isinstance(one, ast.Constant) and isinstance(one.value, str)]
+            reads_text = (name in ("open", "read_text") and not call.args) or (name == "open" and "r" in texts)
             needed = set()
             if name == "write_text" or (name == "open" and {"w", "a", "x"}.intersection(texts)):
                 needed = {"encoding", "newline"}
-            elif (name in ("open", "read_text") and not call.args) or (name == "open" and "r" in texts):
-                needed = {"encoding"}
-            elif name in ("run", "Popen", "check_output") and "text" in given:
+            elif reads_text or (name in ("run", "Popen", "check_output") and "text" in given):
                 needed = {"encoding"}
             if not needed <= given:
                 faults.append(f"{path.name}, line {call.lineno}")

@@ -4,6 +4,8 @@ import importlib
 from textwrap import shorten
 from typing import Any
 
+SIGPIPE = 13  # Windows has no such signal, but a closed pipe gives the same exit status there.
+
 
 class UserError(Exception):
     """A problem that the user can fix. Its message is shown without a traceback."""

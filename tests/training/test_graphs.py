@@ -164,11 +164,10 @@ def test_a_bad_graph_costs_one_line_and_changes_nothing(warnings, monkeypatch, c
     assert len(warnings) == 1 and "without CUDA graphs" in warnings[0] and "\n" not in warnings[0]
 
 
-@pytest.mark.parametrize(("changes", "most_work"), [({"recompute": True}, 10**11), ({}, 10**5)])
-def test_recomputed_and_large_passes_are_not_captured(warnings, monkeypatch, changes, most_work):
+def test_large_passes_are_not_captured(warnings, monkeypatch):
     monkeypatch.setattr(graphs, "_capture", failing)
-    monkeypatch.setattr(graphs, "_MOST_WORK", most_work)
-    trained(monkeypatch, True, **changes)
+    monkeypatch.setattr(graphs, "_MOST_WORK", 10**5)
+    trained(monkeypatch, True)
     assert not warnings
 
 

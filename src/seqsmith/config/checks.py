@@ -1,12 +1,12 @@
 """Refuses settings that contradict each other, or that would otherwise have no effect."""
 
-import shlex
 import shutil
 from collections.abc import Iterable
 
 from seqsmith.config.schema import DROPOUTS, DecodingSettings, Settings
 from seqsmith.config.values import FIELDS, flag, given, tasks_of
 from seqsmith.utils import UserError
+from seqsmith.utils.files import command_words
 
 DECODED_METRICS = {"bleu", "chrf", "script"}  # which are computed from translations
 
@@ -98,7 +98,7 @@ def _check_script(script: str | None, needed: bool) -> None:
         raise UserError("the metric script needs a command in --validation.script")
     if script:
         try:
-            program = shlex.split(script)[0]
+            program = command_words(script)[0]
         except (ValueError, IndexError):
             raise UserError(f"--validation.script is not a command: {script!r}") from None
         if not shutil.which(program):

@@ -8,7 +8,7 @@ from enum import auto as next_flag
 from pathlib import Path
 from typing import Annotated, Any
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, PlainSerializer
 from pydantic.fields import FieldInfo
 
 
@@ -89,12 +89,13 @@ def is_hub_name(path: Path) -> bool:
     """Return whether this is `owner/name`, where no folder is called `owner` and the ending is not a known file's."""
     if path.suffix.lower() in (".model", ".spm", ".json", ".yml", ".yaml", ".txt", ".codes", ".vocab", ".npz"):
         return False
-    return bool(re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", str(path), re.ASCII)) and not path.parent.exists()
+    return bool(re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", path.as_posix(), re.ASCII)) and not path.parent.exists()
 
 
 ONE_OR_MORE = BeforeValidator(lambda value: [value] if isinstance(value, str | Path) else value)
-File = Annotated[Path, AfterValidator(_absolute)]
-FileOrName = Annotated[Path, AfterValidator(lambda path: path if is_hub_name(path) else _absolute(path))]
+_WITH_SLASHES = PlainSerializer(Path.as_posix, when_used="json")  # so that every platform can read a run's paths
+File = Annotated[Path, AfterValidator(_absolute), _WITH_SLASHES]
+FileOrName = Annotated[Path, AfterValidator(lambda path: path if is_hub_name(path) else _absolute(path)), _WITH_SLASHES]
 Files = Annotated[list[File], ONE_OR_MORE]
 Names = Annotated[list[str], ONE_OR_MORE]
 Encoding = Annotated[str, AfterValidator(_text_encoding)]

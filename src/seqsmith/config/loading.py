@@ -61,7 +61,7 @@ def _with_paths(settings: Settings, change: Callable[[Path], Path]) -> Flat:
             return {name: changed(item) for name, item in value.items()}
         if isinstance(value, list):
             return list(map(changed, value))
-        return str(change(value) if value.is_absolute() else value) if isinstance(value, Path) else value
+        return (change(value) if value.is_absolute() else value).as_posix() if isinstance(value, Path) else value
 
     values = flatten(settings.model_dump(exclude_unset=True, exclude_none=True))
     return {name: changed(value) for name, value in values.items() if name in PATH_SETTINGS}
@@ -71,7 +71,7 @@ def shareable(settings: Settings) -> Flat:
     """Return every setting, with files by their names alone, so that nothing tells of the user's folders."""
     values = everything(settings) | _with_paths(settings, lambda path: Path(path.name))
     if script := values.get("validation.script"):
-        values["validation.script"] = " ".join(word.rpartition("/")[2] for word in script.split())
+        values["validation.script"] = " ".join(word.replace("\\", "/").rpartition("/")[2] for word in script.split())
     values.pop("cache", None)
     return values
 
@@ -82,6 +82,8 @@ def read_run_config(run: Path) -> Flat:
     before = values.get("out", run)
 
     def moved(path: Path) -> Path:
+        if path.drive.lower() != Path(before).drive.lower():  # On Windows, no relative path leads to another drive.
+            return path
         there = Path(os.path.normpath(run.absolute() / os.path.relpath(path, before)))
         stays = not path.is_relative_to(before) and (path.exists() or glob.glob(str(path)))  # noqa: PTH207
         return there if not stays and (there.exists() or glob.glob(str(there))) else path  # noqa: PTH207

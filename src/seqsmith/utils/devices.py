@@ -118,9 +118,8 @@ def matrix_rate(device: torch.device, dtype: torch.dtype, size: int = 2048) -> f
 
 def is_out_of_memory(error: BaseException) -> bool:
     # The allocators of the CPU, of mps and of cuBLAS and hipBLAS raise a plain RuntimeError.
-    return isinstance(error, torch.OutOfMemoryError | MemoryError) or any(
-        words in str(error) for words in ("can't allocate memory", "out of memory", "BLAS_STATUS_ALLOC_FAILED")
-    )
+    signs = ("can't allocate memory", "not enough memory", "out of memory", "BLAS_STATUS_ALLOC_FAILED")
+    return isinstance(error, torch.OutOfMemoryError | MemoryError) or any(words in str(error) for words in signs)
 
 
 def seed_generators(seed: int, device: torch.device) -> None:

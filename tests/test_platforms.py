@@ -24,7 +24,7 @@ def refuse(*arguments, **options):
 
 sys.modules.update(resource=None, fcntl=None)
 os.symlink = refuse
-for module, names in ((signal, "SIGPIPE SIGHUP SIGKILL"), (os, "sched_getaffinity memfd_create sysconf")):
+for module, names in ((signal, "SIGPIPE SIGHUP SIGKILL"), (os, "sched_getaffinity sysconf")):
     for name in names.split():
         vars(module).pop(name, None)
 

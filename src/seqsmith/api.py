@@ -1,4 +1,4 @@
-"""The Python interface. Each function imports what it needs, so that `import seqsmith` stays quick."""
+"""The Python interface. Each function imports what it needs, so that it starts quickly."""
 
 from __future__ import annotations
 

@@ -107,12 +107,10 @@ if os.environ.get("RANK") == "1":
 """
 
 
-@pytest.mark.parametrize(("parallel", "sockets"), [("data", False), ("data", True), ("fsdp", True)])
-def test_out_of_memory_on_one_process_at_update_7(train, tmp_path, monkeypatch, parallel, sockets):
+@pytest.mark.parametrize("parallel", ["data", "fsdp"])
+def test_out_of_memory_on_one_process_at_update_7(train, tmp_path, monkeypatch, parallel):
     write(tmp_path / "sitecustomize.py", [FAILING])
-    if sockets:  # as between machines or GPUs, and with several buckets
-        monkeypatch.delattr(os, "memfd_create")
-        monkeypatch.setattr("seqsmith.distributed.reducer._BUCKET_VALUES", 4096)
+    monkeypatch.setattr("seqsmith.distributed.reducer._BUCKET_VALUES", 4096)  # so that there are several buckets
     monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
     monkeypatch.setattr("seqsmith.distributed.launcher._GRACE", 600)  # which would end this process too
     run = train(processes=2, parallel=parallel, **STEADY | {"steps": 8})

@@ -101,4 +101,4 @@ def test_the_tasks_of_srun_form_one_run_if_they_know_where_to_meet(monkeypatch):
     for visible, local_rank in ((4, 2), (1, 0)):
         monkeypatch.setattr(torch.cuda, "device_count", lambda visible=visible: visible)
         with launcher.join_as_worker() as group:
-            assert (group.rank, group.size, group.local_rank, group.one_machine) == (6, 8, local_rank, False)
+            assert (group.rank, group.size, group.local_rank) == (6, 8, local_rank)

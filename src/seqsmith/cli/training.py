@@ -10,7 +10,6 @@ import seqsmith
 from seqsmith.cli.options import TRAINING_FLAGS, Config, Json, Model, with_settings
 from seqsmith.cli.streams import write_lines
 from seqsmith.config import Flat
-from seqsmith.data.findings import summary
 from seqsmith.utils.console import printable
 
 DryRun = Annotated[
@@ -53,6 +52,8 @@ def inspect(config: Config = None, /, *, json: Json = False, settings: Flat) -> 
 
     It takes the same flags and file as train. To see what continue would read, give the model with --origin.
     """
+    from seqsmith.data.findings import summary  # It loads NumPy, which help does not need.
+
     audit = seqsmith.inspect(config, **settings)
     if json:
         write_lines([dumps(audit)])

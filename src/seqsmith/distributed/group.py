@@ -20,7 +20,6 @@ class ProcessGroup:
     rank: int = 0
     size: int = 1
     local_rank: int = 0  # the rank among the processes of this machine
-    one_machine: bool = True
 
     def all_gather(self, work: Callable[[], Result]) -> list[Result]:
         """Call `work` in every process and return all results. A `UserError` in any process is raised in all."""

@@ -77,9 +77,7 @@ def process_count(request: Settings, stored: Settings | None = None) -> int:
 def _joined(rank: int, size: int, address: str) -> Iterator[ProcessGroup]:
     distributed.init_process_group("gloo", address, _TIMEOUT, size, rank)
     try:
-        variables = _launch_variables()
-        one_machine = int(variables.get("LOCAL_WORLD_SIZE", size)) == size
-        yield ProcessGroup(rank, size, int(variables.get("LOCAL_RANK", rank)), one_machine)
+        yield ProcessGroup(rank, size, int(_launch_variables().get("LOCAL_RANK", rank)))
     except RuntimeError as error:
         if not isinstance(error, distributed.DistError) and "gloo" not in str(error).lower():
             raise

@@ -1,17 +1,11 @@
 """Sums gradients over the processes, in a way that survives one of them running out of memory."""
 
-import mmap
-import os
-from contextlib import suppress
-from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, distributed, nn
 from torch.distributed import GradBucket  # type: ignore[attr-defined]
 from torch.nn.parallel import DistributedDataParallel
-
-from seqsmith.distributed.group import ProcessGroup
 
 _BUCKET_VALUES = 1 << 21
 
@@ -69,50 +63,3 @@ class Reducer:
             if weight not in self._reached:
                 weight.backward(weight.new_zeros(()).expand_as(weight))
         self._armed = False
-
-
-class MemoryReducer:
-    """Sums in shared memory, so that the CPU processes of one machine need not copy gradients through sockets."""
-
-    def __init__(self, weights: list[nn.Parameter], group: ProcessGroup, rows: Tensor) -> None:
-        self._group, self._own = group, rows[group.rank]
-        self._share = rows.tensor_split(group.size, dim=1)[group.rank]
-        for weight, grad in zip(weights, self._own.split([weight.numel() for weight in weights]), strict=True):
-            weight.grad = grad.view_as(weight)
-
-    def clear(self) -> None:
-        self._own.zero_()
-
-    def arm(self) -> None:
-        pass
-
-    def finish(self) -> None:
-        self._group.barrier()
-        total, *others = self._share
-        for other in others:
-            total += other
-        for other in others:
-            other.copy_(total)
-        self._group.barrier()
-
-
-def _shared_rows(group: ProcessGroup, count: int) -> Tensor | None:
-    """Return a [processes, count] tensor in memory that all processes map, or None if any of them cannot."""
-    size, mark = 4 * group.size * count, group.broadcast(lambda: f"seqsmith-{os.urandom(8).hex()}")
-    descriptor = os.memfd_create(mark) if group.rank == 0 and hasattr(os, "memfd_create") else None
-    if descriptor is not None:
-        os.ftruncate(descriptor, size)
-    path, memory = Path(group.broadcast(lambda: f"/proc/{os.getpid()}/fd/{descriptor}")), None
-    with suppress(OSError):
-        if mark in str(path.readlink()):  # on another machine the path is something else, or nothing
-            with path.open("r+b") as file:
-                memory = mmap.mmap(file.fileno(), size)
-    apart = group.all_max(memory is None)
-    if descriptor is not None:
-        os.close(descriptor)
-    return None if apart else torch.frombuffer(memory, dtype=torch.float32).view(group.size, count)
-
-
-def reducer_for(weights: list[nn.Parameter], group: ProcessGroup, device_group: Any) -> Reducer | MemoryReducer:
-    rows = _shared_rows(group, sum(map(Tensor.numel, weights))) if weights[0].is_cpu and group.one_machine else None
-    return Reducer(weights, device_group) if rows is None else MemoryReducer(weights, group, rows)

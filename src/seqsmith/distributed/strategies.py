@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, distributed
 
 from seqsmith.distributed.group import ProcessGroup
-from seqsmith.distributed.reducer import reducer_for
+from seqsmith.distributed.reducer import Reducer
 from seqsmith.model.build import Placement
 from seqsmith.model.transformer import Transformer
 
@@ -93,7 +93,7 @@ class _DataParallel(Strategy):
     def place(self, model: Transformer) -> None:
         super().place(model)
         trained = [weight for weight in model.parameters() if weight.requires_grad]
-        self._reducer = reducer_for(trained, self.group, self._device_group)
+        self._reducer = Reducer(trained, self._device_group)
 
     def begin_update(self, model: Transformer) -> None:
         self._reducer.clear()

@@ -6,12 +6,13 @@ from pathlib import Path
 import numpy as np
 
 from seqsmith.data.alignment import AlignmentCheck
-from seqsmith.data.audit import Audit, Coverage, Lengths, Overlap, Tally, check_usable, combined
+from seqsmith.data.audit import Coverage, Lengths, Overlap
 from seqsmith.data.dataset import HASHES
-from seqsmith.data.readers import read_records
+from seqsmith.data.readers.corpus import read_records
 from seqsmith.data.readers.paths import FileGroup, describe_files
 from seqsmith.data.readers.record import Record
 from seqsmith.data.store import StoreWriter
+from seqsmith.data.tally import Audit, Tally, check_usable, combined
 from seqsmith.data.text_sample import example_hashes
 from seqsmith.data.transforms import LeaveOut, Transform, training_transforms
 from seqsmith.tasks import is_paired

@@ -9,14 +9,14 @@ from pathlib import Path
 
 from seqsmith.config import Role, Settings, defaults, everything, fill_in, select, updated
 from seqsmith.config.checks import check_request, refuse_unused
-from seqsmith.data.audit import file_reports
 from seqsmith.data.binarizer import Binarizer
 from seqsmith.data.dataset import Dataset, digest, read_valid, valid_digest
 from seqsmith.data.findings import findings
-from seqsmith.data.readers import group_files, read_records
+from seqsmith.data.readers.corpus import group_files, read_records
 from seqsmith.data.readers.hdf5 import seq_len
 from seqsmith.data.readers.paths import FileGroup, check_files, expand_paths, file_kind
 from seqsmith.data.sampler import Stream
+from seqsmith.data.tally import file_reports
 from seqsmith.data.text_sample import Hashes, Sample, example_hashes
 from seqsmith.tasks import check_task, is_paired, make_task, task_of, with_task_defaults
 from seqsmith.tasks.base import Task

@@ -9,10 +9,10 @@ from typing import NamedTuple
 import numpy as np
 
 from seqsmith.config.defaults import CorpusFacts
-from seqsmith.data.audit import Audit
 from seqsmith.data.readers.record import Record
 from seqsmith.data.sampler import Sampler, Stream
 from seqsmith.data.store import JoinedStores, TokenStore
+from seqsmith.data.tally import Audit
 from seqsmith.data.transforms import training_transforms
 from seqsmith.tasks.base import Task
 from seqsmith.utils.sequences import Example, Fields, Ints

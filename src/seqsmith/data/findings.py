@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator
 
-from seqsmith.data.audit import UNUSABLE, Audit, drops, file_reports, looks_quoted
 from seqsmith.data.readers.paths import describe_files
+from seqsmith.data.tally import UNUSABLE, Audit, drops, file_reports, looks_quoted
 from seqsmith.utils import UserError
 
 _MISMATCHES = {

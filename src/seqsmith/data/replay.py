@@ -17,7 +17,7 @@ from seqsmith.config import Settings, build, given, updated
 from seqsmith.data.binarizer import Binarizer
 from seqsmith.data.builder import DatasetBuilder
 from seqsmith.data.dataset import HASHES, Dataset, Loader, read_valid, valid_digest
-from seqsmith.data.readers import group_files, read_records
+from seqsmith.data.readers.corpus import group_files, read_records
 from seqsmith.data.sampler import Stream
 from seqsmith.data.text_sample import Hashes, example_hashes
 from seqsmith.tasks import is_paired, make_task

@@ -5,12 +5,12 @@ from pathlib import Path
 
 from seqsmith.config import Flat, Settings, updated
 from seqsmith.config.checks import refuse_other_tasks
-from seqsmith.data.audit import Tally, looks_quoted
-from seqsmith.data.readers import group_files, read_records
+from seqsmith.data.readers.corpus import group_files, read_records
 from seqsmith.data.readers.documents import json_texts
 from seqsmith.data.readers.pairs import read_pairs
 from seqsmith.data.readers.paths import check_files, describe_files, expand_paths, file_kind
 from seqsmith.data.readers.record import Record
+from seqsmith.data.tally import Tally, looks_quoted
 from seqsmith.tasks import check_task, is_paired
 from seqsmith.utils import UserError, log
 from seqsmith.utils.lines import MAX_LINE, read_lines, refuse_overlong

@@ -9,11 +9,11 @@ from typing import Any
 from seqsmith.config import Flat, Settings, build, defaults, flag, flatten
 from seqsmith.config.checks import check_vocabulary
 from seqsmith.convert.locate import open_vocabulary
-from seqsmith.data.audit import Tally, report_files
 from seqsmith.data.builder import DatasetBuilder
 from seqsmith.data.dataset import Dataset, Loader
 from seqsmith.data.readers.documents import read_texts
 from seqsmith.data.readers.paths import check_files, describe_files, expand_paths
+from seqsmith.data.tally import Tally, report_files
 from seqsmith.data.text_sample import Sample
 from seqsmith.utils import UserError, log
 from seqsmith.utils.files import os_errors, write_atomic

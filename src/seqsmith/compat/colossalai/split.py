@@ -16,10 +16,10 @@ from typing import Any, NamedTuple
 
 from seqsmith.compat.colossalai.shards import SplitSettings, counting, shard_folder, writing_shard
 from seqsmith.config import validate
-from seqsmith.data.audit import Tally, combined, report_files
 from seqsmith.data.readers.documents import DOCUMENT_END, read_texts
 from seqsmith.data.readers.paths import check_files
 from seqsmith.data.readers.record import Record
+from seqsmith.data.tally import Tally, combined, report_files
 from seqsmith.text.sentences import split_sentences
 from seqsmith.utils import log
 from seqsmith.utils.workers import workers

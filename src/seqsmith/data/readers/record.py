@@ -2,14 +2,12 @@
 
 from typing import Literal, NamedTuple
 
-from seqsmith.utils.sequences import Texts
-
 Fault = Literal["empty", "too_long", "columns", "header", "no_text", "bad_unicode"]
 
 
 class Record(NamedTuple):
     line: int
-    texts: Texts  # a line or a document; or a source and a target
+    texts: tuple[str, ...]  # a line or a document; or a source and a target
     fault: Fault | None = None  # why it cannot be trained on
     continued: bool = False  # whether it continues the record before it, whose text was too long to hold whole
     tokens: tuple[list[int], ...] | None = None  # the ids, for a file that holds ids and not text

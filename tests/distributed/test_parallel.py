@@ -193,7 +193,7 @@ def test_two_torchrun_agents_train_and_resume_after_a_worker_is_killed(corpus, t
         ({"device": "cpu,cpu", "processes": 3}, "lists 2"),
         ({"device": "cuda:0,cuda:99"}, "--device cpu"),
         ({"device": "TPU"}, "install torch-tpu"),
-        ({"device": "cpu", "compile": True}, "NVIDIA"),
+        ({"device": "cpu", "compile": True}, "needs a GPU with flash attention"),
     ],
 )
 def test_what_cannot_be_laid_out_is_refused(train, changes, message):

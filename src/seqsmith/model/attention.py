@@ -123,9 +123,9 @@ class Padder:
         places = (first_head + step * torch.arange(heads, device=device)).flatten()
         rows, real = torch.arange(len(packed.tokens) * heads, device=device), len(places)
         origins = places.new_full((slots,), -1).scatter_(0, places, rows[:real])
-        # Told how many there are, CUDA finds the empty slots without making the host wait.
-        queued = device.type in ("cuda", "meta")
-        empty = (origins < 0).nonzero_static(size=int(slots) - real) if queued else (origins < 0).nonzero()
+        # Told their number, CUDA finds the empty slots without a wait. Other accelerators may lack that kernel.
+        static = device.type in ("cpu", "cuda", "meta")
+        empty = (origins < 0).nonzero_static(size=int(slots) - real) if static else (origins < 0).nonzero()
         # Each direction has the index that gathers its vectors, and the destinations that get nothing.
         self._to_slots = origins.clamp_(min=0), empty.flatten()
         self._to_rows = functional.pad(places, (0, len(rows) - real)), rows[real:]

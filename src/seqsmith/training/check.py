@@ -35,6 +35,7 @@ from seqsmith.training.step import TrainStep
 from seqsmith.utils import log
 from seqsmith.utils.console import silenced
 from seqsmith.utils.devices import DTYPES, choose_device, matrix_rate, using_device
+from seqsmith.utils.files import write_atomic
 from seqsmith.utils.memory import keeping_freed_memory
 from seqsmith.utils.sequences import Example
 
@@ -76,7 +77,7 @@ class _Machine:
         pairs, corpus = generate_pairs(2000), self._folder / "pairs.tsv"
         # Some lines have many sentences, because attention treats long sequences differently.
         lines = pairs + [tuple(map(" ".join, zip(*pairs[n : n + n // 100], strict=True))) for n in range(200, 2000, 50)]
-        corpus.write_text("".join("\t".join(line) + "\n" for line in lines), "utf-8")
+        write_atomic(corpus, "".join("\t".join(line) + "\n" for line in lines))
         on_cpu = self._device.type == "cpu"
         request: Flat = {"preset": "tiny" if on_cpu else "small", "batch_tokens": 1024 if on_cpu else 4096}
         # The plan is that of a long run, which repays compiling. Dropout would draw other masks on the CPU.

@@ -92,7 +92,7 @@ import string
 from huggingface_hub import snapshot_download
 from xopen import xopen
 
-from seqsmith.formats.tfrecord import masked_crc
+from seqsmith.data.readers.tfrecord import masked_crc
 
 assert masked_crc(b"123456789") == 0xC78AB0E5
 with xopen("zh.jsonl.zst", "w", encoding="utf-8", threads=0) as file:

@@ -326,3 +326,11 @@ def test_a_line_of_two_brackets_is_text(train, tmp_path):
 def test_a_mask_may_be_written_as_roberta_writes_it(train, corpus, task):
     model = seqsmith.load(train(task=task, train=corpus[0]))
     assert model.fill(["A <mask> runs."]) == model.fill(["A [MASK] runs."]) != ["A <mask> runs."]
+
+
+def test_a_column_that_is_nearly_all_empty_is_refused_and_blank_lines_are_not(train, pairs, tmp_path):
+    rows = ["\t".join(pair) for pair in pairs[:40]]
+    with pytest.raises(UserError, match="38 of 40 pairs have an empty side"):
+        train(train=write(tmp_path / "half.tsv", [*rows[:2], *(f"\t{german}" for _, german in pairs[2:40])]))
+    run = train("spaced", train=write(tmp_path / "spaced.tsv", [f"{row}\n\n" for row in rows]))
+    assert json.loads((run / "data.json").read_bytes())["kept"] == 40

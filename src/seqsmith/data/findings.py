@@ -13,7 +13,7 @@ _MISMATCHES = {
     "unrelated": "the lengths of its sources and its targets are unrelated, so the lines seem not to belong together.",
 }
 # The shares of a file's lines, or of a side's tokens, past which a fault is more than noise.
-_MOST_SLIPPED, _MOST_UNREADABLE, _MOST_UNKNOWN = 0.01, 0.1, 0.25
+_MOST_SLIPPED, _MOST_UNREADABLE, _MOST_EMPTY, _MOST_UNKNOWN = 0.01, 0.1, 0.8, 0.25
 
 
 def summary(audit: Audit) -> Iterator[str]:
@@ -74,6 +74,9 @@ def refuse_unsound(audit: Audit, length_chosen: bool) -> None:
         where, dropped = describe_files(report["files"]), report["dropped"]
         if report["mismatch"] or (report["drift"] and report["drift"]["lines"] > _MOST_SLIPPED * report["read"]):
             raise UserError(f"{where}: {_misalignment(report)} {escape}")
+        # Blank lines between the pairs are normal, so only a file in which nearly every pair lacks a side is refused.
+        if audit["unit"] == "pair" and (count := dropped.get("empty", 0)) > _MOST_EMPTY * report["read"]:
+            raise UserError(f"{where}: {count} of {report['read']} pairs have an empty side. {escape}")
         for reason, problem in UNUSABLE.items():
             count = 0 if reason == "too_long" and length_chosen else dropped.get(reason, 0)
             if count > max(4, _MOST_UNREADABLE * report["read"]):

@@ -19,6 +19,7 @@ from seqsmith.compat.marian import training as marian_training
 from seqsmith.compat.marian.flags import COMMON, hardware, read_flags
 from seqsmith.config.loading import read_yaml
 from seqsmith.inference.cache import KVCache
+from seqsmith.model.layers import JointProjection
 from seqsmith.model.transformer import Attention
 from seqsmith.vocab import learn_vocabulary, load_vocabulary
 
@@ -260,7 +261,7 @@ def as_in_marians_pre_norm_decoder(self, x, attend, rotation, memory=None):
     if not isinstance(attend, KVCache):  # the encoder, or cross-attention
         return x + self.output(self.transform(normed, attend, rotation, memory))
     first = not attend._cached
-    self.cross = True  # so that the keys and values come from `x`
+    self.cross, self.projection = True, JointProjection([self.key, self.value])  # so that those two come from `x`
     attended = self.transform(normed, attend, rotation, x)
     return x + self.output(self.value(normed) if first else attended)
 

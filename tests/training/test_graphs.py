@@ -166,7 +166,7 @@ def test_a_bad_graph_costs_one_line_and_changes_nothing(warnings, monkeypatch, c
 
 def test_large_passes_are_not_captured(warnings, monkeypatch):
     monkeypatch.setattr(graphs, "_capture", failing)
-    monkeypatch.setattr(graphs, "_MOST_WORK", 10**5)
+    monkeypatch.setattr(graphs, "MOST_WORK", 10**5)
     trained(monkeypatch, True)
     assert not warnings
 
@@ -203,3 +203,9 @@ def test_when_graphs_are_used(monkeypatch, version, given, used):
 def test_graphs_that_are_asked_for_in_vain_are_refused(train):
     with pytest.raises(UserError, match="--cuda-graphs needs"):
         train(cuda_graphs=True, device="cpu")
+
+
+def test_graphs_are_refused_for_updates_of_several_passes(train, monkeypatch):
+    monkeypatch.setattr(graphs, "has_varlen", lambda *_: True)
+    with pytest.raises(UserError, match="more than 64 tokens"):
+        train(cuda_graphs=True, device="cpu", micro_batch_tokens=64)

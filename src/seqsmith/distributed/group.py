@@ -46,9 +46,6 @@ class ProcessGroup:
         parts = self.all_gather(lambda: work(items[self.rank :: self.size]))
         return [parts[index % self.size][index // self.size] for index in range(len(items))]
 
-    def barrier(self) -> None:
-        self.all_max(0)
-
     def all_max(self, value: int) -> int:
         """Return the maximum of `value` over all processes."""
         if self.size == 1:

@@ -22,7 +22,7 @@ from seqsmith.utils.devices import DTYPES, seed_generators
 from seqsmith.utils.errors import first_line
 from seqsmith.utils.sequences import Example
 
-_MOST_WORK = 10**11  # rows times parameters, above which a pass is taken to be bound by arithmetic
+MOST_WORK = 10**11  # rows times parameters, above which a pass is taken to be bound by arithmetic
 _MOST_GRAPHS = 16
 _SHORTEST_BOUND = 64  # on the length of a sequence
 Replay = Callable[[], list[Tensor]]  # It returns the summed loss, and then the gradients.
@@ -96,7 +96,7 @@ class GraphedPasses:
     def __init__(self, model: Transformer, label_smoothing: float) -> None:
         self._model, self._smoothing, self._failed = model, label_smoothing, False
         self._weights = [weight for weight in model.parameters() if weight.requires_grad]
-        self._most_tokens = _MOST_WORK // sum(weight.numel() for weight in model.parameters())
+        self._most_tokens = MOST_WORK // sum(weight.numel() for weight in model.parameters())
         self._scale = torch.ones((), device=model.device)
         self._graphs: dict[object, tuple[Batch, Replay]] = {}
         self._shared: dict[str, Any] = {}

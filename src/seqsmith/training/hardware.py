@@ -10,7 +10,7 @@ from seqsmith.model.build import Placement, build_model
 from seqsmith.model.loss import chunk_rows
 from seqsmith.model.packed import Batch
 from seqsmith.model.transformer import Transformer
-from seqsmith.training.graphs import can_capture
+from seqsmith.training.graphs import MOST_WORK, can_capture
 from seqsmith.utils import UserError, log
 from seqsmith.utils.devices import DTYPES, using_device
 from seqsmith.utils.errors import first_line
@@ -109,8 +109,12 @@ def fit_to_hardware(
     compiling = has_varlen(device, DTYPES[settings.precision], settings.model.width // settings.model.heads)
     if request.compile and not compiling:
         raise UserError("--compile needs a GPU with flash attention, and bf16 or fp16")
-    if given(request).get("cuda_graphs") and not can_capture(settings, device):
-        raise UserError("--cuda-graphs needs one process, on a GPU with flash attention, and no --recompute")
+    if given(request).get("cuda_graphs"):
+        if not can_capture(settings, device):
+            raise UserError("--cuda-graphs needs one process, on a GPU with flash attention, and no --recompute")
+        most = min(settings.micro_batch_tokens, MOST_WORK // parameter_count(settings, dataset))
+        if settings.batch_tokens > most:
+            raise UserError(f"--cuda-graphs would have no effect, because an update has more than {most:,} tokens")
     for name in ("heads", "kv_heads", "ffn"):
         if settings.parallel == "tensor" and (count := getattr(settings.model, name) or 0) % settings.processes:
             raise UserError(

@@ -29,7 +29,7 @@ def test_flash_attention_joint_products_and_the_plain_loss_agree_with_the_cpu_pa
     expected = gradients(model)
     model.chunk_loss = lambda *arguments: loss.chunk_loss(*arguments)
     with as_on_a_gpu():
-        assert_close(gradients(model), expected, rtol=1e-3, atol=2e-4)
+        assert_close(gradients(model), expected, rtol=1e-3, atol=1e-4)
 
 
 def test_flash_attention_drops_weights_in_training_only():

@@ -1,13 +1,17 @@
 """Chooses the settings that a user leaves out, from the corpus and the device."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
 from seqsmith.config.presets import preset_shape
 from seqsmith.config.schema import Settings, VocabKind
 from seqsmith.config.values import Flat, build, given
 from seqsmith.utils import UserError
+
+if TYPE_CHECKING:
+    from seqsmith.utils.sequences import Texts
 
 ENDLESS = 10**9  # steps, for a run that only early stopping ends
 REPLAY = 0.5  # the share of a continued run's tokens that come from the old corpus
@@ -24,6 +28,7 @@ class CorpusFacts:
     target_tokens: int
     examples: int
     long_source: int  # the 99.9th percentile of the sources' lengths, in tokens
+    sample: Callable[[int], list["Texts"]] = lambda count: []  # returns the texts of up to this many examples
 
 
 def _clamp(value: float, low: float, high: float) -> float:

@@ -7,6 +7,7 @@ from pydantic import Field
 
 from seqsmith.config.fields import (
     ONE_OR_MORE,
+    Columns,
     Encoding,
     File,
     FileOrName,
@@ -49,6 +50,10 @@ _MACHINE, _INTERVAL = FREE | Role.HARDWARE, FREE | Role.BY_LENGTH
 
 class CorpusSettings(Section):
     train: Files = setting(..., "The corpus's files, given as for the setting train.", CONTENTS, min_length=1)
+    valid: Files = optional("Its own validation files.", CONTENTS, [])
+    columns: Columns = optional("Its own columns, in place of the run's.", STORE, [], max_length=2)
+    languages: Names = optional("Its own languages, in place of the run's.", STORE, [], max_length=2)
+    clean: bool | None = optional("Whether to clean it, in place of the run's setting.", STORE)
     weight: float | None = optional("Its share of the examples, relative to the other corpora.", FIXED, gt=0)
     subword_sampling: Share | None = optional("Its own rate of subword sampling, in place of the run's.", FIXED)
 
@@ -249,6 +254,21 @@ class Settings(Section):
         "What an example is. By default a document for mlm and in JSON files, and otherwise a line.",
         STORE | _USAGE | _MONOLINGUAL,
     )
+    columns: Columns = optional(
+        "The source's and the target's column or JSON field: names, numbers from 1, or paths such as translation.en.",
+        STORE,
+        [],
+        max_length=2,
+    )
+    languages: Names = optional(
+        "The source's and the target's language, such as en de. They choose the text in a file that has several.",
+        STORE | Role.EXPORTED,
+        [],
+        max_length=2,
+    )
+    clean: bool = optional(
+        "Drop repeats, and pairs that are not translations. On by default for pairs.", STORE | Role.WITH_TASK, False
+    )
     quoted: bool = optional("Read each file of pairs as a TSV with a header row and CSV quoting.", STORE, False)
     text_key: str | None = optional("The JSON field that holds the text, if not content or text.", STORE | _MONOLINGUAL)
     max_length: int = auto(
@@ -317,11 +337,16 @@ class Settings(Section):
     @property
     def data_paths(self) -> list[Path]:
         """The files, folders and globs of the training and the validation data."""
-        return [*self.train, *(path for corpus in self.corpora for path in corpus.train), *self.valid]
+        return [*self.train, *(path for corpus in self.corpora for path in corpus.train + corpus.valid), *self.valid]
 
     @property
     def all_corpora(self) -> list[CorpusSettings]:
         return self.corpora or [CorpusSettings(train=self.train)]
+
+    def of_corpus(self, corpus: CorpusSettings) -> "Settings":
+        """Return the settings with which one corpus is read and cleaned: its own, where it has any."""
+        own = corpus.model_dump(include={"columns", "languages", "clean"}, exclude_none=True)
+        return self.model_copy(update={name: value for name, value in own.items() if value != []})
 
 
 class ResolvedSettings(Settings):

@@ -15,7 +15,7 @@ from seqsmith.data.store import JoinedStores, TokenStore
 from seqsmith.data.tally import Audit
 from seqsmith.data.transforms import training_transforms
 from seqsmith.tasks.base import Task
-from seqsmith.utils.sequences import Example, Fields, Ints
+from seqsmith.utils.sequences import Example, Fields, Ints, Texts
 from seqsmith.vocab import Vocabulary
 
 HASHES = "hashes"  # a file in a token store, with a hash of each example in it
@@ -41,7 +41,15 @@ class Dataset:
     def facts(self) -> CorpusFacts:
         target = self.audit["lengths"]["target"]
         source = self.audit["lengths"].get("source", target)
-        return CorpusFacts(source["tokens"], target["tokens"], sum(self.corpus_sizes), source["p99.9"])
+        return CorpusFacts(source["tokens"], target["tokens"], sum(self.corpus_sizes), source["p99.9"], self.sample)
+
+    def sample(self, count: int) -> list[Texts]:
+        """Return the texts of up to `count` training examples, taken evenly from the whole corpus."""
+        store = TokenStore(self.folders[0], self.task.id_range, self.task.fields)
+        places = np.linspace(0, len(store), min(count, len(store)), endpoint=False, dtype=np.int64)
+        columns = zip(*map(self.task.sides, store.take(places)), strict=True)
+        vocabs = zip((self.vocab.source, self.vocab), columns, strict=False)
+        return list(zip(*(vocab.decode(column) for vocab, column in vocabs), strict=True))
 
     @property
     def vocab(self) -> Vocabulary:
@@ -91,7 +99,7 @@ def read_valid(store: Path) -> list[Record]:
 
 
 def valid_digest(valid: list[Record]) -> str:
-    return digest([record._replace(line=0) for record in valid])
+    return digest([(0, one.texts, one.fault, one.continued, one.tokens) for one in valid])
 
 
 def digest(*parts: object) -> str:

@@ -11,3 +11,4 @@ class Record(NamedTuple):
     fault: Fault | None = None  # why it cannot be trained on
     continued: bool = False  # whether it continues the record before it, whose text was too long to hold whole
     tokens: tuple[list[int], ...] | None = None  # the ids, for a file that holds ids and not text
+    corpus: int = 0  # in a validation set, the number of the corpus that it belongs to

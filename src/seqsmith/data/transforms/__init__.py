@@ -1,0 +1,22 @@
+"""Steps that act on text, at three places: as the token store is built, as a batch is loaded, and around decoding."""
+
+from seqsmith.config import DecodingSettings
+from seqsmith.config.schema import CorpusSettings
+from seqsmith.data.transforms.base import LeaveOut, Transform, Translate, Translation
+from seqsmith.data.transforms.splitting import Splitting
+from seqsmith.data.transforms.subword_sampling import SubwordSampling
+from seqsmith.tasks.base import Task
+
+__all__ = ["LeaveOut", "Transform", "Translate", "Translation", "decoding_transforms", "training_transforms"]
+
+
+def training_transforms(task: Task, corpus: CorpusSettings | None) -> list[Transform]:
+    """Return the transforms that a corpus's own settings, or else the run's, ask for."""
+    own = corpus.subword_sampling if corpus else None
+    rate = task.settings.subword_sampling if own is None else own
+    return [SubwordSampling(rate, task)] if rate else []
+
+
+def decoding_transforms(task: Task, decoding: DecodingSettings, count: int) -> list[Transform]:
+    """Return the transforms around decoding, the outermost first. `count` is how many translations a line gets."""
+    return [Splitting(task, decoding, count)]

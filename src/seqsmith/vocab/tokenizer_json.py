@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 from tokenizers import Tokenizer, decoders
 
-from seqsmith.text.sentences import drop_spaces_before_unspaced
+from seqsmith.text.scripts import drop_spaces_before_cjk
 from seqsmith.utils.sequences import starts_of
 from seqsmith.vocab.base import BYTE_OF, Located, Vocabulary
 from seqsmith.vocab.bert import CharacterTable, is_bert
@@ -89,7 +89,7 @@ class TokenizerVocabulary(Vocabulary):
     def decode_after(self, sequences: Sequence[Sequence[int]]) -> list[str]:
         texts = super().decode_after(sequences)
         # BERT's decoder puts a space before every word, even in a script that has none.
-        return list(map(drop_spaces_before_unspaced, texts)) if self._table else texts
+        return list(map(drop_spaces_before_cjk, texts)) if self._table else texts
 
     @cached_property
     def surfaces(self) -> list[bytes]:

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from itertools import chain
 from typing import NamedTuple
 
-from seqsmith.text.sentences import is_unspaced
+from seqsmith.text.scripts import is_cjk
 from seqsmith.utils import UserError
 from seqsmith.vocab.base import BYTE_OF, RESERVED, SPACE_MARK, Vocabulary
 from seqsmith.vocab.lists import ListVocabulary, by_frequency
@@ -93,7 +93,7 @@ class _SpaceMarkedGrower(Grower):
         if right.startswith(SPACE_MARK) or (right[0].isdigit() and not self._joins_digits):
             return False
         meeting = left[-1] + right[0]
-        return left == SPACE_MARK or meeting.isalpha() or not any(map(is_unspaced, meeting))
+        return left == SPACE_MARK or meeting.isalpha() or not any(map(is_cjk, meeting))
 
     def with_pieces(self, pieces: list[str]) -> Vocabulary:
         return self._extended(dict.fromkeys(pieces, ()), [])

@@ -13,8 +13,9 @@ from seqsmith.config.checks import refuse_other_tasks
 from seqsmith.data.readers.record import Record
 from seqsmith.data.test_sets import TEST_SETTINGS, read_test_records, reading_settings
 from seqsmith.data.transforms import Translate, Translation, decoding_transforms
-from seqsmith.evaluation.likelihood import likelihood, score_records
+from seqsmith.evaluation.likelihood import score_records
 from seqsmith.evaluation.metrics import text_scores
+from seqsmith.inference.evaluate import MANY_UNKNOWN, evaluate
 from seqsmith.inference.fill import infill
 from seqsmith.inference.generate import generate
 from seqsmith.inference.translate import Engine, torch_engine, translate
@@ -22,11 +23,10 @@ from seqsmith.inference.unmask import Candidate, candidates
 from seqsmith.model.transformer import Transformer
 from seqsmith.tasks import is_paired, make_task
 from seqsmith.tasks.base import MASK, mask_token
-from seqsmith.text.sentences import is_unspaced
+from seqsmith.text.scripts import is_cjk
 from seqsmith.utils import UserError, log
 from seqsmith.vocab import Vocabulary
 
-_MANY_UNKNOWN = 0.05
 _SCORED_AT_ONCE = 10_000
 
 
@@ -145,29 +145,17 @@ class TrainedModel:
         self, lines: Iterable[str], references: Iterable[str] | None = None, **decoding: Any
     ) -> dict[str, Any]:
         """Return loss, perplexity, accuracy and bits_per_byte, and for translation bleu and chrf with signatures."""
-        return self._evaluate(self._records(lines, references), decoding)
+        return evaluate(self, self._records(lines, references), decoding)
 
     def evaluate_files(self, files: Sequence[str | PathLike[str]], **settings: Any) -> dict[str, Any]:
         """Do `evaluate` on test files. It takes decoding settings, and the keywords of `score_files`."""
         paths = list(map(Path, files))
         reading = {name: settings.pop(name) for name in TEST_SETTINGS if name in settings}
         records = read_test_records(paths, reading_settings(self.settings, reading, paths), self.vocab, whole=False)
-        return self._evaluate(records, settings)
+        return evaluate(self, records, settings)
 
     def _score(self, records: Sequence[Record]) -> list[float]:
         return [one.log_probability for one in score_records(self.transformer, self.task, records, every_token=True)]
-
-    def _evaluate(self, records: Iterable[Record], decoding: dict[str, Any]) -> dict[str, Any]:
-        records, decodes = [record for record in records if any(record.texts)], "bleu" in self.task.metrics
-        if not decodes and (unused := [name for name, value in decoding.items() if value is not None]):
-            raise UserError(f"{unused[0]} would have no effect, because only translation is evaluated by decoding")
-        scores = likelihood(self.task, records, score_records(self.transformer, self.task, records))
-        if scores.get("unknown_rate", 0) > _MANY_UNKNOWN:
-            log.warning(f"{scores['unknown_rate']:.0%} of the tokens are unknown, which flatters the loss and accuracy")
-        if not decodes:
-            return scores
-        sources, references = zip(*(record.texts for record in records), strict=True)
-        return scores | self.text_scores(self.translate(sources, **decoding), references, self.task.metrics)
 
     def text_scores(self, outputs: Sequence[str], references: Sequence[str], wanted: Collection[str]) -> dict[str, Any]:
         """Return bleu and chrf, as far as they are wanted, on text without subword marks."""
@@ -176,7 +164,7 @@ class TrainedModel:
         )
 
     def _check_known(self, lines: list[str]) -> None:
-        if (rate := self.vocab.source.unknown_rate(self.vocab.source.encode(lines))) > _MANY_UNKNOWN:
+        if (rate := self.vocab.source.unknown_rate(self.vocab.source.encode(lines))) > MANY_UNKNOWN:
             log.warning(
                 f"{rate:.0%} of the input's tokens are unknown to the vocabulary. "
                 "Is it written, and segmented, as the training data was?"
@@ -207,5 +195,5 @@ def _filled(parts: list[str], fillings: Sequence[str]) -> str:
     """Put the fillings between the parts. A filling has its own space before it, unless its script has no spaces."""
     line = parts[0]
     for filling, part in zip(fillings, parts[1:], strict=True):
-        line = (line if is_unspaced(filling[:1]) else line.rstrip()) + filling + part
+        line = (line if is_cjk(filling[:1]) else line.rstrip()) + filling + part
     return line.strip()

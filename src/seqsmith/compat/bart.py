@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 
 from seqsmith.compat.flags import Flags, encoding, parse_flags, report_unused, with_defaults
-from seqsmith.compat.runs import CompatCallback, as_begun, gpus, link, resumes
+from seqsmith.compat.runs import CompatCallback, as_begun, common_settings, gpus, link, resumes
 from seqsmith.config import Flat, Settings, build, flatten
 from seqsmith.config.loading import yaml_text
 from seqsmith.convert.hf.config import bart_settings, read_json
@@ -45,6 +45,7 @@ _FLAGS: Flags = {
     **dict.fromkeys(("auto-encoding", "use-tfrecord", "repeat-each-file", "debug-nan-loss"), False),
     "tensorboard-update-freq": 1,
     "device": "CPU",
+    "clean": False,  # ours
 }
 
 
@@ -169,7 +170,9 @@ def command(words: Sequence[str]) -> None:
         shape |= {"origin": origin, "replay": 0}
     optimizer = {"name": "adamw", "lr": flags["learning-rate"], "betas": (0.9, 0.999), "eps": 1e-7}
     settings = {
+        **common_settings("denoising", Path(flags["output-path"])),
         "task": "denoising",
+        "clean": flags["clean"],
         "out": flags["output-path"],
         "seed": flags["seed"],
         "noise": _noise(flags),
@@ -179,7 +182,6 @@ def command(words: Sequence[str]) -> None:
         "log_every": flags["tensorboard-update-freq"],
         "validation.patience": 0,
         "keep_checkpoints": 0,
-        "strict": False,
     }
     _report(given, flags, resuming)
     run_request(build(flatten(settings)), [_Outputs(flags)])

@@ -1,4 +1,4 @@
-"""What the other tools' training commands share: devices, links, and finding a run to resume."""
+"""What the other tools' training commands share: common settings, devices, links, and finding a run to resume."""
 
 import os
 from collections.abc import Sequence
@@ -10,9 +10,28 @@ import torch
 from seqsmith.checkpoint import saved_steps
 from seqsmith.config import Flat
 from seqsmith.config.loading import read_run_config, to_yaml
+from seqsmith.config.values import FIELDS, tasks_of
 from seqsmith.training.callbacks import Callback, Run
 from seqsmith.utils import UserError, log
 from seqsmith.utils.files import link_atomic, link_target, make_folder
+
+# Our defaults that the other tools do not have, switched off. Every one of their training commands gets these,
+# and marian-decoder gets those about decoding.
+_COMMON: Flat = {
+    "strict": False,
+    "clean": False,
+}
+COMMON_DECODING = {name.removeprefix("decoding."): value for name, value in _COMMON.items() if "decoding." in name}
+
+
+def common_settings(task: str, run: Path) -> Flat:
+    """Return those of the common settings that serve this task. A run that began without one goes on without it."""
+    stored = stored_settings(run)
+    return {
+        name: value
+        for name, value in _COMMON.items()
+        if task in tasks_of(name) and (not stored or name in stored or value == FIELDS[name].default)
+    }
 
 
 def gpus(numbers: Sequence[Any], on_cpu: str) -> str:

@@ -8,7 +8,16 @@ from typing import Any
 from seqsmith.compat.eole.config import Config
 from seqsmith.compat.eole.data import Data
 from seqsmith.compat.flags import encoding, parse_flags
-from seqsmith.compat.runs import CompatCallback, as_begun, decay_of_all_weights, gpus, link, resumes, stored_settings
+from seqsmith.compat.runs import (
+    CompatCallback,
+    as_begun,
+    common_settings,
+    decay_of_all_weights,
+    gpus,
+    link,
+    resumes,
+    stored_settings,
+)
 from seqsmith.config import Flat, Settings, build, flatten
 from seqsmith.convert.loading import open_model
 from seqsmith.training.callbacks import Callback, Run
@@ -199,7 +208,6 @@ def from_eole(path: Path, overrides: Mapping[str, Any]) -> tuple[Settings, list[
     settings = {
         "task": "translation" if data.paired else "lm",
         "out": out,
-        "strict": False,
         "model": shape,
         **data.settings() | _starting_point(config, data, out, steps) | _dropout(config),
         **_optimisation(config, shape["width"], steps, out) | _hardware(config, "device" in changes),
@@ -219,7 +227,7 @@ def from_eole(path: Path, overrides: Mapping[str, Any]) -> tuple[Settings, list[
     encoder = (f"model.encoder.{key}" for key in config.under("model.encoder."))
     config.ignore(not data.paired and "a language model has no encoder", *encoder)
     config.close()
-    return build(flatten(settings) | changes), [outputs]
+    return build(common_settings(settings["task"], out) | flatten(settings) | changes), [outputs]
 
 
 def command(words: Sequence[str]) -> None:

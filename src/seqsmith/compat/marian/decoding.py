@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from seqsmith.compat.flags import Flags, encoding, report_unused, with_defaults
 from seqsmith.compat.marian.flags import COMMON, hardware, read_flags
+from seqsmith.compat.runs import COMMON_DECODING
 from seqsmith.convert.loading import from_checkpoint, open_model
 from seqsmith.convert.marian.options import read_vocabularies
 from seqsmith.utils import UserError
@@ -38,7 +39,11 @@ def decoder(words: Sequence[str]) -> Decoding:
     report_unused(given, _IDLE | {"devices": len(flags["devices"] or ()) > 1 and "decoding uses the first alone"})
     chosen, vocabs = hardware(flags), flags["vocabs"] and read_vocabularies(list(map(Path, flags["vocabs"])))
     model = from_checkpoint(open_model(flags["models"][0], vocabs), chosen.get("device"), chosen.get("precision"))
-    search = {"beam": flags["beam-size"], "length_penalty": flags["normalize"], "split_sentences": False}
+    search = COMMON_DECODING | {
+        "beam": flags["beam-size"],
+        "length_penalty": flags["normalize"],
+        "split_sentences": False,
+    }
     search |= {"length_ratio": flags["max-length-factor"], "piece_length": flags["max-length"], "strict_length": True}
 
     def answer(lines: list[str], first: int) -> Iterator[str]:

@@ -11,7 +11,7 @@ import torch
 from seqsmith.compat.flags import Flags, encoding, report_unused, typed, with_defaults
 from seqsmith.compat.marian.flags import COMMON, hardware, period, read_flags
 from seqsmith.compat.marian.outputs import Outputs, keep_aside, our_metric
-from seqsmith.compat.runs import as_begun, decay_of_all_weights, stored_settings
+from seqsmith.compat.runs import as_begun, common_settings, decay_of_all_weights, stored_settings
 from seqsmith.config import Flat, Settings, build, flatten, given
 from seqsmith.config.defaults import ENDLESS, updates_in
 from seqsmith.config.loading import read_mapping
@@ -258,7 +258,6 @@ def command(words: Sequence[str]) -> None:
         **_batching(typed_in, flags, devices.get("device"), run),
         **devices,
         "out": run,
-        "strict": False,
         "train": flags["train-sets"],
         "valid": flags["valid-sets"],
         "encoding": encoding(flags),
@@ -276,7 +275,7 @@ def command(words: Sequence[str]) -> None:
             "strict_length": True,
         },
     }
-    build(chosen := flatten(settings))
+    build(chosen := common_settings("translation", run) | flatten(settings))
     _report(typed_in, flags)
     two_files = len({Path(name).resolve() for name in flags["vocabs"]}) > 1
     if chosen["model.tied"] == "all" and two_files and not all(map(os.path.exists, flags["vocabs"])):

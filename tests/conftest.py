@@ -7,7 +7,9 @@ from helpers import MICRO, prepared, seqsmith_process, write_pairs
 
 import seqsmith
 from seqsmith.cli.main import run
+from seqsmith.config import updated
 from seqsmith.data.demo import generate_pairs
+from seqsmith.inference.search import Hypothesis
 from seqsmith.utils.files import file_lock
 
 # Tests run the accelerator's path on the meta device, for which PyTorch has a fused Adam but no fused SGD.
@@ -74,3 +76,23 @@ def own_cache(tmp_path, monkeypatch, request):
 @pytest.fixture(scope="session")
 def trained(demo):
     return seqsmith.load(demo[0])
+
+
+@pytest.fixture(scope="session")
+def micro_run(tmp_path_factory, pairs):
+    folder = tmp_path_factory.mktemp("micro")
+    return seqsmith.train(**MICRO | {"train": write_pairs(folder, pairs[:200]), "out": folder / "run"})
+
+
+@pytest.fixture
+def copier(micro_run):
+    """A model whose engine copies its input, and keeps in `seen` each text that it was given."""
+    model = seqsmith.load(micro_run)
+    model.settings, model.seen = updated(model.settings, {"decoding.piece_length": 200}), []
+
+    def engine(sources, *_, **__):
+        model.seen += model.vocab.decode([source[:-1] for source in sources])
+        return [[Hypothesis(source[:-1], 0, 0, False)] for source in sources]
+
+    model.engine = engine
+    return model

@@ -7,6 +7,7 @@ if TYPE_CHECKING:
     from seqsmith.api import (
         average,
         check,
+        compare,
         continue_training,
         dry_run,
         export,
@@ -24,7 +25,7 @@ if TYPE_CHECKING:
     from seqsmith.utils import UserError
 
 __all__ = ["Callback", "TrainedModel", "UserError", "average", "check", "continue_training", "dry_run", "export"]
-__all__ += ["grow_vocab", "inspect", "load", "mask", "report", "split", "train", "train_vocab"]
+__all__ += ["compare", "grow_vocab", "inspect", "load", "mask", "report", "split", "train", "train_vocab"]
 __version__ = "0.1.0"
 
 

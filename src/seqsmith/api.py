@@ -90,6 +90,24 @@ def load(
     return from_checkpoint(open_model(model), device, precision, engine, int8)
 
 
+def compare(
+    models: Sequence[AnyPath | TrainedModel],
+    test: AnyPath | Sequence[AnyPath],
+    output: AnyPath | Sequence[AnyPath] = (),
+    **settings: Any,
+) -> list[dict[str, Any]]:
+    """Evaluate each model on the test files, and test whether its BLEU and chrF differ from the first model's.
+
+    `output` names a file for each model's translations. The keywords are those of `TrainedModel.evaluate_files`.
+    """
+    from seqsmith.inference import evaluate
+
+    if isinstance(models, str):
+        raise TypeError("models must be a list, not one string")
+    loaded = [load(model) if isinstance(model, str | PathLike) else model for model in models]
+    return evaluate.compare(loaded, _paths(test), _paths(output), settings)
+
+
 def average(models: AnyPath | Sequence[AnyPath], out: AnyPath, last: int | None = None) -> Path:
     """Write the mean of some models' weights, or of one run's `last` checkpoints, to the new folder `out`."""
     from seqsmith.checkpoint.average import last_checkpoints, write_mean

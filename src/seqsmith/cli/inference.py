@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from json import dumps
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from cyclopts import Parameter
 
@@ -13,6 +13,7 @@ from seqsmith.cli.streams import input_batches, write_lines
 from seqsmith.config import Flat, build
 from seqsmith.config.schema import EngineName
 from seqsmith.config.values import FIELDS, tasks_of
+from seqsmith.evaluation.metrics import Tokenizer
 
 Engine = Annotated[EngineName, Parameter(help="What translates. For ctranslate2 the model is converted once.")]
 Int8 = Annotated[bool, Parameter(negative=False, help="With ctranslate2: compute in 8-bit integers.")]
@@ -104,15 +105,42 @@ def score(model: Model, /, *, test: Test, settings: Flat) -> None:
 
 @with_settings(*_COMMON, "text_key", "quoted", "unit", *_decoding_flags("translation"), within="decoding.")
 def evaluate(
-    model: Model, /, *, test: Test, json: Json = False, engine: Engine = "torch", int8: Int8 = False, settings: Flat
+    models: Annotated[list[Path], Parameter(help="One model, or several to compare with the first.")],
+    /,
+    *,
+    test: Annotated[list[Path], Parameter(help="The test files: a source and its references, a TSV, or text.")],
+    tokenize: Annotated[Tokenizer | None, Parameter(help="BLEU's tokenizer, if not the one for the script.")] = None,
+    output: Annotated[list[Path] | None, Parameter(help="Write the translations to a file for each model.")] = None,
+    json: Json = False,
+    engine: Engine = "torch",
+    int8: Int8 = False,
+    settings: Flat,
 ) -> None:
     """Measure loss, accuracy and bits per byte on a test set, and for translation BLEU and chrF."""
-    trained, keywords = _load(model, settings, engine, int8)
-    scores = trained.evaluate_files(test, **keywords)
-    if json:
-        write_lines([dumps(scores)])
-        return
+    loaded, keywords = zip(*(_load(model, settings, engine, int8) for model in models), strict=True)
+    results = seqsmith.compare(loaded, test, output or (), tokenize=tokenize, **keywords[0])
+    if len(models) == 1:
+        write_lines([dumps(results[0])] if json else _score_lines(results[0]))
+    elif json:
+        write_lines([dumps([{"model": str(model)} | scores for model, scores in zip(models, results, strict=True)])])
+    else:
+        for model, scores in zip(models, results, strict=True):
+            write_lines([str(model), *_score_lines(scores), *_verdicts(scores, results[0], models[0]), ""])
+
+
+def _score_lines(scores: dict[str, Any]) -> Iterator[str]:
     for name, value in scores.items():
-        if not name.endswith("_signature"):
-            signature = scores.get(f"{name}_signature")
-            write_lines([f"{name:<14}{value:>9.2f}  {signature}" if signature else f"{name:<14}{value:>11.4f}"])
+        if signature := scores.get(f"{name}_signature"):
+            interval = f" ± {scores[f'{name}_interval']:.2f}" if f"{name}_interval" in scores else ""
+            yield f"{name:<14}{value:>9.2f}{interval}  {signature}"
+        elif not name.endswith(("_signature", "_interval", "_p_value")):
+            yield f"{name:<14}{value:>11.4f}"
+
+
+def _verdicts(scores: dict[str, Any], first: dict[str, Any], baseline: Path) -> Iterator[str]:
+    for name in scores:
+        if (p_value := scores.get(f"{name}_p_value")) is not None:
+            difference = scores[name] - first[name]
+            direction = "higher than" if difference > 0 else "lower than"
+            verdict = f"significantly {direction}" if p_value < 0.05 else "not significantly different from"
+            yield f"{name} is {verdict} that of {baseline}: {difference:+.2f}, p = {p_value:.3f}"

@@ -1,11 +1,17 @@
-"""Evaluates a trained model on a test set."""
+"""Evaluates a trained model on a test set, and compares several models on one."""
 
-from collections.abc import Iterable
-from typing import TYPE_CHECKING, Any
+from collections.abc import Iterable, Sequence
+from itertools import zip_longest
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from seqsmith.data.readers.record import Record
+from seqsmith.data.references import read_test_set
+from seqsmith.data.test_sets import TEST_SETTINGS
 from seqsmith.evaluation.likelihood import likelihood, score_records
+from seqsmith.evaluation.metrics import References, paired_bootstrap, sacrebleu_metrics, text_scores
 from seqsmith.utils import UserError, log
+from seqsmith.utils.files import check_output, write_atomic
 
 if TYPE_CHECKING:
     from seqsmith.inference.model import TrainedModel
@@ -13,14 +19,65 @@ if TYPE_CHECKING:
 MANY_UNKNOWN = 0.05
 
 
-def evaluate(model: "TrainedModel", records: Iterable[Record], decoding: dict[str, Any]) -> dict[str, Any]:
-    records, decodes = [record for record in records if any(record.texts)], "bleu" in model.task.metrics
-    if not decodes and (unused := [name for name, value in decoding.items() if value is not None]):
+class Evaluation(NamedTuple):
+    scores: dict[str, Any]
+    outputs: Sequence[str] = ()  # These two are as they were scored, without subword marks.
+    references: References = ()
+
+
+def evaluate(model: "TrainedModel", records: Iterable[Record], settings: dict[str, Any]) -> Evaluation:
+    """Evaluate on records of one text, or of a source and its references. The first reference gives the loss.
+
+    `settings` has decoding settings, and may have `tokenize` and `output`.
+    """
+    decodes, every_line = "bleu" in model.task.metrics, list(records)
+    if not decodes and (unused := [name for name, value in settings.items() if value is not None]):
         raise UserError(f"{unused[0]} would have no effect, because only translation is evaluated by decoding")
-    scores = likelihood(model.task, records, score_records(model.transformer, model.task, records))
+    decoding = dict(settings)
+    tokenizer, output = decoding.pop("tokenize", None), decoding.pop("output", None)
+    # Whatever is wrong with these two is found before the work is done.
+    if tokenizer:
+        sacrebleu_metrics([], tokenizer)
+    if output:
+        check_output(Path(output))
+
+    records = [record for record in every_line if any(record.texts)]
+    pairs = [record._replace(texts=record.texts[:2]) for record in records]
+    scores = likelihood(model.task, pairs, score_records(model.transformer, model.task, pairs))
     if scores.get("unknown_rate", 0) > MANY_UNKNOWN:
         log.warning(f"{scores['unknown_rate']:.0%} of the tokens are unknown, which flatters the loss and accuracy")
     if not decodes:
-        return scores
-    sources, references = zip(*(record.texts for record in records), strict=True)
-    return scores | model.text_scores(model.translate(sources, **decoding), references, model.task.metrics)
+        return Evaluation(scores)
+
+    translations = model.translate([record.texts[0] for record in records], **decoding)
+    if output:  # Blank lines are kept, so that the file matches the test files line by line.
+        upcoming = (text.replace("\n", " ") for text in translations)
+        write_atomic(Path(output), "".join(f"{next(upcoming) if any(one.texts) else ''}\n" for one in every_line))
+    outputs = list(map(model.vocab.desegment, translations))
+    references = [list(map(model.vocab.desegment, record.texts[1:])) for record in records]
+    return Evaluation(scores | text_scores(outputs, references, model.task.metrics, tokenizer), outputs, references)
+
+
+def evaluate_files(model: "TrainedModel", files: Sequence[Path], settings: dict[str, Any]) -> Evaluation:
+    if settings.get("output"):
+        check_output(Path(settings["output"]), files)
+    reading = {name: value for name, value in settings.items() if name in TEST_SETTINGS}
+    others = {name: value for name, value in settings.items() if name not in TEST_SETTINGS}
+    return evaluate(model, read_test_set(files, model.settings, reading, model.vocab), others)
+
+
+def compare(
+    models: Sequence["TrainedModel"], files: Sequence[Path], outputs: Sequence[Path], settings: dict[str, Any]
+) -> list[dict[str, Any]]:
+    """Return each model's scores. If several translate, each after the first is also tested against the first."""
+    if outputs and len({output.resolve() for output in outputs}) != len(models):
+        raise UserError(f"--output needs a different file for each model, so {len(models)} in all")
+    if len({model.task.command for model in models}) != 1:
+        raise UserError("give one or more models that do the same job, such as translating")
+    for output in outputs:
+        check_output(output, files)
+    found = [evaluate_files(one, files, settings | {"output": output}) for one, output in zip_longest(models, outputs)]
+    if len(found) == 1 or not found[0].outputs:
+        return [one.scores for one in found]
+    tests = paired_bootstrap([one.outputs for one in found], found[0].references, settings.get("tokenize"))
+    return [one.scores | test for one, test in zip(found, tests, strict=True)]

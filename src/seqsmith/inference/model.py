@@ -11,11 +11,12 @@ from typing import Any
 from seqsmith.config import DecodingSettings, Settings, build, updated, validate
 from seqsmith.config.checks import refuse_other_tasks
 from seqsmith.data.readers.record import Record
-from seqsmith.data.test_sets import TEST_SETTINGS, read_test_records, reading_settings
+from seqsmith.data.references import with_references
+from seqsmith.data.test_sets import read_test_records, reading_settings
 from seqsmith.data.transforms import Translate, Translation, decoding_transforms
 from seqsmith.evaluation.likelihood import score_records
 from seqsmith.evaluation.metrics import text_scores
-from seqsmith.inference.evaluate import MANY_UNKNOWN, evaluate
+from seqsmith.inference.evaluate import MANY_UNKNOWN, evaluate, evaluate_files
 from seqsmith.inference.fill import infill
 from seqsmith.inference.generate import generate
 from seqsmith.inference.translate import Engine, torch_engine, translate
@@ -142,26 +143,30 @@ class TrainedModel:
             yield from self._score(chunk)
 
     def evaluate(
-        self, lines: Iterable[str], references: Iterable[str] | None = None, **decoding: Any
+        self, lines: Iterable[str], references: Iterable[str | Sequence[str]] | None = None, **settings: Any
     ) -> dict[str, Any]:
-        """Return loss, perplexity, accuracy and bits_per_byte, and for translation bleu and chrf with signatures."""
-        return evaluate(self, self._records(lines, references), decoding)
+        """Return loss, perplexity, accuracy and bits_per_byte, and for translation bleu and chrf with signatures.
+
+        A line's reference may be a list of several. It takes decoding settings, `tokenize` and `output`.
+        """
+        if references is None or isinstance(references, str):
+            return evaluate(self, self._records(lines, references), settings).scores
+        several = [[one] if isinstance(one, str) else one for one in references]
+        records = zip(self._records(lines, [""] * len(several)), several, strict=True)
+        tests = (record._replace(texts=with_references(record.texts[0], *some)) for record, some in records)
+        return evaluate(self, tests, settings).scores
 
     def evaluate_files(self, files: Sequence[str | PathLike[str]], **settings: Any) -> dict[str, Any]:
-        """Do `evaluate` on test files. It takes decoding settings, and the keywords of `score_files`."""
-        paths = list(map(Path, files))
-        reading = {name: settings.pop(name) for name in TEST_SETTINGS if name in settings}
-        records = read_test_records(paths, reading_settings(self.settings, reading, paths), self.vocab, whole=False)
-        return evaluate(self, records, settings)
+        """Do `evaluate` on test files. It takes the keywords of `evaluate` and of `score_files`."""
+        return evaluate_files(self, list(map(Path, files)), settings).scores
 
     def _score(self, records: Sequence[Record]) -> list[float]:
         return [one.log_probability for one in score_records(self.transformer, self.task, records, every_token=True)]
 
     def text_scores(self, outputs: Sequence[str], references: Sequence[str], wanted: Collection[str]) -> dict[str, Any]:
         """Return bleu and chrf, as far as they are wanted, on text without subword marks."""
-        return text_scores(
-            list(map(self.vocab.desegment, outputs)), list(map(self.vocab.desegment, references)), wanted
-        )
+        plain = self.vocab.desegment
+        return text_scores(list(map(plain, outputs)), [[plain(reference)] for reference in references], wanted)
 
     def _check_known(self, lines: list[str]) -> None:
         if (rate := self.vocab.source.unknown_rate(self.vocab.source.encode(lines))) > MANY_UNKNOWN:

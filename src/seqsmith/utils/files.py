@@ -197,6 +197,16 @@ def require_empty_folder(out: Path) -> None:
         raise UserError(f"--out {out} exists, and would be overwritten")
 
 
+def check_output(output: Path, inputs: Iterable[Path] = ()) -> None:
+    """Refuse, before any work is done, an --output that cannot be written or is one of the inputs by any name."""
+    if output.is_dir() or not output.parent.is_dir():
+        raise UserError(f"--output {output} must be a file in a folder that exists")
+    if output.exists() and not output.is_file():
+        raise UserError(f"--output {output} must be an ordinary file")
+    if output.exists() and any(path.exists() and path.samefile(output) for path in inputs):
+        raise UserError(f"--output {output} is also the input, which is never overwritten")
+
+
 def remove_folder(path: Path) -> None:
     """Delete a folder. It is renamed first, so that a half-deleted folder is never found under the old name."""
     doomed = path.with_name(f".{path.name}.removed")

@@ -8,7 +8,7 @@ from seqsmith.config.values import FIELDS, flag, given, tasks_of
 from seqsmith.utils import UserError
 from seqsmith.utils.files import command_words
 
-DECODED_METRICS = {"bleu", "chrf", "script"}  # which are computed from translations
+DECODED_METRICS = {"bleu", "chrf", "rouge1", "rouge2", "rougeL", "script"}  # which are computed from translations
 
 
 def refuse_unused(settings: Settings, reasons: dict[tuple[str, ...], object]) -> None:
@@ -53,6 +53,7 @@ def check_request(settings: Settings, paired: bool) -> None:
     reasons: dict[tuple[str, ...], object] = {
         ("validation.held_out",): settings.valid and "--valid gives the validation data",
         ("validation.script",): "script" not in validation.metrics and "script is not among --validation.metrics",
+        ("mixing_temperature",): settings.mixing != "temperature" and f"the mixing is {settings.mixing}",
         ("validation.beam",): idle_beam and "no metric needs translations",
         ("schedule.cooldown",): schedule.name not in (None, "constant") and "only the constant schedule has one",
         ("schedule.factor",): schedule.name not in (None, "noam") and "only the noam schedule has one",

@@ -29,6 +29,7 @@ class CorpusFacts:
     examples: int
     long_source: int  # the 99.9th percentile of the sources' lengths, in tokens
     sample: Callable[[int], list["Texts"]] = lambda count: []  # returns the texts of up to this many examples
+    long_target: int = 0  # as `long_source` is
 
 
 def _clamp(value: float, low: float, high: float) -> float:

@@ -36,6 +36,7 @@ class Role(Flag):
 
     # The tasks that it serves. A setting that names none serves all of them.
     TRANSLATION = next_flag()
+    SEQ2SEQ = next_flag()
     LM = next_flag()
     DENOISING = next_flag()
     MLM = next_flag()

@@ -28,8 +28,11 @@ Precision = Literal["fp32", "bf16", "fp16"]
 EngineName = Literal["torch", "ctranslate2"]
 Format = Literal["hf", "ctranslate2", "marian"]
 Quantization = Literal["int8", "int8_float16", "int8_bfloat16", "int16", "float16", "bfloat16"]
-TaskName = Literal["translation", "lm", "denoising", "mlm"]
-Metric = Literal["loss", "perplexity", "accuracy", "bits_per_byte", "bleu", "chrf", "script"]
+TaskName = Literal["translation", "seq2seq", "lm", "denoising", "mlm"]
+Metric = Literal[
+    "loss", "perplexity", "accuracy", "bits_per_byte", "bleu", "chrf", "rouge1", "rouge2", "rougeL", "script"
+]
+LanguageTags = Literal["opus", "madlad", "t5", "nllb", "m2m", "mbart", "mbart50"]
 VocabKind = Literal["bpe", "unigram", "words", "onmt"]
 Preset = Literal["tiny", "small", "base", "big", "marian-base", "eole-lm", "bart-base", "bert-base"]
 Positions = Literal["rotary", "learned", "sinusoidal", "sinusoidal-interleaved", "sinusoidal-marian"]
@@ -38,13 +41,15 @@ STORE, CONTENTS, FIXED, FREE = Role.STORE, Role.CONTENTS, Role.FIXED, Role.FREE
 # Roles that several settings share.
 _SHAPE = FIXED | Role.INHERITED | Role.ARCHITECTURE
 _USAGE = Role.WITH_TASK | Role.EXPORTED
-_TWO_STACKS = Role.TRANSLATION | Role.DENOISING
+_PAIRS = Role.TRANSLATION | Role.SEQ2SEQ
+_TWO_STACKS = _PAIRS | Role.DENOISING
 _MONOLINGUAL = Role.LM | Role.DENOISING | Role.MLM
 _MASK = FIXED | Role.INHERITED | Role.EXPORTED | Role.DENOISING | Role.MLM
 _DENOISING = _USAGE | Role.DENOISING
 _OPTIMIZER, _SCHEDULE = FIXED | Role.WITH_OPTIMIZER, FIXED | Role.WITH_SCHEDULE
 _TRANSLATING, _SAMPLING = FIXED | _USAGE | Role.TRANSLATION, FIXED | _USAGE | Role.LM
-_BY_SOURCES, _WRITING = FIXED | Role.EXPORTED | Role.TRANSLATION, _TRANSLATING | _SAMPLING
+_BY_SOURCES, _WRITING = FIXED | Role.EXPORTED | Role.TRANSLATION, _TRANSLATING | _SAMPLING | Role.SEQ2SEQ
+_LANGUAGES = STORE | Role.INHERITED | Role.EXPORTED | _PAIRS
 _MACHINE, _INTERVAL = FREE | Role.HARDWARE, FREE | Role.BY_LENGTH
 
 
@@ -62,7 +67,7 @@ class VocabSettings(Section):
     """The vocabulary shapes the token store through its own bytes, whichever settings made it."""
 
     path: FileOrName | None = optional("Use this vocabulary file, or this model's vocabulary.", CONTENTS)
-    source_path: FileOrName | None = optional("A separate vocabulary for the source.", CONTENTS | Role.TRANSLATION)
+    source_path: FileOrName | None = optional("A separate vocabulary for the source.", CONTENTS | _PAIRS)
     kind: VocabKind | None = optional("What to learn; bpe by default. words suits text that is segmented.", FIXED)
     size: int | None = optional("The most entries to learn, or to keep of an Eole list.", FIXED, gt=0)
     source_size: int | None = optional("The most entries to keep of the source's own Eole list.", FIXED, gt=0)
@@ -73,6 +78,9 @@ class PreviousSettings(Section):
 
     train: Files = optional("The old training files, some of which are replayed.", CONTENTS, [])
     valid: Files = optional("The old validation files, whose scores show forgetting.", CONTENTS, [])
+    languages: Names = optional(
+        "The old data's two languages, if the model does not know them.", FIXED | _PAIRS, [], max_length=2
+    )
 
 
 class OnmtSettings(Section):
@@ -137,6 +145,13 @@ class ModelSettings(Section):
     source_bos: bool = optional(
         "Begin each source with BOS, as denoising does.", _SHAPE ^ FIXED | STORE | Role.EXPORTED | _TWO_STACKS, False
     )
+    language_tags: LanguageTags | None = optional(
+        "Whose way of naming languages the model has. A run with several target languages takes opus: `>>de<<`.",
+        _LANGUAGES,
+    )
+    language_pairs: list[tuple[str, str]] = optional(
+        "The directions that the model has been trained on. A run adds those of its corpora.", _LANGUAGES, []
+    )
     init: Literal["small", "xavier", "normal", "uniform"] = auto("How weights are initialised.", FIXED | Role.INHERITED)
     init_std: float = optional("The standard deviation for normal or uniform.", FIXED | Role.INHERITED, 0.02, gt=0)
     dropout: Share = auto("Dropout on embeddings and on the sublayers' outputs.", FIXED | Role.BY_LENGTH)
@@ -185,14 +200,14 @@ class ScheduleSettings(Section):
 
 class ValidationSettings(Section):
     metrics: Annotated[list[Metric], ONE_OR_MORE] = auto(
-        "What to measure. The first picks the best checkpoint: bleu for translation, otherwise loss.",
+        "What to measure. The first picks the best checkpoint: bleu for translation, rougeL for seq2seq, or loss.",
         FIXED,
         min_length=1,
     )
     patience: int = setting(10, "Stop after this many validations without a new best; 0 for never.", FREE, ge=0)
-    beam: int = auto("The beam size for validating; 1 by default.", FIXED | Role.WITH_TASK | Role.TRANSLATION, gt=0)
+    beam: int = auto("The beam size for validating; 1 by default.", FIXED | Role.WITH_TASK | _PAIRS, gt=0)
     script: str | None = optional(
-        "A command that is given the file of translations, and prints a score.", FREE | Role.TRANSLATION, min_length=1
+        "A command that is given the file of translations, and prints a score.", FREE | _PAIRS, min_length=1
     )
     max_length: int | None = optional("The most tokens in a validation pair, if not max_length.", STORE, gt=3, le=4096)
     held_out: int | None = optional("How many examples to hold out if there are no validation files.", STORE, ge=0)
@@ -201,16 +216,24 @@ class ValidationSettings(Section):
 class DecodingSettings(Section):
     """How a trained model decodes unless it is told otherwise."""
 
+    to: str | None = optional("The language to write, such as de, deu or deu_Latn.", FIXED | Role.EXPORTED | _PAIRS)
+    from_: str | None = optional(
+        "The source's language, for a model that must be told.", FIXED | Role.EXPORTED | _PAIRS
+    )
     beam: int = auto(
         "The beam size; 1 is greedy. By default 4, or 1 to generate.", _WRITING | _DENOISING, gt=0, le=1024
     )
     length_penalty: float = auto("Rank by log-probability / length ** this; 1 by default.", _WRITING | _DENOISING, ge=0)
     length_ratio: float = auto("Stop a translation at this many times its source's tokens, plus 10.", _BY_SOURCES, gt=0)
     strict_length: bool = optional("Stop as Marian does: without those 10, and at no cost.", _TRANSLATING, False)
-    split_sentences: bool = auto("Translate each sentence of a line by itself. On by default.", _TRANSLATING)
-    piece_length: int = auto("Translate input of more tokens than this in several parts.", _BY_SOURCES, gt=1)
+    split_sentences: bool = auto("Translate each sentence of a line by itself. The corpus decides.", _TRANSLATING)
+    piece_length: int = auto(
+        "Translate input of more tokens than this in several parts. For seq2seq, read only this many.",
+        _BY_SOURCES | _PAIRS,
+        gt=1,
+    )
     max_new_tokens: int = auto(
-        "The most tokens to generate, or to fill one mask.", _SAMPLING | _DENOISING, gt=0, le=10**6
+        "The most tokens to generate, or to fill one mask.", _SAMPLING | _DENOISING | Role.SEQ2SEQ, gt=0, le=10**6
     )
     temperature: float | None = optional("Sample at this temperature; 0 is greedy.", _SAMPLING, ge=0)
     top_k: int | None = optional("Sample from this many of the likeliest tokens.", _SAMPLING, gt=0)
@@ -246,7 +269,12 @@ class Settings(Section):
         "A source and a target file, or a TSV. For other tasks: files, folders or globs.", CONTENTS, []
     )
     corpora: list[CorpusSettings] = optional("Several corpora, in place of train.", CONTENTS, [])
-    mixing: Literal["size", "weight", "equal"] = auto("Mix corpora by size or by weight, or all files equally.", FIXED)
+    mixing: Literal["size", "weight", "equal", "temperature"] = auto(
+        "Mix corpora by size or by weight, all files equally, or language pairs by temperature.", FIXED
+    )
+    mixing_temperature: float = optional(
+        "Draw each language pair in proportion to its size ** (1 / this). 1 is by size.", FIXED, 5.0, ge=1
+    )
     valid: Files = optional("The validation files. Without them, a small part of the data is held out.", CONTENTS, [])
     out: File = auto("The run folder. The same command again resumes the run in it.", FREE)
     encoding: Encoding = setting("utf-8", "The encoding of the text files.", CONTENTS)
@@ -272,16 +300,19 @@ class Settings(Section):
     quoted: bool = optional("Read each file of pairs as a TSV with a header row and CSV quoting.", STORE, False)
     text_key: str | None = optional("The JSON field that holds the text, if not content or text.", STORE | _MONOLINGUAL)
     max_length: int = auto(
-        "The most tokens in a sequence: 512; 256 for denoising; 128 for mlm.", STORE | _USAGE, gt=3, le=MAX_SEQ_LEN
+        "The most tokens in a sequence: 512; 1,024 for seq2seq; 256 for denoising; 128 for mlm.",
+        STORE | _USAGE,
+        gt=3,
+        le=MAX_SEQ_LEN,
     )
     overlong: Literal["window", "filter", "slice"] = auto(
-        "Cut longer text into windows (the default), drop it (the default for pairs), or keep only its start.",
+        "Cut longer text into windows (the default), drop it (for translation), or keep its start (for seq2seq).",
         STORE | Role.WITH_TASK,
     )
     strict: bool = setting(True, "Refuse data that is misaligned, partly unreadable or largely unknown.", FREE)
     subword_sampling: Share = optional(
         "Split each token into two smaller ones with this probability, afresh in every update.",
-        FIXED | Role.WITH_TASK | Role.TRANSLATION | Role.LM,
+        FIXED | Role.WITH_TASK | _PAIRS | Role.LM,
         0.0,
     )
     cache: File | None = optional("Keep tokenised data in this folder, to share it between runs.", FREE)
@@ -307,7 +338,7 @@ class Settings(Section):
     micro_batch_tokens: int = auto("Accumulate an update in parts of at most this many target tokens.", FREE, gt=0)
     memory: int | None = optional("Megabytes that a process may use for the forward and backward pass.", _MACHINE, gt=0)
     recompute: bool = optional("Save memory by recomputing activations in the backward pass.", _MACHINE, False)
-    label_smoothing: Share = auto("Label smoothing: 0.1 for translation, otherwise 0.", FIXED | _USAGE)
+    label_smoothing: Share = auto("Label smoothing: 0.1 for translation and seq2seq, otherwise 0.", FIXED | _USAGE)
     weight_smoothing: Share = setting(
         0.0, "Validate and save a moving average of the weights, at this rate, such as 1e-4.", FIXED | Role.INHERITED
     )

@@ -43,7 +43,7 @@ def tasks_of(name: str) -> list[str]:
 
 
 def flag(name: str) -> str:
-    return "--" + name.replace("_", "-")
+    return "--" + name.replace("_", "-").rstrip("-")  # `from_` is --from
 
 
 def flatten(values: Mapping[str, Any]) -> Flat:

@@ -23,8 +23,10 @@ def imported_settings(chosen: Flat) -> Settings:
         "model.init": "normal",
         "model.dropout": 0.1,
         "decoding.length_ratio": 3,
-        "decoding.piece_length": 256,
+        "decoding.split_sentences": True,
     }
+    if task_of(build(chosen)).translates:
+        defaults["decoding.piece_length"] = 256
     if chosen.get("model.init", "normal") == "normal":
         defaults["model.init_std"] = 0.02
     settings = build(chosen)

@@ -41,7 +41,8 @@ class Dataset:
     def facts(self) -> CorpusFacts:
         target = self.audit["lengths"]["target"]
         source = self.audit["lengths"].get("source", target)
-        return CorpusFacts(source["tokens"], target["tokens"], sum(self.corpus_sizes), source["p99.9"], self.sample)
+        sizes = source["tokens"], target["tokens"], sum(self.corpus_sizes)
+        return CorpusFacts(*sizes, source["p99.9"], self.sample, target["p99.9"])
 
     def sample(self, count: int) -> list[Texts]:
         """Return the texts of up to `count` training examples, taken evenly from the whole corpus."""

@@ -2,19 +2,21 @@
 
 import math
 
-from seqsmith.config import Settings, fill_in
+from seqsmith.config import Flat, Settings, fill_in
 from seqsmith.config.checks import check_architecture
 from seqsmith.config.defaults import CorpusFacts, Speed, choose_defaults
 from seqsmith.tasks.base import Task
 from seqsmith.tasks.denoising import Denoising
 from seqsmith.tasks.lm import LanguageModelling
 from seqsmith.tasks.mlm import MaskedLanguageModelling
+from seqsmith.tasks.seq2seq import SequenceToSequence
 from seqsmith.tasks.translation import Translation
 from seqsmith.utils import UserError
 from seqsmith.vocab import Vocabulary
 
 _TASKS: dict[str, type[Task]] = {
     "translation": Translation,
+    "seq2seq": SequenceToSequence,
     "lm": LanguageModelling,
     "denoising": Denoising,
     "mlm": MaskedLanguageModelling,
@@ -34,11 +36,21 @@ def is_paired(settings: Settings) -> bool:
     return (settings.unit or task_of(settings).units[0]) == "pair"
 
 
+def _usual_mixing(settings: Settings) -> str:
+    if any(corpus.weight for corpus in settings.corpora):
+        return "weight"
+    languages = {tuple(settings.of_corpus(corpus).languages) for corpus in settings.corpora}
+    return "temperature" if len(languages) > 1 or "mixing_temperature" in settings.model_fields_set else "size"
+
+
 def with_task_defaults(settings: Settings) -> Settings:
     """Choose every default that reading the corpus depends on."""
-    chosen = {"max_length": 512, "label_smoothing": 0.0} | task_of(settings).defaults(settings)
-    chosen["mixing"] = "weight" if any(corpus.weight for corpus in settings.corpora) else "size"
-    chosen["overlong"] = "filter" if is_paired(settings) else "window"
+    chosen: Flat = {
+        "max_length": 512,
+        "label_smoothing": 0.0,
+        "overlong": "filter" if is_paired(settings) else "window",
+    }
+    chosen |= {"mixing": _usual_mixing(settings)} | task_of(settings).defaults(settings)
     chosen["max_length"] = min(chosen["max_length"], settings.model.max_positions or math.inf)
     return fill_in(settings, chosen)
 

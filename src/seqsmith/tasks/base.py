@@ -1,17 +1,19 @@
 """What the rest of the program needs from a training objective."""
 
+import copy
 import math
 import sys
 import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import numpy as np
 
-from seqsmith.config import Flat, ModelSettings, Settings
+from seqsmith.config import DecodingSettings, Flat, ModelSettings, Settings
 from seqsmith.config.defaults import CorpusFacts
 from seqsmith.config.schema import NoiseSettings
+from seqsmith.tasks.languages import Direction, Languages
 from seqsmith.tasks.sequence_format import SequenceFormat
 from seqsmith.utils import UserError
 from seqsmith.utils.sequences import Example, Fields, Ints, Texts
@@ -24,6 +26,7 @@ if TYPE_CHECKING:
 Sides = Sequence[list[int]]  # the ids of one text, or of a source and a target
 MASK = "[MASK]"  # how a user writes a mask, whatever the vocabulary calls it
 SAMPLE_DECODING = {"beam": 1, "max_new_tokens": 16}  # for the report's sample outputs
+_LENGTH_SLACK = 10
 
 
 class Task(ABC):
@@ -36,16 +39,46 @@ class Task(ABC):
     id_files: ClassVar[str | None] = None  # the kind of file, if any, from which it reads ids in place of text
     part_characters: ClassVar[int] = 100_000  # A longer text is read in parts.
     source_bos: ClassVar[bool] = False  # whether the encoder's input always begins with BOS
+    translates: ClassVar[bool] = False  # whether a target says what its source says, in another language
+    from_corpus: ClassVar[tuple[str, ...]] = ()  # settings that follow the corpus, so a continued run chooses them anew
 
     fields: int  # how many arrays a stored example has
 
     def __init__(self, settings: Settings, vocab: Vocabulary) -> None:
         self.settings, self.vocab = settings, vocab
-        self.format = self.format_of(settings.model, vocab)
-        # The most tokens of text in a training example, and in any input that the model's positions can hold.
-        self.room = self.format.room(settings.max_length, self.stacks)
-        self.position_room = self.format.room(settings.model.max_positions or sys.maxsize, self.stacks)
+        self.languages = Languages(settings.model, vocab)
+        self.format = self.format_of(settings.model, vocab)  # without language tags, unless `directed` has added them
+        formats = [self.format, *map(self.format_for, self.languages.pairs)]
+        # The most tokens of text in a training example.
+        self.room = min(form.room(settings.max_length, self.stacks) for form in formats)
         self.id_range = max(vocab.size, vocab.source.size)
+
+    @property
+    def position_room(self) -> int:
+        """The most tokens of text in any input that the model's positions can hold."""
+        return self.format.room(self.settings.model.max_positions or sys.maxsize, self.stacks)
+
+    def format_for(self, direction: Direction) -> SequenceFormat:
+        """Return the format that tells the model which languages are meant."""
+        return self.languages.tagged(self.format_of(self.settings.model, self.vocab), direction)
+
+    def directed(self, direction: Direction) -> Self:
+        """Return this task with the format for one direction."""
+        if not any(direction):
+            return self
+        task = copy.copy(self)
+        task.format = self.format_for(direction)
+        return task
+
+    def format_in(self, decoding: DecodingSettings) -> SequenceFormat:
+        """Do `format_for` for an engine, whose settings name the languages by the model's own codes."""
+        return self.directed(Direction(decoding.from_ or "", decoding.to or "")).format
+
+    def output_limit(self, source_tokens: int, decoding: DecodingSettings) -> int:
+        """Return the most tokens that may be written for a source."""
+        fewest = decoding.fewest_new_tokens(len(self.format.target_prefix))
+        slack = math.ceil(decoding.length_ratio) if decoding.strict_length else _LENGTH_SLACK  # Marian counts the EOS.
+        return min(max(int(source_tokens * decoding.length_ratio), fewest) + slack, self.position_room)
 
     @classmethod
     def format_of(cls, model: ModelSettings, vocab: Vocabulary) -> SequenceFormat:

@@ -1,13 +1,14 @@
 """Translation: the target is predicted from the source."""
 
 from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, ClassVar
 
 import numpy as np
 
 from seqsmith.config import DecodingSettings, Flat, Settings
 from seqsmith.config.defaults import CorpusFacts
 from seqsmith.tasks.base import Sides, Task
+from seqsmith.text.sentences import split_sentences
 from seqsmith.utils.sequences import Example, Fields, Texts, concatenate
 
 if TYPE_CHECKING:
@@ -19,11 +20,13 @@ class Translation(Task):
 
     stacks, command, units, fields = "encoder-decoder", "translate", ("pair",), 2
     metrics = (*Task.metrics, "bleu", "chrf", "script")
+    translates = True
+    from_corpus: ClassVar[tuple[str, ...]] = ("decoding.split_sentences",)
 
     @classmethod
     def defaults(cls, settings: Settings) -> Flat:
         metrics = ["script", "bleu", "chrf"] if settings.validation.script else ["bleu", "chrf"]
-        decoding = {"decoding.beam": 4, "decoding.length_penalty": 1.0, "decoding.split_sentences": True}
+        decoding = {"decoding.beam": 4, "decoding.length_penalty": 1.0}
         return {"label_smoothing": 0.1, "validation.beam": 1, "validation.metrics": metrics} | decoding
 
     @classmethod
@@ -34,6 +37,7 @@ class Translation(Task):
         return {
             "decoding.length_ratio": max(2, ratio, known.length_ratio or 0),
             "decoding.piece_length": max(8, corpus.long_source, known.piece_length or 0),
+            "decoding.split_sentences": known.split_sentences is not False and _by_sentence(corpus.sample(1000)),
         }
 
     def stored(self, sides: Sides) -> list[Fields]:
@@ -51,3 +55,14 @@ class Translation(Task):
     def samples(self, model: "TrainedModel", records: Sequence[Texts]) -> Iterable[tuple[str, str, str]]:
         found = model.search([source for source, _ in records], model.decoding(beam=1))
         return [(source, target, best.text) for (source, target), (best,) in zip(records, found, strict=True)]
+
+
+def _by_sentence(pairs: Sequence[Texts]) -> bool:
+    """Return whether a model of these pairs can be given one sentence at a time.
+
+    It cannot if it has hardly seen a lone sentence, or if it has often been taught to merge several into one.
+    """
+    counts = [[len(split_sentences(text)) for text in pair] for pair in pairs]
+    lone = sum(source == 1 for source, _ in counts)
+    merged = sum(source >= 2 * max(1, target) for source, target in counts)
+    return lone >= 0.1 * len(counts) and merged <= 0.25 * len(counts)

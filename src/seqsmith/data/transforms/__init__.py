@@ -5,6 +5,7 @@ from seqsmith.config.schema import CorpusSettings
 from seqsmith.data.transforms.base import LeaveOut, Transform, Translate, Translation
 from seqsmith.data.transforms.splitting import Splitting
 from seqsmith.data.transforms.subword_sampling import SubwordSampling
+from seqsmith.data.transforms.truncation import Truncation
 from seqsmith.tasks.base import Task
 
 __all__ = ["LeaveOut", "Transform", "Translate", "Translation", "decoding_transforms", "training_transforms"]
@@ -19,4 +20,6 @@ def training_transforms(task: Task, corpus: CorpusSettings | None) -> list[Trans
 
 def decoding_transforms(task: Task, decoding: DecodingSettings, count: int) -> list[Transform]:
     """Return the transforms around decoding, the outermost first. `count` is how many translations a line gets."""
+    if not task.translates:
+        return [Truncation(task, decoding)]
     return [Splitting(task, decoding, count)]

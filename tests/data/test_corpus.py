@@ -141,7 +141,7 @@ def test_max_length_counts_eos(prepare, tmp_path):
     [
         ([b"a\n" + (b"word " * 600 + b"\n") * 99, b"b\n" * 100], "99 of 100 records are longer than --max-length 512"),
         ([b"", b""], "语料 1: the corpus is empty"),
-        ([b"one side\nonly\n"], "do not have two tab-separated columns"),
+        ([b"one side\nonly\n"], "have too few or too many columns"),
         ([b"a\rb\rc\r", b"x\ry\rz\r"], "CR alone"),
         ([b"Target\tSource\nb\ta\n"], "the header puts the target first"),
         ([b"a\n"] * 3, "a source and a target file, or"),
@@ -162,7 +162,7 @@ def test_what_is_not_a_file_is_refused(prepare, corpus, tmp_path):
 def test_tsv_quotes_are_text_and_a_third_column_is_placed(prepare, tmp_path):
     dataset = prepare(saved(tmp_path, [b'"Hi\tHallo\nyes\tja\nbye"\ttschuess\na\tb\tc\n']))
     assert stored_texts(dataset) == [('"Hi', "Hallo"), ("yes", "ja"), ('bye"', "tschuess")]
-    assert "dropped 1 without exactly two tab-separated columns, at line 4" in dataset.audit["warnings"][0]
+    assert "dropped 1 with too few or too many columns, at line 4" in dataset.audit["warnings"][0]
 
 
 def test_inspect_reports_validation_lines_in_the_training_data(cli, pairs, tmp_path):

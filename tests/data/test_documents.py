@@ -76,7 +76,7 @@ def test_a_record_without_text_is_counted_and_named(prepare, tmp_path):
     dataset = prepare(path, task="lm", text_key="body")
     assert texts(dataset) == ["a", "b"]
     assert dataset.audit["dropped"] == {"no_text": 1, "bad_unicode": 1}
-    assert "a.jsonl: dropped 1 with no text in its content, text or --text-key field, at line 2" in str(dataset.audit)
+    assert "a.jsonl: dropped 1 with no text in a field that is read, at line 2" in str(dataset.audit)
 
 
 def test_folders_and_globs(prepare, train, tmp_path):

@@ -16,16 +16,17 @@ Audit = dict[str, Any]
 _REASONS = {
     "empty": "with an empty side",
     "too_long": "longer than --max-length",
-    "columns": "without exactly two tab-separated columns",
-    "header": "that is a header row",
-    "no_text": "with no text in its content, text or --text-key field",
+    "columns": "with too few or too many columns",
+    "header": "as a header or a title",
+    "no_text": "with no text in a field that is read",
+    "unfinished": "without a finished translation into the target language",
     "bad_unicode": "with an escape that is half a character",
     "in_validation": "that the validation data also holds",
 }
 UNUSABLE = {
     "too_long": "are longer than --max-length. Raise it, or give shorter lines.",
-    "columns": "do not have two tab-separated columns. Give a source and a target file, or a two-column TSV.",
-    "no_text": "have no text in a content or text field. Name the field with --text-key.",
+    "columns": "have too few or too many columns. Give a table whose rows are alike, or a source and a target file.",
+    "no_text": "have no text in a field that is read. Name the field with --text-key, or two with --columns.",
 }
 LINES_NAMED = 5
 

@@ -13,6 +13,7 @@ from seqsmith.utils.errors import UserError
 from seqsmith.utils.files import os_errors
 
 MAX_LINE = 1_000_000  # characters
+CHUNK = 1 << 19  # characters that are decoded at once. It is under MAX_LINE, so only a chunk's last line can be overlong.
 
 # The decoder reads a block ahead, so a strict one would raise before the line with the bad bytes is reached. To report
 # the right line, bad bytes are replaced by a lone surrogate, which valid text never decodes to.
@@ -24,31 +25,39 @@ class Overlong(str):
     """An empty placeholder for a line of MAX_LINE characters or more, which is never held in memory."""
 
 
-def read_fragments(path: Path, encoding: str | None) -> Iterator[str]:
-    """Yield the text of a file, which may be compressed, as `decode_fragments` does."""
+def open_bytes(path: Path) -> IO[bytes]:
+    """Open a file that may be compressed."""
     if path.is_dir():
         raise UserError(f"{path} is a folder, and a text file is needed here")
     with os_errors("read", path):
-        stream = xopen(path, "rb", threads=0)
-    with stream:
-        yield from decode_fragments(stream, str(path), encoding)
+        return xopen(path, "rb", threads=0)
 
 
-def decode_fragments(stream: IO[bytes], name: str, encoding: str | None) -> Iterator[str]:
-    """Yield lines with their LF, without a byte-order mark. A line of over MAX_LINE characters comes in fragments."""
+def read_fragments(path: Path, encoding: str | None, size: int = 0) -> Iterator[str]:
+    """Yield the text of a file, which may be compressed, as `decode_fragments` does."""
+    with open_bytes(path) as stream:
+        yield from decode_fragments(stream, str(path), encoding, size)
+
+
+def decode_fragments(stream: IO[bytes], name: str, encoding: str | None, size: int = 0) -> Iterator[str]:
+    """Yield lines with their LF, without a byte-order mark. A line of over MAX_LINE characters comes in fragments.
+
+    With `size`, that many characters come at once, together with the rest of the line in which they end.
+    """
     text = io.TextIOWrapper(stream, encoding or "utf-8", errors="seqsmith-mark", newline="\n")
     number = 1
     try:
-        fragment = text.readline(MAX_LINE + 1)
+        fragment = text.read(size) + text.readline(MAX_LINE + 1)
         if "\0" in fragment[:2] and len(fragment) > 2:  # UTF-16 with no byte-order mark passes for UTF-8 with NULs
             raise UnicodeError
         fragment = fragment.removeprefix("\ufeff")
         while fragment:
-            if _BAD_BYTES in fragment:
+            if (place := fragment.find(_BAD_BYTES)) >= 0:
+                number += fragment.count("\n", 0, place)
                 raise UnicodeError
             yield fragment
-            number += fragment[-1] == "\n"
-            fragment = text.readline(MAX_LINE + 1)
+            number += fragment.count("\n")
+            fragment = text.read(size) + text.readline(MAX_LINE + 1)
     except UnicodeError:
         if encoding is None:
             raise UserError(f"{name}, line {number}: this file must be saved as UTF-8") from None
@@ -62,11 +71,11 @@ def decode_fragments(stream: IO[bytes], name: str, encoding: str | None) -> Iter
         raise UserError(f"{name} is damaged or cut short, near line {number}: {error}") from error
 
 
-def corpus_fragments(path: Path, encoding: str) -> Iterator[str]:
+def corpus_fragments(path: Path, encoding: str, size: int = 0) -> Iterator[str]:
     """Yield what `read_fragments` does, but refuse a file whose lines end in CR alone: it would be one long line."""
-    fragments = read_fragments(path, encoding)
+    fragments = read_fragments(path, encoding, size)
     for first in islice(fragments, 1):
-        if first[-1] != "\n" and first.count("\r") > 1:
+        if "\n" not in first and first.count("\r") > 1:
             raise UserError(f"{path} ends its lines with CR alone. Only LF ends a line: use `tr '\\r' '\\n'` on it.")
         yield first
     yield from fragments
@@ -82,6 +91,25 @@ def whole_lines(fragments: Iterator[str]) -> Iterator[str]:
             if rest[-1] == "\n":
                 break
         yield Overlong()
+
+
+def line_lists(path: Path, encoding: str) -> Iterator[list[str]]:
+    """Yield a corpus file's lines many at a time, which is much faster. They lose their LF, and keep any CR."""
+    skipping = False
+    for chunk in corpus_fragments(path, encoding, CHUNK):
+        lines = chunk.split("\n")
+        unfinished = lines.pop()
+        if skipping:
+            if not lines:
+                continue
+            del lines[0]
+        if unfinished:
+            lines.append(unfinished)
+        skipping = len(unfinished) >= MAX_LINE
+        if lines:
+            if len(lines[-1]) >= MAX_LINE:
+                lines[-1] = Overlong()
+            yield lines
 
 
 def read_lines(path: Path, encoding: str | None = None) -> Iterator[str]:

@@ -8,15 +8,16 @@ import numpy as np
 from seqsmith.config import Settings
 from seqsmith.data.readers.documents import DOCUMENT_END, read_texts
 from seqsmith.data.readers.hdf5 import read_masked_rows
-from seqsmith.data.readers.pairs import read_pairs, read_quoted
+from seqsmith.data.readers.pairs import read_pairs, read_quoted, read_sides
 from seqsmith.data.readers.paths import FileGroup, describe_files, expand_paths, file_kind
-from seqsmith.data.readers.record import Record
+from seqsmith.data.readers.record import Block, Record, in_blocks
 from seqsmith.data.readers.tfrecord import read_id_pairs
 from seqsmith.tasks import is_paired, task_of
 from seqsmith.tasks.mlm import LABEL
 from seqsmith.tasks.whole_words import NOTHING
 from seqsmith.utils import UserError
 from seqsmith.utils.files import FORMAT_VERSION
+from seqsmith.utils.lines import line_lists
 from seqsmith.vocab import Vocabulary
 
 _ID_FILES = {
@@ -39,6 +40,15 @@ def group_files(paths: Sequence[Path], settings: Settings) -> list[FileGroup]:
             f"{describe_files(paths)}: TFRecords and the sides of a parallel text go under separate `corpora`"
         )
     return [tuple(paths)]  # as given, because their order says which is the source
+
+
+def read_blocks(
+    files: FileGroup, settings: Settings, vocab: Vocabulary | None, version: int = FORMAT_VERSION
+) -> Iterator[Block]:
+    """Yield what `read_records` does, many records at a time."""
+    if len(files) == 2:
+        return read_sides(files, [line_lists(file, settings.encoding) for file in files])
+    return in_blocks(read_records(files, settings, vocab, version))
 
 
 def read_records(

@@ -2,12 +2,12 @@
 
 import re
 from collections.abc import Iterator, Sequence
-from itertools import chain, islice, zip_longest
+from itertools import chain, islice
 from pathlib import Path
 
-from seqsmith.data.readers.record import Record
+from seqsmith.data.readers.record import Block, Record, in_records
 from seqsmith.utils import UserError
-from seqsmith.utils.lines import MAX_LINE, Overlong, corpus_fragments, whole_lines
+from seqsmith.utils.lines import MAX_LINE, Overlong, corpus_fragments, line_lists, whole_lines
 
 _LANGUAGES = (
     "arabic|chinese|czech|dutch|english|finnish|french|german|hindi|italian|japanese|korean|polish|portuguese"
@@ -34,7 +34,7 @@ def read_pairs(files: Sequence[Path], encoding: str) -> Iterator[Record]:
             f"{', '.join(map(str, files))}. Several corpora go under `corpora` in a YAML file."
         )
     if len(files) == 2:
-        return _from_two(files, encoding)
+        return in_records(read_sides(files, [line_lists(file, encoding) for file in files]))
     return _with_header(_from_tsv(files[0], encoding), files[0], certain=False)
 
 
@@ -45,23 +45,29 @@ def _pair(line: int, source: str, target: str) -> Record:
     return Record(line, (source, target), None if source and target else "empty")
 
 
-def _from_two(files: Sequence[Path], encoding: str) -> Iterator[Record]:
-    sides = zip_longest(*(whole_lines(corpus_fragments(file, encoding)) for file in files))
-    for number, (source, target) in enumerate(sides, 1):
-        if source is None or target is None:
-            count, blank = number - 1, True
-            for left, right in chain([(source, target)], sides):
-                line = right if left is None else left
-                count += 1
-                blank = blank and not (line.strip() or isinstance(line, Overlong))
-            if blank:  # blank lines at the end of one file misalign nothing
-                return
-            counts = (number - 1, count) if source is None else (count, number - 1)
-            raise UserError(
-                f"{files[0]} has {counts[0]} lines and {files[1]} has {counts[1]}. "
-                "The two sides must match line by line."
-            )
-        yield _pair(number, source, target)
+def read_sides(files: Sequence[Path], sides: Sequence[Iterator[list[str]]]) -> Iterator[Block]:
+    """Pair the lines of a source and a target file, which `sides` yield many at a time."""
+    sources, targets, done = list[str](), list[str](), 0
+    while True:
+        sources, targets = sources or next(sides[0], []), targets or next(sides[1], [])
+        if not (size := min(len(sources), len(targets))):
+            break
+        block = Block.of_columns(range(done + 1, done + size + 1), (sources[:size], targets[:size]))
+        for index in block.faults:
+            if isinstance(sources[index], Overlong) or isinstance(targets[index], Overlong):
+                block.reject(index, "too_long")
+        yield block
+        sources, targets, done = sources[size:], targets[size:], done + size
+
+    counts, blank = [done, done], True
+    for side, held in enumerate((sources, targets)):
+        for line in chain(held, chain.from_iterable(sides[side])):
+            counts[side] += 1
+            blank = blank and not (line.strip() or isinstance(line, Overlong))
+    if not blank:  # Blank lines at the end of one file misalign nothing.
+        raise UserError(
+            f"{files[0]} has {counts[0]} lines and {files[1]} has {counts[1]}. The two sides must match line by line."
+        )
 
 
 def _from_tsv(file: Path, encoding: str) -> Iterator[Record]:

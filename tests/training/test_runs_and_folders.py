@@ -235,7 +235,7 @@ def test_misaligned_sides_are_refused(train, tmp_path, fault):
 
 def test_a_corpus_that_is_half_unreadable_or_largely_unknown_is_refused(train, pairs, tmp_path):
     rows = write(tmp_path / "a.tsv", ["\t".join(pair[: 2 - n % 2]) for n, pair in enumerate(pairs[:100])])
-    with pytest.raises(UserError, match="from line 2 on, 50 of 100 records do not have two tab-separated columns"):
+    with pytest.raises(UserError, match="from line 2 on, 50 of 100 records have too few or too many columns"):
         train(train=rows)
     lines = [json.dumps({"body" if n % 2 else "text": english}) for n, (english, _) in enumerate(pairs[:100])]
     with pytest.raises(UserError, match=r"50 of 100 records have no text.*--text-key"):

@@ -297,8 +297,9 @@ class Settings(Section):
     clean: bool = optional(
         "Drop repeats, and pairs that are not translations. On by default for pairs.", STORE | Role.WITH_TASK, False
     )
-    quoted: bool = optional("Read each file of pairs as a TSV with a header row and CSV quoting.", STORE, False)
-    text_key: str | None = optional("The JSON field that holds the text, if not content or text.", STORE | _MONOLINGUAL)
+    quoted: bool = optional("Read pairs as a TSV with a header and CSV quoting, without guessing.", STORE, False)
+    raw: bool = optional("Read every text file as plain lines, whatever its name and its contents.", CONTENTS, False)
+    text_key: str | None = optional("The field that holds the text, if not content or text.", STORE | _MONOLINGUAL)
     max_length: int = auto(
         "The most tokens in a sequence: 512; 1,024 for seq2seq; 256 for denoising; 128 for mlm.",
         STORE | _USAGE,

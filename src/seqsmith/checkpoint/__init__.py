@@ -6,14 +6,16 @@ checkpoint.json        the format version, and where training stood
 config.yaml            the run's settings, with files by their names alone
 vocab.model            or whichever file the vocabulary is
 SHA256SUMS
+
+With LoRA, model.safetensors has only the adapters. The frozen weights are in the folder `base` beside the checkpoints.
 """
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
-from itertools import chain, islice
+from itertools import chain
 from pathlib import Path
 from typing import Any, Self
 
@@ -25,6 +27,7 @@ from seqsmith.config import Settings, build, given
 from seqsmith.config.loading import CONFIG, PATH_SETTINGS, read_run_config, read_yaml, shareable, yaml_text
 from seqsmith.config.values import nested
 from seqsmith.model.build import Placement, build_model
+from seqsmith.model.lora import merged
 from seqsmith.model.transformer import Transformer
 from seqsmith.tasks import check_model
 from seqsmith.utils import UserError, log
@@ -32,6 +35,7 @@ from seqsmith.utils.files import FORMAT_VERSION, WINDOWS, Damaged, atomic_folder
 from seqsmith.vocab import Vocabulary, load_vocabulary
 
 MODEL, TRAINING, MANIFEST = "model.safetensors", "training.safetensors", "checkpoint.json"
+BASE = "base"
 
 Tensors = dict[str, Tensor]
 
@@ -73,37 +77,66 @@ class Checkpoint:
             (folder / CONFIG).write_bytes(yaml_text(nested(shareable(self.settings))).encode())
             (folder / self.vocab.filename).write_bytes(self.vocab.data)
             for name, tensors in ((MODEL, weights), (TRAINING, training)):
-                _write_tensors(folder / name, tensors, values)
+                write_tensors(folder / name, tensors, values)
 
     def tensors(self, name: str) -> Tensors:
-        """Return the tensors of MODEL or TRAINING. A model without a training state gives none for that."""
+        """Return the tensors of TRAINING, if there are any, or those of MODEL with any adapters merged into them."""
+        if name == MODEL:
+            return self._merged(torch.float32)
+        return _read_tensors(self.path / name) if self.imported is None and (self.path / name).exists() else {}
+
+    def unmerged(self) -> Tensors:
+        """Return the weights as they were trained: with LoRA, the base and the adapters."""
         if self.imported is not None:
-            return self.imported if name == MODEL else {}
-        mapped = load_file(self.path / name) if name == MODEL or (self.path / name).exists() else {}
-        # Windows does not delete a file that is mapped, and the run must be able to prune this checkpoint.
-        return {key: tensor.clone() for key, tensor in mapped.items()} if WINDOWS else mapped
+            return self.imported
+        base = _read_tensors(self._base() / MODEL) if self.settings.lora.rank else {}
+        return base | _read_tensors(self.path / MODEL)
+
+    def _merged(self, dtype: torch.dtype) -> Tensors:
+        lora = self.settings.lora
+        return merged(self.unmerged(), lora.scale, dtype) if lora.rank else self.unmerged()
+
+    def _base(self) -> Path:
+        """Find the frozen weights: in this checkpoint's run, or for a copy in a run that lies beside it."""
+        here = self.path.resolve().parent
+        for folder in (here / BASE, *sorted(here.glob(f"*/checkpoints/{BASE}"))):
+            if folder.is_dir() and verify(folder, skip=(MODEL,)).get(MODEL) == self.state["base"]["sha256"]:
+                verify(folder)
+                return folder
+        raise UserError(
+            f"{self.path} holds only LoRA's adapters, and the weights that they adapt are not beside it. "
+            f"Copy the folder checkpoints/{BASE} of its run to {here / BASE}."
+        )
 
     def model(self, device: torch.device, dtype: torch.dtype) -> Transformer:
         check_model(self.settings)
         sizes = self.vocab.size, self.vocab.source.size
         try:
-            return build_model(self.settings.model, sizes, dtype, Placement(device), self.tensors(MODEL))
+            return build_model(self.settings.model, sizes, dtype, Placement(device), self._merged(dtype))
         except RuntimeError as error:
             raise UserError(f"{self.path / MODEL} does not fit the settings beside it. {error}") from None
 
 
-def _write_tensors(path: Path, tensors: Tensors, values: Iterator[Tensor]) -> None:
+def _read_tensors(path: Path) -> Tensors:
+    mapped = load_file(path)
+    # Windows does not delete a file that is mapped, and the run must be able to prune its checkpoints.
+    return {name: tensor.clone() for name, tensor in mapped.items()} if WINDOWS else mapped
+
+
+def write_tensors(path: Path, tensors: Tensors, values: Iterator[Tensor], in_bf16: Collection[str] = ()) -> None:
     """Write safetensors' format one tensor at a time. Its own library would need them all in memory at once."""
     header, end = {}, 0
     for name, tensor in tensors.items():
-        start, end = end, end + 4 * tensor.numel()
-        header[name] = {"dtype": "F32", "shape": list(tensor.shape), "data_offsets": [start, end]}
+        kind, size = ("BF16", 2) if name in in_bf16 else ("F32", 4)
+        start, end = end, end + size * tensor.numel()
+        header[name] = {"dtype": kind, "shape": list(tensor.shape), "data_offsets": [start, end]}
     text = json.dumps(header).encode()
     text += b" " * (-len(text) % 8)
     with path.open("wb") as file:
         file.write(len(text).to_bytes(8, "little") + text)
-        for value in islice(values, len(tensors)):
-            file.write(value.numpy().astype("<f4", order="C", copy=False).data)
+        for name, value in zip(tensors, values, strict=False):
+            bits, kind = (value.bfloat16().view(torch.int16), "<i2") if name in in_bf16 else (value.float(), "<f4")
+            file.write(bits.numpy().astype(kind, order="C", copy=False).data)
 
 
 def saved_steps(checkpoints: Path) -> dict[int, Path]:

@@ -6,6 +6,7 @@ from pathlib import Path
 from seqsmith.checkpoint import MODEL, Checkpoint, saved_steps
 from seqsmith.config import flag
 from seqsmith.config.presets import differences
+from seqsmith.config.schema import LoraSettings
 from seqsmith.utils import UserError
 
 
@@ -21,7 +22,7 @@ def last_checkpoints(run: Path, count: int) -> list[Path]:
 
 
 def write_mean(checkpoints: Iterator[Checkpoint], out: Path) -> None:
-    """Write the mean of the weights, as a checkpoint without optimizer state."""
+    """Write the mean of the weights, as a checkpoint without optimizer state. LoRA's adapters are merged first."""
     first = last = next(checkpoints)
     sums, count = {name: weight.double() for name, weight in first.tensors(MODEL).items()}, 1
     for last in checkpoints:
@@ -37,4 +38,5 @@ def write_mean(checkpoints: Iterator[Checkpoint], out: Path) -> None:
             sums[name] += weight
         count += 1
     means = {name: (total / count).float().contiguous() for name, total in sums.items()}
-    Checkpoint(out.absolute(), last.settings, last.vocab, last.state).write(means, {})
+    settings = last.settings.model_copy(update={"lora": LoraSettings()})
+    Checkpoint(out.absolute(), settings, last.vocab, last.state | {"base": {}}).write(means, {})

@@ -48,7 +48,7 @@ def check_request(settings: Settings, paired: bool) -> None:
     refuse_other_tasks([*given(settings), *per_corpus], settings.task)
     check_vocabulary(settings)
     noise, schedule, validation = settings.noise, settings.schedule, settings.validation
-    continuing = ("add_tokens", "terms", "replay", "reset", "keep_schedule", "freeze", "previous.")
+    continuing = ("add_tokens", "terms", "replay", "reset", "keep_schedule", "freeze", "previous.", "lora.")
     idle_beam = (validation.beam or 1) > 1 and DECODED_METRICS.isdisjoint(validation.metrics)
     reasons: dict[tuple[str, ...], object] = {
         ("validation.held_out",): settings.valid and "--valid gives the validation data",
@@ -62,6 +62,7 @@ def check_request(settings: Settings, paired: bool) -> None:
         ("schedule.decay",): schedule.name != "step" and "only the step schedule has one",
         ("schedule.end",): schedule.name in ("inverse-sqrt", "noam", "step") and "this schedule never ends",
         continuing: not settings.origin and "no model is continued: see `seqsmith continue`",
+        ("lora.alpha", "lora.targets", "lora.dropout"): not settings.lora.rank and "there is no --lora.rank",
         ("previous.train",): given(settings).get("replay") == 0 and "--replay is 0",
         ("quoted", "validation.max_length"): not paired and "the examples are not pairs",
         ("text_key",): paired and "pairs are not read from JSON",

@@ -59,7 +59,7 @@ def held_out(examples: int, characters: int) -> int:
 
 
 def choose_defaults(
-    settings: Settings, stacks: str, corpus: CorpusFacts, speed: Speed, origin: Settings | None
+    settings: Settings, stacks: str, corpus: CorpusFacts, speed: Speed, origin: Settings | None, weight_scale: float
 ) -> Settings:
     """Choose the architecture, the length and the optimizer. Each choice builds on the earlier ones and the user's."""
     chosen = given(settings)
@@ -71,7 +71,7 @@ def choose_defaults(
     if chosen.get("optimizer.name") == "adam":  # Added to the gradient, the usual decay would be far too strong.
         chosen.setdefault("optimizer.weight_decay", 0.0)
     if origin:
-        _choose_safe_rate(chosen, origin, adapting)
+        _choose_safe_rate(chosen, origin, adapting, weight_scale)
     _choose_optimizer(chosen)
     _choose_regularisation(chosen, corpus.target_tokens)
     return build(chosen)
@@ -134,13 +134,19 @@ def _peak_from_scratch(chosen: Flat) -> float:
     return peak / (3 if chosen["model.norm_place"] == "post" else 1) * min(1, 300 / chosen["steps"]) ** 0.25
 
 
-def _choose_safe_rate(chosen: Flat, origin: Settings, adapting: bool) -> None:
+def _choose_safe_rate(chosen: Flat, origin: Settings, adapting: bool, weight_scale: float) -> None:
     """Choose the optimizer and the rate for a continued model. It keeps its optimizer: Muon harms one from Adam."""
+    if rank := chosen.get("lora.rank"):
+        chosen.setdefault("lora.alpha", 2 * rank)
+    if rank or origin.lora.rank:  # How adapters are trained says nothing about the weights, nor the other way round.
+        origin = Settings()
     name = chosen.setdefault("optimizer.name", origin.optimizer.name or "adamw")
     chosen.setdefault("schedule.warmup", min(500, max(1, chosen["steps"] // 15)))
     if chosen.get("schedule.name") == "noam" or "schedule.factor" in chosen:
         return
-    if origin.optimizer.lr is None:  # an imported model, whose large weights want far less than a new one
+    if rank:
+        safe = 0.8 * math.sqrt(weight_scale / chosen["model.width"] / chosen["lora.alpha"])
+    elif origin.optimizer.lr is None:  # an imported model, whose large weights want far less than a new one
         safe = (0.2 if name == "muon" else 0.04) / chosen["model.width"]
     else:
         safe = _peak_from_scratch(chosen) * (0.2 if adapting else 0.6)

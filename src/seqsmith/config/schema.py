@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Annotated, Literal
 
-from pydantic import Field
+from pydantic import BeforeValidator, Field
 
 from seqsmith.config.fields import (
     ONE_OR_MORE,
@@ -50,6 +50,7 @@ _OPTIMIZER, _SCHEDULE = FIXED | Role.WITH_OPTIMIZER, FIXED | Role.WITH_SCHEDULE
 _TRANSLATING, _SAMPLING = FIXED | _USAGE | Role.TRANSLATION, FIXED | _USAGE | Role.LM
 _BY_SOURCES, _WRITING = FIXED | Role.EXPORTED | Role.TRANSLATION, _TRANSLATING | _SAMPLING | Role.SEQ2SEQ
 _LANGUAGES = STORE | Role.INHERITED | Role.EXPORTED | _PAIRS
+_LORA = FIXED | Role.INHERITED
 _MACHINE, _INTERVAL = FREE | Role.HARDWARE, FREE | Role.BY_LENGTH
 
 
@@ -81,6 +82,29 @@ class PreviousSettings(Section):
     languages: Names = optional(
         "The old data's two languages, if the model does not know them.", FIXED | _PAIRS, [], max_length=2
     )
+
+
+_PEFT_NAMES = {"q_proj": "query", "k_proj": "key", "v_proj": "value", "o_proj": "output", "all-linear": "all"}
+_PEFT_NAMES |= {f"{name}_proj": name for name in ("gate", "up", "down")}
+LoraTarget = Annotated[
+    Literal["all", "query", "key", "value", "output", "gate", "up", "down", "embeddings"],
+    BeforeValidator(lambda name: _PEFT_NAMES.get(str(name), name)),
+]
+
+
+class LoraSettings(Section):
+    """Train small adapters, and leave a continued model's own weights as they are."""
+
+    rank: int = optional("The rank of the adapters, such as 16; 0 trains all weights.", _LORA, 0, ge=0, le=4096)
+    alpha: float | None = optional("An adapter's change is scaled by this over the rank; twice the rank.", _LORA, gt=0)
+    targets: Annotated[list[LoraTarget], ONE_OR_MORE] = optional(
+        "The layers to adapt; all means every one in the blocks. embeddings are trained in full.", _LORA, ["all"]
+    )
+    dropout: Share = optional("Dropout on the adapters' input.", _LORA, 0.0)
+
+    @property
+    def scale(self) -> float:
+        return self.alpha / self.rank if self.alpha and self.rank else 2.0
 
 
 class OnmtSettings(Section):
@@ -358,6 +382,7 @@ class Settings(Section):
 
     vocab: VocabSettings = Field(default_factory=VocabSettings)
     previous: PreviousSettings = Field(default_factory=PreviousSettings)
+    lora: LoraSettings = Field(default_factory=LoraSettings)
     onmt: OnmtSettings = Field(default_factory=OnmtSettings)
     noise: NoiseSettings = Field(default_factory=NoiseSettings)
     model: ModelSettings = Field(default_factory=ModelSettings)

@@ -60,15 +60,16 @@ class _CrossEntropy(torch.autograd.Function):
     def forward(
         ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, labels: Tensor, smoothing: float, form: ChunkLoss
     ) -> Tensor:
-        sum_dtype, total = weight.dtype, weight.new_zeros(())
+        sum_dtype = torch.promote_types(weight.dtype, torch.float32)  # Frozen weights are in the compute type.
+        total, (_, trains_weight, trains_bias, *_) = weight.new_zeros((), dtype=sum_dtype), ctx.needs_input_grad
         size = chunk_rows(hidden.device, len(weight))
         # On a CPU every pass over the logits is costly. In fp16, though, small probabilities would underflow in place.
         in_place = hidden.device.type == "cpu" and hidden.dtype != torch.float16 and form is chunk_loss
         if not in_place:
             labels = functional.pad(labels, (0, len(hidden) - len(labels)), value=-1)
         elif smoothing:  # add the term in the sum of all logits, which needs no pass over them
-            total -= smoothing * (hidden[: len(labels)].sum(0, dtype=sum_dtype) @ weight.mean(0))
-            total -= 0 if bias is None else smoothing * len(labels) * bias.mean()
+            total -= smoothing * (hidden[: len(labels)].sum(0, dtype=sum_dtype) @ weight.mean(0, dtype=sum_dtype))
+            total -= 0 if bias is None else smoothing * len(labels) * bias.mean(dtype=sum_dtype)
         weight, bias = weight.to(hidden.dtype), None if bias is None else bias.to(hidden.dtype)
         # The weight's gradient sums each feature over the rows, with factors up to 1. In fp16 a large feature would
         # overflow there, whatever the loss scale, so it is shrunk for that product.
@@ -88,8 +89,9 @@ class _CrossEntropy(torch.autograd.Function):
                 part, grad = form(grad, labels[chunk], smoothing)
                 total += part
             torch.mm(grad, weight, out=grad_hidden[chunk])
-            grad_weight = _accumulated(grad_weight, grad.T @ shrunk[chunk], sum_dtype)
-            if bias is not None:
+            if trains_weight:
+                grad_weight = _accumulated(grad_weight, grad.T @ shrunk[chunk], sum_dtype)
+            if trains_bias:
                 grad_bias = _accumulated(grad_bias, grad.sum(0), sum_dtype)
         if shrinkage is not None and grad_weight is not None:
             grad_weight *= shrinkage

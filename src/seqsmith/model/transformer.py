@@ -184,6 +184,7 @@ class Transformer(nn.Module):
         self.source_embedding = _table(self.source_size, config.width) if both and config.tied != "all" else None
         self.output_embedding = _table(vocab_size, config.width) if config.tied == "none" else None
         self.output_bias = nn.Parameter(torch.empty(vocab_size)) if config.output_bias else None
+        self.trained_rows = nn.ParameterDict()  # under LoRA: by table, what is trained in place of its last rows
         if config.stacks != "decoder":
             self.encoder = Stack(config, self.rates, config.layers, cross=False)
         if config.stacks != "encoder":
@@ -202,9 +203,14 @@ class Transformer(nn.Module):
     def device(self) -> torch.device:
         return self.embedding.device
 
+    def _rows(self, name: str) -> Tensor:
+        """Return one of the VOCABULARY_TENSORS, with any rows that are trained apart from it."""
+        table, rows = getattr(self, name), self.trained_rows.get(name)
+        return table if rows is None else torch.cat([table[: -len(rows)], rows.to(table.dtype)])
+
     def output_layer(self, dtype: torch.dtype) -> tuple[Tensor, Tensor | None]:
-        weight = self.embedding if self.output_embedding is None else self.output_embedding
-        return weight.to(dtype), None if self.output_bias is None else self.output_bias.to(dtype)
+        weight = self._rows("embedding" if self.output_embedding is None else "output_embedding")
+        return weight.to(dtype), None if self.output_bias is None else self._rows("output_bias").to(dtype)
 
     def hidden_matrices(self) -> set[str]:
         """Return the names of the linear layers' weights. Embeddings and the output layer are not among them."""
@@ -241,12 +247,12 @@ class Transformer(nn.Module):
         return BinnedAttention(queries, keys, self.local_heads, causal, self.dtype, share_bins=self.training)
 
     def encode(self, source: Packed) -> Tensor:
-        table = self.embedding if self.source_embedding is None else self.source_embedding
+        table = self._rows("embedding" if self.source_embedding is None else "source_embedding")
         attends = [(self.plan_attention(source, source, causal=False), None)] * len(self.encoder.blocks)
         return self.encoder(functional.embedding(source.tokens, table), source.positions, self.dtype, attends)
 
     def decode(self, tokens: Tensor, positions: Tensor, attends: Attends, memory: Tensor | None = None) -> Tensor:
-        vectors = functional.embedding(tokens, self.embedding)
+        vectors = functional.embedding(tokens, self._rows("embedding"))
         if self.config.zero_start:
             vectors = vectors * (positions > 0)[:, None]
         return self.output_transform(self.decoder(vectors, positions, self.dtype, attends, memory))

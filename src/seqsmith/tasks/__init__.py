@@ -55,10 +55,14 @@ def with_task_defaults(settings: Settings) -> Settings:
     return fill_in(settings, chosen)
 
 
-def resolve(settings: Settings, corpus: CorpusFacts, speed: Speed, origin: Settings | None = None) -> Settings:
+def resolve(
+    settings: Settings, corpus: CorpusFacts, speed: Speed, origin: Settings | None = None, weight_scale: float = 0
+) -> Settings:
     """Choose every default that depends on the corpus. `origin` has the settings of a model that is continued."""
     task = task_of(settings)
-    return choose_defaults(fill_in(settings, task.corpus_defaults(corpus, origin)), task.stacks, corpus, speed, origin)
+    return choose_defaults(
+        fill_in(settings, task.corpus_defaults(corpus, origin)), task.stacks, corpus, speed, origin, weight_scale
+    )
 
 
 def check_task(settings: Settings) -> None:

@@ -1,29 +1,36 @@
 """What a new run takes from the model that it continues."""
 
 from collections.abc import Iterator
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 
 from seqsmith.checkpoint import MODEL, TRAINING, Checkpoint, Tensors
 from seqsmith.checkpoint.resize import resize_embeddings
 from seqsmith.config import Flat, Role, Settings, build, everything, fill_in, flag, given, select, updated
 from seqsmith.config.defaults import REPLAY
+from seqsmith.config.fields import is_hub_name
 from seqsmith.config.presets import differences
 from seqsmith.config.values import tasks_of
 from seqsmith.convert.loading import open_model
+from seqsmith.convert.locate import locate
 from seqsmith.data.builder import DatasetBuilder, with_reading_defaults
 from seqsmith.data.dataset import Dataset
 from seqsmith.data.replay import Previous, old_dataset, trained_hashes
 from seqsmith.data.text_sample import example_hashes
+from seqsmith.model.lora import TRAINED_ROWS, with_rows_merged
 from seqsmith.tasks import is_paired, task_of
+from seqsmith.training.lora import with_rows_to_train
 from seqsmith.training.optim import schedule
 from seqsmith.utils import UserError, log
 from seqsmith.utils.files import verify
 from seqsmith.vocab import Vocabulary, given_vocabulary
 
 _MOST_REPLAYS = 4  # how often a partial copy of the old data may be repeated
+_DEFAULTS_FOLLOW = ("task", "unit", "optimizer.name", "optimizer.lr", "lora.rank")  # of the model that is continued
 
 
 def _run_of(checkpoint: Checkpoint) -> Path:
@@ -58,7 +65,10 @@ class Origin:
         task, same_task = task_of(build(wanted)), wanted["task"] == self.settings.task
         self._check_architecture(wanted, task.stacks)
         roles = Role.INHERITED | Role.WITH_TASK if same_task else Role.INHERITED
-        if same_optimizer := wanted.get("optimizer.name") in (None, self.settings.optimizer.name):
+        same_lora = wanted.get("lora.rank", self.settings.lora.rank) == self.settings.lora.rank
+        if not same_lora:  # Other weights are trained, which the old rates do not suit.
+            old = {name: value for name, value in old.items() if not name.startswith("lora.")}
+        if same_optimizer := same_lora and wanted.get("optimizer.name") in (None, self.settings.optimizer.name):
             roles |= Role.WITH_OPTIMIZER
         same_schedule = request.keep_schedule or "schedule" in request.reset
         if same_schedule and "schedule.name" not in wanted:
@@ -137,21 +147,59 @@ class Origin:
         """Return why the optimizer's moments are not kept, or None if they are."""
         if "optimizer" in settings.reset:
             return "--reset optimizer"
+        if not self._trains_the_same(settings):
+            return "other weights are trained"
         if not any(name.startswith("momentum/") for name in self.checkpoint.tensors(TRAINING)):
             return "the model has none"
         if (settings.optimizer.name == "muon") != (self.settings.optimizer.name == "muon"):
             return f"they were {self.settings.optimizer.name}'s"
         return None
 
+    def _trains_the_same(self, settings: Settings) -> bool:
+        """Return whether the new run trains the tensors that the old one did: all weights, or the same adapters."""
+        old, new = ((one.lora.rank, one.lora.scale, set(one.lora.targets)) for one in (self.settings, settings))
+        return old == new
+
+    def _keeps_adapters(self, settings: Settings) -> bool:
+        """Return whether the model's own LoRA adapters go on learning. Otherwise they are merged into its weights."""
+        return bool(settings.lora.rank) and self._trains_the_same(settings)
+
     def _keeps_average(self, settings: Settings) -> bool:
-        return bool(settings.weight_smoothing) and "raw/embedding" in self.checkpoint.tensors(TRAINING)
+        averaged = any(name.startswith("raw/") for name in self.checkpoint.tensors(TRAINING))
+        return bool(settings.weight_smoothing) and averaged and self._trains_the_same(settings)
+
+    @cached_property
+    def weight_scale(self) -> float:
+        """The root mean square of a typical matrix. It differs tenfold between published models."""
+        weights = self.checkpoint.unmerged()
+        names = sorted(
+            name for name in weights if ".blocks." in name and name.endswith("weight") and weights[name].ndim == 2
+        )
+        sizes = [
+            torch.linalg.vector_norm(weights[name][:256].float()) / weights[name][:256].numel() ** 0.5 for name in names
+        ]
+        return float(f"{np.median(sizes):.2g}")
+
+    def _base_name(self, settings: Settings) -> dict[str, str]:
+        """Return the name of the Hugging Face model whose weights LoRA leaves frozen, if they are such a model's."""
+        if self._keeps_adapters(settings):
+            return {key: value for key, value in self.checkpoint.state["base"].items() if key == "name"}
+        if not (settings.lora.rank and settings.origin and locate(settings.origin)[1] == "hf"):
+            return {}
+        return {"name": settings.origin.as_posix() if is_hub_name(settings.origin) else settings.origin.name}
+
+    def release(self) -> None:
+        """Free an imported model's weights, once training has its own copy."""
+        if self.checkpoint.imported:
+            self.checkpoint.imported.clear()
 
     def state(self, settings: Settings) -> dict[str, Any]:
         """Return the fields of the new run's training state that come from this model."""
         averaged = self.checkpoint.state.get("averaged", 0) if self._keeps_average(settings) else 0
         own = everything(self.settings)
-        origin = {name: own[name] for name in ("task", "optimizer.name", "optimizer.lr") if name in own}
-        return {"averaged": averaged, "validated": -1, "origin": origin}
+        origin = {name: own[name] for name in _DEFAULTS_FOLLOW if name in own}
+        start = {"averaged": averaged, "validated": -1, "base": self._base_name(settings)}
+        return start | {"origin": origin, "weight_scale": self.weight_scale}
 
     def tensors(self, settings: Settings, vocab: Vocabulary) -> tuple[Tensors, Tensors]:
         """Return the weights and the training tensors to start from, resized for `vocab`."""
@@ -160,7 +208,14 @@ class Origin:
         training = self.checkpoint.tensors(TRAINING)
         if self._why_no_moments(settings):
             training = {name: tensor for name, tensor in training.items() if name.startswith("raw/")}
-        weights, training = resize_embeddings(self.vocab, vocab, self.checkpoint.tensors(MODEL), training)
+        if not self._trains_the_same(settings):
+            training = {}
+        elif vocab.data != self.vocab.data:
+            training = {name: tensor for name, tensor in training.items() if TRAINED_ROWS not in name}
+        old = self.checkpoint.unmerged() if self._keeps_adapters(settings) else self.checkpoint.tensors(MODEL)
+        weights, training = resize_embeddings(self.vocab, vocab, with_rows_merged(old), training)
+        if settings.lora.rank:
+            weights = with_rows_to_train(weights, old, "embeddings" in settings.lora.targets)
         return weights, training
 
     def describe(self, settings: Settings, vocab: Vocabulary, previous: bool) -> Iterator[str]:
@@ -182,8 +237,13 @@ class Origin:
         rate = "reset to its start" if known else "new"
         if settings.keep_schedule:
             rate = f"kept, from {schedule.learning_rate(self.settings, self.checkpoint.state['step']):.3g}"
+        weights = "kept, with the adapters merged in" if self.settings.lora.rank else "kept"
+        if self._keeps_adapters(settings):
+            weights = "kept; its adapters go on learning (--lora.rank 0 would train all weights)"
+        elif settings.lora.rank:
+            weights += f"; only new adapters of rank {settings.lora.rank} learn"
         rows = {
-            "weights": f"kept; frozen: {', '.join(settings.freeze)}" if settings.freeze else "kept",
+            "weights": f"{weights}; frozen: {', '.join(settings.freeze)}" if settings.freeze else weights,
             "vocabulary": words,
             "averaged weights": average,
             "moments": f"reset ({why})" if why else f"kept ({settings.optimizer.name})",

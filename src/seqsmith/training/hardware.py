@@ -7,6 +7,7 @@ from seqsmith.config import Role, Settings, flag, given, select, updated
 from seqsmith.data.dataset import Dataset, Loader
 from seqsmith.model.attention import has_varlen
 from seqsmith.model.build import Placement, build_model
+from seqsmith.model.lora import add_adapters
 from seqsmith.model.loss import chunk_rows
 from seqsmith.model.packed import Batch
 from seqsmith.model.transformer import Transformer
@@ -14,6 +15,7 @@ from seqsmith.training.graphs import MOST_WORK, can_capture
 from seqsmith.utils import UserError, log
 from seqsmith.utils.devices import DTYPES, using_device
 from seqsmith.utils.errors import first_line
+from seqsmith.utils.memory import machine_memory
 
 _PROBE_TOKENS = 2048
 _USABLE = 0.85  # of a device's free memory
@@ -26,10 +28,44 @@ def parameter_count(settings: Settings, dataset: Dataset) -> int:
     return sum(weight.numel() for weight in model.parameters())
 
 
+def trained_count(settings: Settings, dataset: Dataset) -> int:
+    """Return how many parameters are kept in fp32: all of them, or LoRA's adapters."""
+    model = Transformer.on_meta_device(settings.model, dataset.vocab.size, dataset.vocab.source.size)
+    if settings.lora.rank:
+        add_adapters(model, settings.lora, {})
+    return sum(weight.numel() for weight in model.parameters() if weight.requires_grad)
+
+
 def state_bytes(settings: Settings, dataset: Dataset) -> int:
     """Return one process's memory for weights, their casts, gradients, moments and the moving average."""
     sharers = settings.processes if settings.parallel in ("fsdp", "tensor") else 1
-    return parameter_count(settings, dataset) * (22 if settings.weight_smoothing else 18) // sharers
+    base = parameter_count(settings, dataset) * DTYPES[settings.precision].itemsize if settings.lora.rank else 0
+    return (base + trained_count(settings, dataset) * (22 if settings.weight_smoothing else 18)) // sharers
+
+
+def _refuse_what_cannot_fit(settings: Settings, dataset: Dataset, device: torch.device) -> None:
+    """Refuse a model whose weights, gradients and moments alone need more than all of the device's memory."""
+    if device.type == "cuda":
+        memory = torch.cuda.mem_get_info(device)[1]
+    elif device.type in ("cpu", "mps"):
+        memory = machine_memory()
+    else:
+        return
+    count = parameter_count(settings, dataset)
+    # Muon has one moment fewer, and a frozen weight has neither a gradient nor moments.
+    each = 4 if settings.freeze else 12 if settings.optimizer.name == "muon" else 16
+    sharers = settings.processes if settings.parallel in ("fsdp", "tensor") else 1
+    if settings.lora.rank or count * each // sharers <= memory:
+        return
+    advice = "Choose a smaller model"
+    if settings.origin:
+        with_lora = state_bytes(updated(settings, {"lora.rank": 16}), dataset)
+        advice = f"Train it with LoRA, as with --lora.rank 16, which needs {with_lora / 2**30:.1f} GB"
+    raise UserError(
+        f"the model and its optimizer do not fit: training all {count:,} parameters needs "
+        f"{state_bytes(settings, dataset) / 2**30:.1f} GB before any activations, and {device} has "
+        f"{memory / 2**30:.1f} GB. {advice}, or share it among several devices with --parallel fsdp."
+    )
 
 
 def _kept_bytes(settings: Settings, layers: tuple[int, int], batch: Batch) -> int:
@@ -93,7 +129,9 @@ def _compiling_failure(settings: Settings, dataset: Dataset, device: torch.devic
     examples = Loader(dataset, tokens, settings.seed).load().examples
     try:
         with using_device(device):
-            model = build_model(config, sizes, dtype, Placement(device), training=True, compile=True)
+            model = build_model(
+                config, sizes, dtype, Placement(device), training=True, lora=settings.lora, compile=True
+            )
             model(Batch.of(examples, device), settings.label_smoothing).backward()
     except Exception as error:  # Dynamo, Inductor, Triton and the C compiler each fail in their own way.
         return f"{first_line(error)}. Compiling needs Triton, a C compiler and Python.h (gcc and python3-dev on Debian)"
@@ -105,6 +143,9 @@ def fit_to_hardware(
 ) -> Settings:
     """Choose the processes, compiling and the micro-batch size. `earlier` has the settings that a resumed run had."""
     settings = updated(settings, {"parallel": settings.parallel or "data", "processes": request.processes or 1})
+    if settings.lora.rank and settings.parallel == "tensor" and settings.processes > 1:
+        raise UserError("--parallel tensor cannot split LoRA's adapters: give --parallel data or fsdp")
+    _refuse_what_cannot_fit(settings, dataset, device)
     # Compiling pays only with the variable-length attention kernel, with which one graph serves every batch.
     compiling = has_varlen(device, DTYPES[settings.precision], settings.model.width // settings.model.heads)
     if request.compile and not compiling:

@@ -48,7 +48,12 @@ class Plan:
         except (RuntimeError, MemoryError) as error:
             if not is_out_of_memory(error):
                 raise
-            raise UserError(f"the model and its optimizer do not fit in the memory of {device}") from None
+            advice = (
+                ". With --lora.rank 16 they need far less"
+                if self.settings.origin and not self.settings.lora.rank
+                else ""
+            )
+            raise UserError(f"the model and its optimizer do not fit in the memory of {device}{advice}") from None
 
 
 def plan_start(request: Settings, origin: Origin | None, run: RunFolder, callbacks: Sequence[Callback] = ()) -> Plan:
@@ -65,7 +70,7 @@ def plan_start(request: Settings, origin: Origin | None, run: RunFolder, callbac
         settings = _for_dataset(builder.settings, dataset, device)
         settings = updated(settings, _from_callbacks(callbacks, settings, dataset))
         speed = "slow" if device.type == "cpu" else speed_of(matrix_rate(device, DTYPES[settings.precision]))
-        choose = partial(resolve, corpus=dataset.facts, speed=speed)
+        choose = partial(resolve, corpus=dataset.facts, speed=speed, weight_scale=origin.weight_scale if origin else 0)
         if origin:
             settings = origin.with_replay(settings)
             usual = choose(updated(settings, {"steps": None, "epochs": None}), origin=origin.settings)

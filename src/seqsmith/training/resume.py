@@ -81,7 +81,7 @@ def with_new_length(
 
     def defaults_for(names: set[str], settings: Settings) -> Flat:
         origin = build({"task": settings.task} | state.origin) if settings.origin else None
-        fresh = given(resolve(updated(settings, dict.fromkeys(names)), corpus, state.speed, origin))
+        fresh = given(resolve(updated(settings, dict.fromkeys(names)), corpus, state.speed, origin, state.weight_scale))
         return {name: fresh.get(name) for name in names}
 
     if request.epochs:

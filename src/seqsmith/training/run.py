@@ -7,7 +7,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from seqsmith.checkpoint import MODEL, TRAINING, saved_steps
+from seqsmith.checkpoint import TRAINING, saved_steps
 from seqsmith.config import Settings, updated
 from seqsmith.config.loading import CONFIG, read_run_config
 from seqsmith.data.builder import DatasetBuilder
@@ -17,6 +17,7 @@ from seqsmith.training import summary
 from seqsmith.training.callbacks import Callback
 from seqsmith.training.continuing import Origin
 from seqsmith.training.logger import RunLogger
+from seqsmith.training.lora import write_base
 from seqsmith.training.plan import Plan, plan_resumption, plan_start
 from seqsmith.training.resume import over_stored
 from seqsmith.training.run_folder import RunFolder
@@ -90,22 +91,25 @@ def _train(
         # Under FSDP, the whole weights that a process gathers and drops must leave it again.
         if device.type == "cpu" and not (group.size > 1 and settings.parallel == "fsdp"):
             stack.enter_context(keeping_freed_memory())
+        saved = origin.tensors(settings, plan.dataset.vocab) if origin else None
         if plan.resumed:
-            train_step = plan.train_step(device, group, (plan.resumed.tensors(MODEL), plan.resumed.tensors(TRAINING)))
-        else:
-            train_step = plan.train_step(
-                device, group, origin.tensors(settings, plan.dataset.vocab) if origin else None
-            )
+            saved = plan.resumed.unmerged(), plan.resumed.tensors(TRAINING)
+        train_step = plan.train_step(device, group, saved)
         if origin:
             plan.state.before = summary.scores_before(origin, plan, device, group)
         if run:
             run.begin(settings, plan.dataset, plan.state.step)
+            if origin and saved and settings.lora.rank:
+                plan.state.base["sha256"] = write_base(run.checkpoints, saved[0])
             summary.log_plan(plan, origin)
             logger = stack.enter_context(closing(RunLogger(run, plan, callbacks)))
             logger.notify("on_start")
             if plan.resumed:  # The last process may have ended between the checkpoint and what follows it.
                 run.tidy(plan.state.best_step, settings.keep_checkpoints)
                 logger.notify("on_save", plan.resumed.path)
+        del saved  # The model has its own copy of the weights.
+        if origin:
+            origin.release()
         try:
             Trainer(plan, train_step, logger).run()
         except OutOfMemoryAlone as alone:

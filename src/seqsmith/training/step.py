@@ -14,6 +14,7 @@ from seqsmith.config import ResolvedSettings
 from seqsmith.distributed.group import ProcessGroup
 from seqsmith.distributed.strategies import choose_strategy, full_tensor, local_shard, shard_like
 from seqsmith.model.build import Placement, build_model
+from seqsmith.model.lora import is_trained
 from seqsmith.model.packed import Batch
 from seqsmith.model.transformer import Transformer
 from seqsmith.training.graphs import GraphedPasses, uses_graphs
@@ -83,7 +84,8 @@ def _halved(examples: Sequence[Example], tokens: int, processes: int, step: int)
     if len(_micro_batches(examples, tokens)) == len(examples):
         raise UserError(
             f"out of memory at update {step}, even with one example at a time. "
-            "Give --recompute, lower --max-length, or choose a smaller model."
+            "Give --recompute, lower --max-length, or choose a smaller model. "
+            "A model that is continued needs less with --lora.rank."
         )
     return max(1, min(tokens, sum(len(example.target) for example in examples) // processes) // 2)
 
@@ -106,9 +108,15 @@ class TrainStep:
         torch.default_generator.manual_seed(settings.seed)
         options = settings.model_dump(include={"freeze", "recompute", "compile"})
         dtype = DTYPES[settings.precision]
-        self.model = build_model(settings.model, vocab_sizes, dtype, self._strategy, weights, training=True, **options)
+        self.model = build_model(
+            settings.model, vocab_sizes, dtype, self._strategy, weights, training=True, lora=settings.lora, **options
+        )
         self._optimizer = Optimizer(self.model, self._strategy, settings.optimizer)
-        self._raw: Tensors = self.model.state_dict()
+        every = self.model.state_dict()
+        self._raw: Tensors = {
+            name: every.pop(name) for name in list(every) if is_trained(name) or not settings.lora.rank
+        }
+        self._base = every  # which LoRA leaves as it is, and which no checkpoint repeats
         self._average = {name: weight.clone() for name, weight in self._raw.items() if settings.weight_smoothing}
         # A frozen weight stays equal to its average, or the average would go on moving towards it.
         frozen = {f"raw/{name}" for name, weight in self.model.named_parameters() if not weight.requires_grad}
@@ -131,10 +139,10 @@ class TrainStep:
         return self._optimizer.state | {f"raw/{name}": self._raw[name] for name in self._average}
 
     def for_inference(self) -> Transformer:
-        """Return a copy of the whole model, with the weights that are validated."""
-        dtype = self.model.dtype
-        weights = {name: full_tensor(weight.to(dtype)) for name, weight in self.weights.items()}
-        return build_model(self.settings.model, self._vocab_sizes, dtype, Placement(self.model.device), weights)
+        """Return the whole model, with the weights that are validated. LoRA's base is shared, and not copied."""
+        settings, dtype, placement = self.settings, self.model.dtype, Placement(self.model.device)
+        weights = {name: full_tensor(weight.to(dtype)) for name, weight in (self._base | self.weights).items()}
+        return build_model(settings.model, self._vocab_sizes, dtype, placement, weights, lora=settings.lora)
 
     def _forward_backward(self, examples: Sequence[Example]) -> Tensor:
         """Accumulate the gradients of this process's share of the examples, and return its summed loss."""

@@ -16,7 +16,7 @@ from seqsmith.inference.model import TrainedModel
 from seqsmith.text.words import count_words
 from seqsmith.training.callbacks import Run
 from seqsmith.training.continuing import Origin
-from seqsmith.training.hardware import parameter_count
+from seqsmith.training.hardware import parameter_count, trained_count
 from seqsmith.training.optim import schedule
 from seqsmith.training.plan import Plan
 from seqsmith.training.validation import validation_scores
@@ -46,6 +46,11 @@ def log_plan(plan: Plan, origin: Origin | None, written: bool = True) -> None:
         f"Model: {preset}{layers} {'layer' if layers == '1' else 'layers'} of width {config.width}, "
         f"{parameter_count(settings, dataset):,} parameters, dropout {config.dropout}."
     )
+    if (lora := settings.lora).rank:
+        log.info(
+            f"LoRA: rank {lora.rank} and alpha {lora.alpha or 0:g}, on {', '.join(lora.targets)}: "
+            f"{trained_count(settings, dataset):,} parameters are trained, and the rows of any new tokens."
+        )
     batch = f"{settings.batch_examples} examples" if settings.batch_examples else f"{settings.batch_tokens} tokens"
     epochs = settings.steps * settings.batch_tokens * (1 - settings.replay) / dataset.facts.target_tokens
     length = f"{settings.steps} updates of {batch} ({epochs:.1f} epochs)"

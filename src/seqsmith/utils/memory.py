@@ -4,11 +4,13 @@ By default glibc hands large blocks back to the kernel, and every update or deco
 """
 
 import ctypes
+import os
 import platform
 import sys
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 
 _TRIM_THRESHOLD, _TOP_PAD, _MMAP_THRESHOLD, _MMAP_MAX = -1, -2, -3, -4  # from malloc.h
 _KEEPING = {_MMAP_MAX: 0, _TRIM_THRESHOLD: 2**31 - 1, _TOP_PAD: 64 << 20}
@@ -29,6 +31,17 @@ def peak_memory() -> int:
     import resource
 
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+
+def machine_memory() -> int:
+    """Return the bytes of memory that this machine has, or this container if it has a lower limit."""
+    if sys.platform == "win32":
+        import psutil
+
+        return psutil.virtual_memory().total
+    installed, container = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"), Path("/sys/fs/cgroup/memory.max")
+    limit = container.read_text("ascii").strip() if container.exists() else "max"
+    return min(installed, int(limit)) if limit.isdecimal() else installed
 
 
 def _set_options(options: dict[int, int]) -> None:

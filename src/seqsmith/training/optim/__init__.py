@@ -24,7 +24,8 @@ class Optimizer:
         self._strategy, self._settings = strategy, settings
         self.is_async = model.device.type in ASYNC_DEVICES
         self._weights: dict[str, Any] = dict(model.named_parameters())
-        hidden = model.hidden_matrices() if settings.name == "muon" else set()
+        adapters = {name for name in self._weights if ".adapter." in name}
+        hidden = model.hidden_matrices() | adapters if settings.name == "muon" else set()
         trained = [name for name, weight in self._weights.items() if weight.requires_grad]
         self._muon = {name: self._weights[name] for name in trained if name in hidden}
         self._adam = [name for name in trained if name not in hidden]

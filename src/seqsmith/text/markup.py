@@ -49,6 +49,10 @@ class Span(NamedTuple):
     kind: str  # tag, entity, url, placeholder or emoji
     partner: int | None = None  # for a tag of a well-nested pair, the other tag's index in the list of spans
 
+    def closes(self, index: int) -> bool:
+        """Return whether the span, which has this index, is the closing tag of a pair."""
+        return self.partner is not None and self.partner < index
+
 
 @lru_cache
 def _with_patterns(patterns: tuple[str, ...]) -> list[regex.Pattern[str]]:

@@ -65,7 +65,7 @@ def test_a_run_with_subword_sampling_resumes_exactly_and_is_validated_without_it
     assert same_tensors(final_tensors(train(**settings)), final_tensors(unbroken))
     assert not same_tensors(final_tensors(plain), final_tensors(unbroken))
     sides = list(zip(*pairs[900:910], strict=True))
-    scores = seqsmith.load(unbroken).evaluate(*sides, beam=1)
+    scores = seqsmith.load(unbroken, precision="fp32").evaluate(*sides, beam=1)
     assert scores["loss"] == pytest.approx(records(unbroken, "valid")[-1]["loss"], rel=1e-5)
     with pytest.raises(UserError, match=r"subword.sampling"):
         train(**settings | {"subword_sampling": 0.1, "steps": 10})

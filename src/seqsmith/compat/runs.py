@@ -20,8 +20,11 @@ from seqsmith.utils.files import link_atomic, link_target, make_folder
 _COMMON: Flat = {
     "strict": False,
     "clean": False,
+    "slots": False,
+    "validation.protect": False,
 }
 COMMON_DECODING = {name.removeprefix("decoding."): value for name, value in _COMMON.items() if "decoding." in name}
+COMMON_DECODING["protect"] = False  # It is not saved with a run, whose model `seqsmith translate` still protects.
 
 
 def common_settings(task: str, run: Path) -> Flat:

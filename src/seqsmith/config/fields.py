@@ -93,12 +93,23 @@ def is_hub_name(path: Path) -> bool:
     return bool(re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", path.as_posix(), re.ASCII)) and not path.parent.exists()
 
 
+def _pattern(text: str) -> str:
+    import regex
+
+    try:
+        regex.compile(text)
+    except regex.error as error:
+        raise ValueError(f"not a regular expression: {error}") from None
+    return text
+
+
 ONE_OR_MORE = BeforeValidator(lambda value: [value] if isinstance(value, str | int | Path) else value)
 _WITH_SLASHES = PlainSerializer(Path.as_posix, when_used="json")  # so that every platform can read a run's paths
 File = Annotated[Path, AfterValidator(_absolute), _WITH_SLASHES]
 FileOrName = Annotated[Path, AfterValidator(lambda path: path if is_hub_name(path) else _absolute(path)), _WITH_SLASHES]
 Files = Annotated[list[File], ONE_OR_MORE]
 Names = Annotated[list[str], ONE_OR_MORE]
+Patterns = Annotated[list[Annotated[str, AfterValidator(_pattern)]], ONE_OR_MORE]
 Columns = Annotated[list[Annotated[str, BeforeValidator(str)]], ONE_OR_MORE]  # YAML reads `columns: [2, 4]` as numbers
 Encoding = Annotated[str, AfterValidator(_text_encoding)]
 Share = Annotated[float, Field(ge=0, lt=1)]

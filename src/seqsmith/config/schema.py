@@ -13,6 +13,7 @@ from seqsmith.config.fields import (
     FileOrName,
     Files,
     Names,
+    Patterns,
     Role,
     Section,
     Share,
@@ -51,6 +52,7 @@ _TRANSLATING, _SAMPLING = FIXED | _USAGE | Role.TRANSLATION, FIXED | _USAGE | Ro
 _BY_SOURCES, _WRITING = FIXED | Role.EXPORTED | Role.TRANSLATION, _TRANSLATING | _SAMPLING | Role.SEQ2SEQ
 _LANGUAGES = STORE | Role.INHERITED | Role.EXPORTED | _PAIRS
 _LORA = FIXED | Role.INHERITED
+_PROTECTING = FREE | _USAGE | Role.TRANSLATION
 _MACHINE, _INTERVAL = FREE | Role.HARDWARE, FREE | Role.BY_LENGTH
 
 
@@ -230,6 +232,7 @@ class ValidationSettings(Section):
     )
     patience: int = setting(10, "Stop after this many validations without a new best; 0 for never.", FREE, ge=0)
     beam: int = auto("The beam size for validating; 1 by default.", FIXED | Role.WITH_TASK | _PAIRS, gt=0)
+    protect: bool = optional("Validate with decoding.protect. On by default.", FIXED | Role.TRANSLATION, False)
     script: str | None = optional(
         "A command that is given the file of translations, and prints a score.", FREE | _PAIRS, min_length=1
     )
@@ -251,6 +254,13 @@ class DecodingSettings(Section):
     length_ratio: float = auto("Stop a translation at this many times its source's tokens, plus 10.", _BY_SOURCES, gt=0)
     strict_length: bool = optional("Stop as Marian does: without those 10, and at no cost.", _TRANSLATING, False)
     split_sentences: bool = auto("Translate each sentence of a line by itself. The corpus decides.", _TRANSLATING)
+    protect: bool = optional(
+        "Keep markup and numbers, cope with capitals and invisible characters, and block loops.", _PROTECTING, True
+    )
+    patterns: Patterns = optional("Regular expressions for more text that must come out unchanged.", _PROTECTING, [])
+    glossary: File | dict[str, str] | None = optional(
+        "A table of terms, and the translations that they must get.", FREE | Role.TRANSLATION
+    )
     piece_length: int = auto(
         "Translate input of more tokens than this in several parts. For seq2seq, read only this many.",
         _BY_SOURCES | _PAIRS,
@@ -339,6 +349,11 @@ class Settings(Section):
         "Split each token into two smaller ones with this probability, afresh in every update.",
         FIXED | Role.WITH_TASK | _PAIRS | Role.LM,
         0.0,
+    )
+    slots: bool = optional(
+        "Teach the model where placeholders, tags and terms belong. On by default for a new translator.",
+        _TRANSLATING,
+        False,
     )
     cache: File | None = optional("Keep tokenised data in this folder, to share it between runs.", FREE)
 

@@ -13,7 +13,7 @@ from seqsmith.data.readers.record import Record
 from seqsmith.data.sampler import Sampler, Stream
 from seqsmith.data.store import JoinedStores, TokenStore
 from seqsmith.data.tally import Audit
-from seqsmith.data.transforms import training_transforms
+from seqsmith.data.transforms import Transform, training_transforms
 from seqsmith.tasks.base import Task
 from seqsmith.utils.sequences import Example, Fields, Ints, Texts
 from seqsmith.vocab import Vocabulary
@@ -32,6 +32,7 @@ class Dataset:
     fingerprint: dict[str, str] = field(default_factory=dict)
     corpus_sizes: list[int] = field(default_factory=list)  # the examples of each corpus, less one that is replayed
     previous: list[Record] = field(default_factory=list)  # a continued model's old validation set
+    transforms: list[Transform] = field(default_factory=list)  # learnt from the data; they act before a corpus's own
 
     @property
     def store(self) -> JoinedStores:
@@ -71,7 +72,7 @@ class Loader:
         self._task, self._store, self._seed = dataset.task, dataset.store, seed
         self._corpus_ends, self._start = np.cumsum(dataset.corpus_sizes), [0] * len(dataset.streams)
         corpora = [*dataset.task.settings.all_corpora, None][: len(dataset.corpus_sizes) + len(dataset.folders) - 1]
-        self._transforms = [training_transforms(dataset.task, corpus) for corpus in corpora]
+        self._transforms = [dataset.transforms + training_transforms(dataset.task, corpus) for corpus in corpora]
         # A closure over `self` would be a cycle that keeps the store mapped, and Windows could then not delete it.
         task, store = self._task, self._store
         sizes = np.ones_like if batch_examples else lambda some: task.tokens(store.last_lengths(some))

@@ -80,7 +80,7 @@ def find_markup(text: str, patterns: Sequence[str] = ()) -> list[Span]:
                 spans[partner] = spans[partner]._replace(partner=len(spans))
         elif name and not match[0].endswith("/>"):
             unclosed.append((name, len(spans)))
-        spans.append(Span(*match.span(), kind, partner))
+        spans.append(Span(match.start(), match.end(), kind, partner))
     return spans
 
 

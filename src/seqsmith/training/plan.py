@@ -1,7 +1,7 @@
 """From a request to all that a process needs in order to train: the settings, the data and the state to start from."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -18,6 +18,7 @@ from seqsmith.data.builder import DatasetBuilder
 from seqsmith.data.dataset import Dataset, Loader
 from seqsmith.data.findings import refuse_unsound
 from seqsmith.data.replay import PREVIOUS, Previous
+from seqsmith.data.transforms.slots import Slots, with_slots
 from seqsmith.distributed.group import ProcessGroup
 from seqsmith.tasks import check_model, resolve
 from seqsmith.training.callbacks import Callback
@@ -68,6 +69,7 @@ def plan_start(request: Settings, origin: Origin | None, run: RunFolder, callbac
         if request.strict:
             refuse_unsound(dataset.audit, length_chosen=bool(request.max_length))
         settings = _for_dataset(builder.settings, dataset, device)
+        settings = with_slots(settings, dataset.task, origin.settings if origin else None)
         settings = updated(settings, _from_callbacks(callbacks, settings, dataset))
         speed = "slow" if device.type == "cpu" else speed_of(matrix_rate(device, DTYPES[settings.precision]))
         choose = partial(resolve, corpus=dataset.facts, speed=speed, weight_scale=origin.weight_scale if origin else 0)
@@ -144,4 +146,6 @@ def _finished(
     settings = fit_to_hardware(settings, request, earlier, dataset, choose_device(settings.device))
     if limit := run.micro_batch_limit():
         settings = updated(settings, {"micro_batch_tokens": min(settings.micro_batch_tokens, limit)})
+    if settings.slots:
+        dataset = replace(dataset, transforms=[Slots(dataset.task, settings.batch_tokens, dataset.sample)])
     return Plan(resolved(settings), dataset, state, resumed)

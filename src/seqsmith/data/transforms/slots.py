@@ -3,24 +3,26 @@
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from functools import lru_cache
-from itertools import count
-from os.path import commonprefix
+from itertools import count, takewhile
 from random import Random
 from typing import NamedTuple
 
 import numpy as np
 
+from seqsmith.config import Settings, fill_in
 from seqsmith.data.lexicon import Lexicon
 from seqsmith.data.transforms.base import Transform
 from seqsmith.tasks.base import Task
+from seqsmith.tasks.languages import split_tags
 from seqsmith.text.markup import find_markup
 from seqsmith.text.slots import CLOSERS, HINT, OPENERS, SINGLES, SLOTS, WORD, for_model
+from seqsmith.utils import UserError
 from seqsmith.utils.sequences import Fields, Texts, concatenate
 from seqsmith.vocab import Vocabulary
 
 Dictionary = dict[str, dict[str, float]]  # each lower-case word's translations, with their probabilities
 
-DICTIONARY_PAIRS = 16_000
+_DICTIONARY_PAIRS = 16_000
 # About this many tokens of an update are changed, so that the cost does not grow with the batch.
 _CHANGED_TOKENS, _LEAST_SHARE, _MOST_SHARE = 512, 0.04, 0.25
 _WITH_SLOTS, _LOWER_CASE, _WITHOUT_STOP = 0.8, 0.2, 0.15  # shares of the pairs that are changed
@@ -34,6 +36,19 @@ def has_slots(vocab: Vocabulary) -> bool:
     """Return whether both sides of a vocabulary can spell the slots."""
     text = f"a{SLOTS} {SLOTS}"
     return all(side.decode(side.encode([text])) == [text] for side in (vocab.source, vocab))
+
+
+def with_slots(settings: Settings, task: Task, origin: Settings | None) -> Settings:
+    """Choose whether a new run learns slots, and validates with protection. `origin` is a continued model's."""
+    if not task.translates:
+        return settings
+    if settings.slots and not has_slots(task.vocab):
+        raise UserError("slots need a vocabulary with a token for each byte, and this one has none: give --no-slots")
+    # A translator that has never seen a slot would not learn them well in the short run that adapts it.
+    adapting, protect = origin is not None and origin.task == settings.task, settings.decoding.protect
+    return fill_in(
+        settings, {"slots": protect and not adapting and has_slots(task.vocab), "validation.protect": protect}
+    )
 
 
 def learn_dictionary(pairs: Sequence[Texts]) -> Dictionary:
@@ -61,9 +76,10 @@ class Slots(Transform):
     Most pairs are left as they are, so the model still takes markup as ordinary text where nothing replaces it.
     """
 
-    def __init__(self, task: Task, dictionary: Callable[[], Dictionary]) -> None:
-        self._task, self._dictionary = task, dictionary
-        self._share = min(_MOST_SHARE, max(_LEAST_SHARE, _CHANGED_TOKENS / (task.settings.batch_tokens or 1)))
+    def __init__(self, task: Task, batch_tokens: int, sample: Callable[[int], list[Texts]]) -> None:
+        """`sample` returns up to a given number of training pairs."""
+        self._task, self._dictionary = task, learn_dictionary(sample(_DICTIONARY_PAIRS))
+        self._share = min(_MOST_SHARE, max(_LEAST_SHARE, _CHANGED_TOKENS / batch_tokens))
 
     def augment(self, stored: list[Fields], random: np.random.Generator) -> list[Fields]:
         places = np.flatnonzero(random.random(len(stored)) < self._share).tolist()
@@ -73,13 +89,17 @@ class Slots(Transform):
         columns = zip(*(self._task.sides(stored[place]) for place in places), strict=True)
         pairs = list(zip(*(vocab.decode(column) for vocab, column in zip(vocabs, columns, strict=True)), strict=True))
         strangers = WORD.findall(" ".join(target for _, target in pairs))
-        changed, stored = [self._changed(*pair, strangers, draw) for pair in pairs], list(stored)
+        changed, stored = [self._changed(source, target, strangers, draw) for source, target in pairs], list(stored)
         for place, sides in zip(places, self._task.encode(changed), strict=True):
             if all(0 < len(side) <= self._task.room for side in sides):
                 stored[place] = tuple(map(np.array, sides))
         return stored
 
     def _changed(self, source: str, target: str, strangers: list[str], draw: Random) -> Texts:
+        tags, rest = split_tags(source)
+        if tags:
+            source, target = self._changed(rest, target, strangers, draw)
+            return f"{tags} {source}", target
         if find_markup(source) or find_markup(target):
             return _swapped(source, target, draw)
         if draw.random() < _WITHOUT_STOP and source[-1:] == "." and target[-1:] in ".。।":
@@ -87,7 +107,7 @@ class Slots(Transform):
         if draw.random() < _LOWER_CASE:
             source = draw.choice([source.lower(), source.capitalize(), source.capitalize()])
         if draw.random() < _WITH_SLOTS:
-            return _Planting(source, target, self._dictionary(), draw).planted(strangers)
+            return _Planting(source, target, self._dictionary, draw).planted(strangers)
         return source, target
 
 
@@ -184,7 +204,7 @@ class _Planting:
     def _other_form(self, word: str, translation: str) -> str:
         """Return the shortest known translation with the same stem, as a glossary would give it."""
         for other in sorted(self._dictionary.get(word, ()), key=len):
-            stem = len(commonprefix([other, translation.lower()]))
+            stem = sum(takewhile(bool, map(str.__eq__, other, translation.lower())))
             if stem >= max(3, len(other) - 2, len(translation) - 3):
                 return translation[:stem] + other[stem:]
         return translation

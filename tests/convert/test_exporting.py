@@ -120,7 +120,8 @@ def test_marian_gets_what_it_can_hold_and_refuses_the_rest(grown, train, cli, tm
         "--model.positions is rotary"
         in cli("export", train("rotary"), "--format", "marian", "--out", tmp_path / "no")[2]
     )
-    assert "--model.norm-place is pre, not post" in cli("export", run, "--format", "hf", "--out", tmp_path / "no")[2]
+    odd = train("odd", **{"model.norm": "layer"})
+    assert "--model.norm is layer, not rms" in cli("export", odd, "--format", "hf", "--out", tmp_path / "no")[2]
     assert "exists" in cli("export", run, "--format", "marian", "--out", tmp_path / "marian")[2]
     assert not list(tmp_path.glob("*no*"))
 

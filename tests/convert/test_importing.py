@@ -227,9 +227,9 @@ def test_what_cannot_be_opened_is_named(tmp_path, pairs, capsys):
         ({}, {"lm_head.weight": None}, "the tensor lm_head.weight is missing"),
         ({}, {up: torch.zeros(3, 3)}, f"the tensor {up} is [3, 3]"),
         ({}, {"model.adapter.weight": torch.zeros(1)}, "model.adapter.weight has no place"),
-        ({"rope_parameters": {"rope_type": "llama3"}}, {}, "rope_type is llama3"),
+        ({"rope_parameters": {"rope_type": "yarn"}}, {}, "rope_type is yarn"),
         ({"hidden_act": "mish"}, {}, "hidden_act is mish"),
-        ({"head_dim": 16}, {}, "head_dim is 16"),
+        ({"head_dim": 16}, {}, "o_proj.weight is [32, 32], and should be [32, 64]"),
         ({"num_hidden_layers": 10**9}, {}, "model.layers"),
         ({"model_type": "mamba"}, {}, "model_type is mamba"),
     ]:

@@ -70,6 +70,6 @@ def resize_embeddings(old: Vocabulary, new: Vocabulary, *groups: Tensors) -> lis
         kind, _, weight = name.rpartition("/")
         if weight not in VOCABULARY_TENSORS or kind == "updates":
             return tensor
-        return _rows(tensor, kind, source if weight == "source_embedding" else target)
+        return _rows(tensor.float(), kind, source if weight == "source_embedding" else target)
 
     return [{name: carry(name, tensor) for name, tensor in tensors.items()} for tensors in groups]

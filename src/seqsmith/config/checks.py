@@ -115,20 +115,23 @@ def check_architecture(settings: Settings, stacks: str) -> None:
             f"--task {settings.task} needs a model whose stacks are {stacks}, "
             f"and this one's are {model.stacks}: give another --preset"
         )
-    if model.width % model.heads:
+    if model.width % model.heads and not model.head_size:
         raise UserError(f"--model.width {model.width} is not a multiple of --model.heads {model.heads}")
     if model.heads % (model.kv_heads or 1):
         raise UserError(f"--model.heads {model.heads} is not a multiple of --model.kv-heads {model.kv_heads}")
     if model.positions == "learned":
         if model.max_positions < settings.max_length:
             raise UserError(f"--max-length {settings.max_length} exceeds --model.max-positions {model.max_positions}")
-    elif (model.width // model.heads if model.positions == "rotary" else model.width) % 2:
+    elif model.positions == "relative":
+        if model.stacks != "encoder-decoder":
+            raise UserError("--model.positions relative needs a model with an encoder and a decoder")
+    elif (model.head_width if model.positions == "rotary" else model.width) % 2:
         size = "--model.width / --model.heads" if model.positions == "rotary" else "--model.width"
         raise UserError(f"{model.positions} positions need {size} to be even")
     reasons: dict[tuple[str, ...], object] = {
         ("model.max_positions",): model.positions != "learned" and "the positions are not learned",
         ("model.zero_start",): model.zero_start and model.stacks == "encoder" and "there is no decoder",
         ("model.init_std",): model.init not in ("normal", "uniform") and "--model.init is not normal or uniform",
-        ("model.rope_base",): model.positions != "rotary" and "the positions are not rotary",
+        ("model.rope_",): model.positions != "rotary" and "the positions are not rotary",
     }
     refuse_unused(settings, reasons)

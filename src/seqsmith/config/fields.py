@@ -87,10 +87,11 @@ def _absolute(path: Path) -> Path:
 
 
 def is_hub_name(path: Path) -> bool:
-    """Return whether this is `owner/name`, where no folder is called `owner` and the ending is not a known file's."""
+    """Return whether this is `owner/name` or `owner/name@revision`, and neither in a folder here nor a known file."""
     if path.suffix.lower() in (".model", ".spm", ".json", ".yml", ".yaml", ".txt", ".codes", ".vocab", ".npz"):
         return False
-    return bool(re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", path.as_posix(), re.ASCII)) and not path.parent.exists()
+    named = re.fullmatch(r"\w[\w.-]*/\w[\w.-]*(@\w[\w./-]*)?", path.as_posix(), re.ASCII)
+    return bool(named) and not Path(path.parts[0]).exists()
 
 
 def _pattern(text: str) -> str:

@@ -36,11 +36,14 @@ Metric = Literal[
 LanguageTags = Literal["opus", "madlad", "t5", "nllb", "m2m", "mbart", "mbart50"]
 VocabKind = Literal["bpe", "unigram", "words", "onmt"]
 Preset = Literal["tiny", "small", "base", "big", "marian-base", "eole-lm", "bart-base", "bert-base"]
-Positions = Literal["rotary", "learned", "sinusoidal", "sinusoidal-interleaved", "sinusoidal-marian"]
+Positions = Literal[
+    "rotary", "learned", "relative", "sinusoidal", "sinusoidal-interleaved", "sinusoidal-marian", "sinusoidal-fairseq"
+]
 
 STORE, CONTENTS, FIXED, FREE = Role.STORE, Role.CONTENTS, Role.FIXED, Role.FREE
 # Roles that several settings share.
 _SHAPE = FIXED | Role.INHERITED | Role.ARCHITECTURE
+_IMPORTED = FIXED | Role.INHERITED | Role.EXPORTED
 _USAGE = Role.WITH_TASK | Role.EXPORTED
 _PAIRS = Role.TRANSLATION | Role.SEQ2SEQ
 _TWO_STACKS = _PAIRS | Role.DENOISING
@@ -145,6 +148,11 @@ class ModelSettings(Section):
     width: int = auto("The size of embeddings and hidden states.", _SHAPE, gt=0, le=65_536)
     heads: int = auto("The number of attention heads.", _SHAPE, gt=0)
     kv_heads: int | None = optional("The number of key and value heads, for grouped-query attention.", _SHAPE, gt=0)
+    head_size: int | None = optional(
+        "The size of a head, if it is not the width over the heads.", _SHAPE, gt=0, le=4096
+    )
+    qk_norm: bool = optional("Normalise each head's queries and keys, as Qwen3 does.", _SHAPE, False)
+    unscaled_attention: bool = optional("Do not scale attention scores by the head size, as in T5.", _SHAPE, False)
     ffn: int = auto("The inner size of the feed-forward layers.", _SHAPE, gt=0, le=1_048_576)
     activation: Literal["relu", "gelu", "gelu-tanh", "swish"] = auto("The feed-forward layers' activation.", _SHAPE)
     gated: bool = auto("Gate the feed-forward layers (GLU).", _SHAPE)
@@ -157,12 +165,24 @@ class ModelSettings(Section):
     scale_embeddings: bool = auto("Multiply the embeddings by the square root of the width.", _SHAPE)
     positions: Positions = auto("How a token's position is encoded.", _SHAPE)
     rope_base: float | None = optional("The base of rotary positions, if it is not 10,000.", _SHAPE, gt=1)
+    rope_scaling: list[Annotated[float, Field(gt=0)]] | None = optional(
+        "Llama 3.1's scaling of rotary positions: its factor, low and high frequency factors, and original context.",
+        _SHAPE,
+        min_length=4,
+        max_length=4,
+    )
+    context_length: int | None = optional("The most tokens that an imported model was made for.", _IMPORTED, gt=3)
     max_positions: int = optional("How many positions are learned.", _SHAPE, 0, gt=3, le=1_048_576)
     bias: bool = auto("Give the attention and feed-forward layers biases.", _SHAPE)
+    qkv_bias: bool = optional("Give only the queries, keys and values biases, as Qwen2 does.", _SHAPE, False)
+    scale_output: bool = optional(
+        "Divide the output layer's input by the square root of the width, as T5 does.", _SHAPE | _TWO_STACKS, False
+    )
     output_transform: bool = auto("Put a dense layer and a norm before the output layer, as BERT does.", _SHAPE)
     output_bias: bool = auto("Give the output layer a bias.", _SHAPE)
-    tied: Literal["all", "output", "none"] = auto(
-        "Share one matrix among source, target and output (all), between target and output (output), or not.", _SHAPE
+    tied: Literal["all", "input", "output", "none"] = auto(
+        "Share one matrix among source, target and output (all), the first two (input), the last two (output), or not.",
+        _SHAPE,
     )
     zero_start: bool = auto("Start the decoder from a zero vector, as Marian does, and not from BOS.", _SHAPE)
     eos_start: bool = optional(
@@ -178,11 +198,20 @@ class ModelSettings(Section):
     language_pairs: list[tuple[str, str]] = optional(
         "The directions that the model has been trained on. A run adds those of its corpora.", _LANGUAGES, []
     )
+    no_bos: bool = optional(
+        "Begin a text without BOS, as the tokenizers of GPT-2 and Qwen do.", _IMPORTED ^ FIXED | STORE, False
+    )
+    stop_pieces: Names = optional("Pieces other than EOS at which generating stops.", _IMPORTED, [])
+    chat_template: str | None = optional("The Jinja template that frames a conversation.", _IMPORTED ^ FIXED | STORE)
     init: Literal["small", "xavier", "normal", "uniform"] = auto("How weights are initialised.", FIXED | Role.INHERITED)
     init_std: float = optional("The standard deviation for normal or uniform.", FIXED | Role.INHERITED, 0.02, gt=0)
     dropout: Share = auto("Dropout on embeddings and on the sublayers' outputs.", FIXED | Role.BY_LENGTH)
     attention_dropout: Share = setting(0.0, "Dropout on attention weights.", FIXED | Role.INHERITED)
     ffn_dropout: Share = setting(0.0, "Dropout inside the feed-forward layers.", FIXED | Role.INHERITED)
+
+    @property
+    def head_width(self) -> int:
+        return self.head_size or self.width // self.heads
 
 
 class OptimizerSettings(Section):
@@ -275,6 +304,9 @@ class DecodingSettings(Section):
     min_new_tokens: int | None = optional("The fewest tokens to write. It overrides min_length.", _WRITING, ge=0)
     min_length: int | None = optional("The fewest tokens, counting the start token and any prompt.", _WRITING, ge=0)
     no_repeat_ngram_size: int | None = optional("Never repeat an n-gram of this size; 0 allows any.", _WRITING, ge=0)
+    repetition_penalty: float | None = optional(
+        "Above 1, make tokens that have already occurred less likely, as transformers does.", _WRITING, gt=0
+    )
     banned_pieces: Names = optional("Never write these pieces, or these runs of pieces between spaces.", _WRITING, [])
 
     def overridden(self, changes: "DecodingSettings") -> "DecodingSettings":

@@ -19,7 +19,8 @@ from seqsmith.vocab import Vocabulary
 
 
 def as_portable(checkpoint: Checkpoint) -> PortableModel:
-    return PortableModel(checkpoint.settings, checkpoint.vocab, checkpoint.tensors(MODEL))
+    weights = {name: weight.float() for name, weight in checkpoint.tensors(MODEL).items()}
+    return PortableModel(checkpoint.settings, checkpoint.vocab, weights)
 
 
 def open_model(name: str | PathLike[str], vocab: Vocabulary | None = None) -> Checkpoint:

@@ -1,5 +1,6 @@
 """Finds the files and the vocabulary of a model that a user names, without loading its weights."""
 
+from functools import partial
 from pathlib import Path
 
 from seqsmith.config.fields import is_hub_name
@@ -11,16 +12,19 @@ from seqsmith.utils import UserError, log
 from seqsmith.vocab import Vocabulary, load_vocabulary
 
 _DESCRIPTIONS = ["config.json", "generation_config.json", "tokenizer*.json", "vocab.*", "merges.txt", "*.spm"]
-_DESCRIPTIONS += ["added_tokens.json", "*.index.json"]
+_DESCRIPTIONS += ["added_tokens.json", "*.index.json", "special_tokens_map.json", "chat_template.jinja"]
+_DESCRIPTIONS += ["spiece.model", "sentencepiece.bpe.model", "README.md", "LICEN[CS]E*", "NOTICE*", "USE_POLICY*"]
 
 
 def _download(name: str, weights: bool) -> Path:
     from huggingface_hub import snapshot_download
 
     log.info(f"{name} is not a path here, so it is taken from Hugging Face.")
+    repository, _, revision = name.partition("@")
+    download = partial(snapshot_download, repository, revision=revision or None, ignore_patterns=["*/*"])
     try:
         for files in (["model*.safetensors"], ["pytorch_model*.bin"]) if weights else ([],):
-            folder = Path(snapshot_download(name, allow_patterns=_DESCRIPTIONS + files, ignore_patterns=["*/*"]))
+            folder = Path(download(allow_patterns=_DESCRIPTIONS + files))
             if not files or any(folder.glob(files[0])):
                 break
     except Exception as error:  # The hub and its HTTP client each have exceptions of their own.

@@ -1,6 +1,6 @@
 """A model on its way in or out, and exact rewrites that fit it to what another tool's classes require."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -14,7 +14,7 @@ from seqsmith.tasks import check_model, task_of, with_task_defaults
 from seqsmith.tasks.sequence_format import SequenceFormat
 from seqsmith.vocab import Vocabulary
 
-_SINUSOIDS = ("sinusoidal", "sinusoidal-marian", "sinusoidal-interleaved")
+_SINUSOIDS = ("sinusoidal", "sinusoidal-marian", "sinusoidal-interleaved", "sinusoidal-fairseq")
 
 
 def imported_settings(chosen: Flat) -> Settings:
@@ -43,7 +43,8 @@ class PortableModel:
 
     settings: Settings
     vocab: Vocabulary
-    weights: Tensors  # in fp32, by our names
+    weights: Tensors  # by our names; in fp32 on the way out, and on the way in of the type that their file has
+    original: dict[str, bytes] = field(default_factory=dict)  # see `Checkpoint.original`
 
     @property
     def architecture(self) -> ModelSettings:
@@ -65,7 +66,8 @@ class PortableModel:
     @property
     def table_length(self) -> int:
         """How many positions to write into a table, for a tool that cannot compute them."""
-        return max(1024, 2 * self.settings.max_length)
+        length = self.settings.max_length
+        return max(self.architecture.context_length or max(1024, 2 * length), length)
 
     def copy(self) -> "PortableModel":
         return replace(self, weights=dict(self.weights))
@@ -86,15 +88,19 @@ class PortableModel:
 
     def tie_equal(self) -> None:
         """Tie the tables that are equal."""
-        for name, tied in (("output_embedding", "output"), ("source_embedding", "all")):
-            if name in self.weights and not torch.equal(self.weights[name], self.weights["embedding"]):
-                return
-            self.weights.pop(name, None)
-            self.change(tied=tied)
+        table = self.weights["embedding"]
+        for name in self.weights.keys() & {"source_embedding", "output_embedding"}:
+            if self.weights[name].is_set_to(table) or torch.equal(self.weights[name], table):
+                del self.weights[name]
+        own_source = "source_embedding" in self.weights
+        if "output_embedding" not in self.weights:
+            self.change(tied="output" if own_source else "all")
+        elif len(self.stacks) == 2 and not own_source:
+            self.change(tied="input")
 
     def add_biases(self, layers: bool, output: bool) -> None:
         self.change(bias=self.architecture.bias or layers, output_bias=self.architecture.output_bias or output)
-        self.weights = {name: self.weights.get(name, torch.zeros(size)) for name, size in self.shapes().items()}
+        self.weights |= {name: torch.zeros(size) for name, size in self.shapes().items() if name not in self.weights}
 
     def drop_zero_output_bias(self) -> None:
         if self.architecture.output_bias and not self.weights["output_bias"].any():
@@ -115,7 +121,7 @@ class PortableModel:
             return
         for kind in _SINUSOIDS:
             table = sinusoids(torch.arange(config.max_positions), config.width, kind)
-            if all(torch.allclose(self.weights[name], table, atol=1e-3, rtol=0) for name in names):
+            if all(torch.allclose(self.weights[name].float(), table, atol=1e-3, rtol=0) for name in names):
                 self.weights = {name: weight for name, weight in self.weights.items() if name not in names}
                 self.change(positions=kind, max_positions=None)
                 return

@@ -66,9 +66,12 @@ class WeightMap:
             expected = expected[::-1] if transposed else (1, *expected) if as_row else expected
             if tuple(theirs[name].shape) != expected:
                 raise UserError(f"the tensor {name} is {list(theirs[name].shape)}, and should be {list(expected)}")
-            tensor = theirs[name].float()
+            # The tensor keeps its type, so that the weights stay views of a file that is mapped into memory.
+            tensor = theirs[name]
+            if not tensor.is_floating_point() or tensor.itemsize < 2:
+                raise UserError(f"the tensor {name} is quantised, and only plain weights can be read")
             tensor = (tensor.T if transposed else tensor[0] if as_row else tensor)[skipped:]
-            parts = (tensor + 1 if less_one else tensor).split(rows)
+            parts = (tensor.float() + 1 if less_one else tensor).split(rows)
             result |= {member: part.contiguous() for member, part in zip(members, parts, strict=True)}
         if unknown := [name for name in theirs if name not in groups and not re.search(ignored, name)]:
             raise UserError(f"the tensor {min(unknown)} has no place in a model of this kind")

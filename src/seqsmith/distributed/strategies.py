@@ -10,7 +10,7 @@ from torch import Tensor, distributed
 from seqsmith.distributed.group import ProcessGroup
 from seqsmith.distributed.reducer import Reducer
 from seqsmith.model.build import Placement
-from seqsmith.model.transformer import Transformer
+from seqsmith.model.transformer import ACROSS_HEADS, Transformer
 
 
 def is_sharded(tensor: Tensor) -> bool:
@@ -130,17 +130,19 @@ class _TensorParallel(Strategy):
 
         mesh = self._mesh()
         model.local_heads //= self.group.size
+        model.first_head = model.local_heads * self.group.rank
         for block in model.blocks():
             linear = (name for name, module in block.named_modules() if isinstance(module, torch.nn.Linear))
             plan: Any = {name: RowwiseParallel() if name.endswith("output") else ColwiseParallel() for name in linear}
             parallelize_module(block, mesh, plan, src_data_rank=None)
 
     def end_update(self, model: Transformer) -> None:
-        if self.device.type == "cpu":
-            return
-        # A GPU adds in no fixed order, so the processes' copies of unsharded weights would drift apart.
-        for weight in model.parameters():
-            if weight.grad is not None and not is_sharded(weight):
+        for name, weight in model.named_parameters():
+            if weight.grad is None or is_sharded(weight):
+                continue
+            if name.endswith(ACROSS_HEADS):  # Each process has the gradient from its own heads only.
+                self.all_reduce(weight.grad)
+            elif self.device.type != "cpu":  # A GPU adds in no fixed order, so the copies would drift apart.
                 self.all_reduce(local_shard(weight.grad)).div_(self.group.size)
 
 

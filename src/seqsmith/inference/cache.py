@@ -66,6 +66,8 @@ class BeamMask:
         # `_mask` is [hypotheses, slots], and `bias` is the same mask as [sentences, key heads, group * beam, slots].
         self._mask = self.bias = torch.empty(sentences, 0, dtype=model.dtype, device=model.device)
         self._wide = False
+        self._relative = model.relative_bias(causal=True)  # Only encoder-decoders have one, and they have no prompts.
+        self._ages = torch.empty(0, dtype=torch.long, device=model.device)  # the steps since each slot was written
 
     def restart(self, padding: Padding) -> None:
         """Start again, with each hypothesis seeing only its own prompt."""
@@ -84,6 +86,11 @@ class BeamMask:
         by_sentence = self._mask.unflatten(0, (self.sentences, beam))
         by_sentence[:, :, self.new_slots].diagonal(dim1=1, dim2=2).zero_()
         self.bias = by_sentence[:, None].repeat(1, self._key_heads, self._group, 1)
+        if self._relative is not None:
+            self._ages = functional.pad(self._ages + 1, (0, beam))
+            offsets = functional.pad(-self._ages, (0, self._mask.shape[1] - len(self._ages)))
+            by_head = self._relative.at(offsets, self.bias.dtype).view(self._key_heads, self._group, 1, -1)
+            self.bias.unflatten(2, (self._group, beam)).add_(by_head)
 
     def select(self, hypotheses: Tensor, sentences: Tensor | None) -> Tensor | None:
         """Keep only these hypotheses. Return the rows that the caches must keep, or None if they need no change."""

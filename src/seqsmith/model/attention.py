@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from seqsmith.model.layers import dropout
+from seqsmith.model.layers import RelativeBias, dropout
 from seqsmith.model.packed import Packed, round_to_bucket, to_device
 from seqsmith.utils import log
 from seqsmith.utils.errors import first_line
@@ -198,7 +198,14 @@ class BinnedAttention:
     """
 
     def __init__(
-        self, queries: Packed, keys: Packed, heads: int, causal: bool, dtype: torch.dtype, share_bins: bool
+        self,
+        queries: Packed,
+        keys: Packed,
+        heads: int,
+        causal: bool,
+        dtype: torch.dtype,
+        share_bins: bool,
+        relative: RelativeBias | None = None,
     ) -> None:
         bins, widths = _assign_bins(np.maximum(queries.lengths, keys.lengths), share_bins)
         buckets = np.split(np.arange(len(widths)), np.flatnonzero(np.diff(widths)) + 1)
@@ -214,6 +221,9 @@ class BinnedAttention:
                 # A padding query sees every key, because its softmax would otherwise be NaN.
                 masked = (owner != key_owners[:, None]) & (owner != _PADDING)
                 bias = torch.where(masked, -torch.inf, bias).repeat_interleave(heads, 0)
+            if relative is not None:  # A sequence's slots are adjacent, so their offsets are those of its positions.
+                slots = torch.arange(key_owners.shape[1], device=bias.device)
+                bias = relative.at(slots - slots[:, None], dtype).repeat(len(key_owners), 1, 1) + bias
             self._biases.append(bias)
 
     def __call__(self, query: Tensor, keys_values: KeysValues | None, rate: float) -> Tensor:

@@ -1,5 +1,6 @@
 """Linear layers, norms, dropout and position encodings. Weights stay in fp32, and are cast to the input's dtype."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache
@@ -7,8 +8,11 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor, nn
 from torch.nn import functional
+
+from seqsmith.config import ModelSettings
 
 _SEPARATE_PRODUCTS = ("cpu",)  # devices that launch no kernels, and so gain nothing from having fewer
 
@@ -124,16 +128,17 @@ def dropout(x: Tensor, rate: float) -> Tensor:
     return x * stream[offset : offset + x.numel()].view(x.shape)
 
 
-def _angles(positions: Tensor, half: int, divisor: int, base: float | None = None) -> Tensor:
-    exponents = torch.arange(half, device=positions.device) / divisor
-    return positions[:, None] * (base or 10_000.0) ** -exponents
+def _frequencies(half: int, divisor: int, device: torch.device, base: float | None = None) -> Tensor:
+    return (base or 10_000.0) ** -(torch.arange(half, device=device) / divisor)
 
 
 def sinusoids(positions: Tensor, width: int, kind: str) -> Tensor:
     """Return [rows, width] position encodings: all sines and then all cosines, or the two interleaved."""
     half = width // 2
-    divisor = half - 1 if kind == "sinusoidal-marian" else half  # Marian spaces its frequencies a little wider
-    angles = _angles(positions, half, max(1, divisor))
+    # Marian and fairseq space their frequencies a little wider, and fairseq counts positions from 2.
+    divisor = half - 1 if kind in ("sinusoidal-marian", "sinusoidal-fairseq") else half
+    counted = positions + 2 if kind == "sinusoidal-fairseq" else positions
+    angles = counted[:, None] * _frequencies(half, max(1, divisor), positions.device)
     return torch.stack([angles.sin(), angles.cos()], dim=2 if kind == "sinusoidal-interleaved" else 1).flatten(1)
 
 
@@ -144,11 +149,45 @@ class Rotation(NamedTuple):
     signed_sin: Tensor
 
     @classmethod
-    def at(cls, positions: Tensor, head_size: int, base: float | None, dtype: torch.dtype) -> Self:
-        angles = _angles(positions, head_size // 2, head_size // 2, base)[:, None]
+    def at(cls, positions: Tensor, config: ModelSettings, dtype: torch.dtype) -> Self:
+        half = config.head_width // 2
+        frequencies = _frequencies(half, half, positions.device, config.rope_base)
+        if config.rope_scaling:
+            # A wave that turned few times in the original context is slowed down, and one that turned often is kept.
+            factor, few_turns, many_turns, context = config.rope_scaling
+            kept = ((frequencies * (context / math.tau) - few_turns) / (many_turns - few_turns)).clamp(0, 1)
+            frequencies = frequencies * (kept + (1 - kept) / factor)
+        angles = positions[:, None, None] * frequencies
         cos, sin = angles.cos().to(dtype), angles.sin().to(dtype)
         return cls(torch.cat([cos, cos], dim=-1), torch.cat([-sin, sin], dim=-1))
 
     def apply(self, x: Tensor) -> Tensor:
         """Rotate `x`, which is [rows, heads, head size]."""
         return torch.addcmul(x * self.cos, x.roll(x.shape[-1] // 2, -1), self.signed_sin)
+
+
+RELATIVE_BUCKETS, RELATIVE_DISTANCE = 32, 128  # as in every published T5
+
+
+def relative_buckets(causal: bool) -> NDArray[np.int64]:
+    """Return T5's bucket for each offset of a key from its query, from -RELATIVE_DISTANCE to RELATIVE_DISTANCE.
+
+    Near keys have a bucket each, and far ones share buckets of growing width. An encoder has half for each direction.
+    """
+    offsets = np.arange(-RELATIVE_DISTANCE, RELATIVE_DISTANCE + 1)
+    count = RELATIVE_BUCKETS if causal else RELATIVE_BUCKETS // 2
+    distances, near = np.maximum(-offsets, 0) if causal else np.abs(offsets), count // 2
+    far = near + (near * np.log2(np.maximum(distances, near) / near) / np.log2(RELATIVE_DISTANCE / near)).astype(int)
+    buckets = np.where(distances < near, distances, np.minimum(far, count - 1))
+    return buckets if causal else buckets + count * (offsets > 0)
+
+
+class RelativeBias(NamedTuple):
+    """What T5 adds to an attention score, for each head and each offset of the key from the query."""
+
+    by_offset: Tensor  # [2 * RELATIVE_DISTANCE + 1, heads]
+
+    def at(self, offsets: Tensor, dtype: torch.dtype) -> Tensor:
+        """Return the biases as [heads, *the shape of `offsets`]."""
+        rows = offsets.clamp(-RELATIVE_DISTANCE, RELATIVE_DISTANCE) + RELATIVE_DISTANCE
+        return functional.embedding(rows, self.by_offset).movedim(-1, 0).to(dtype).contiguous()

@@ -12,16 +12,19 @@ from seqsmith.config import ModelSettings
 from seqsmith.model import loss
 from seqsmith.model.attention import Attend, BinnedAttention, VarlenAttention, has_varlen
 from seqsmith.model.layers import (
+    RELATIVE_BUCKETS,
     DropoutRates,
     JointProjection,
     LayerNorm,
     Linear,
+    RelativeBias,
     RMSNorm,
     Rotation,
     dropout,
+    relative_buckets,
     sinusoids,
 )
-from seqsmith.model.packed import Batch, Packed
+from seqsmith.model.packed import Batch, Packed, to_device
 
 ACTIVATIONS: dict[str, Any] = {
     "relu": functional.relu,
@@ -30,6 +33,7 @@ ACTIVATIONS: dict[str, Any] = {
     "swish": functional.silu,
 }
 VOCABULARY_TENSORS = ("embedding", "source_embedding", "output_embedding", "output_bias")  # a row for each token
+ACROSS_HEADS = ("query_norm.weight", "key_norm.weight", "relative_positions")  # weights that serve several heads
 Attends = Sequence[tuple[Attend, Attend | None]]  # the self-attention and the cross-attention of each block
 
 # The "small" initialisation, tuned on validation loss. Standard deviations are relative to 1 / sqrt(fan-in).
@@ -72,13 +76,16 @@ class Sublayer(nn.Module):
 
 class Attention(Sublayer):
     def __init__(self, config: ModelSettings, rates: DropoutRates, cross: bool) -> None:
-        super().__init__(config, rates, config.width)
+        size, bias = config.head_width, config.bias or config.qkv_bias
+        super().__init__(config, rates, size * config.heads)
         self.cross = cross
-        self._head_shape = (-1, config.width // config.heads)
-        key_width = config.width // config.heads * (config.kv_heads or config.heads)
-        self.query = Linear(config.width, config.width, config.bias)
-        self.key = Linear(config.width, key_width, config.bias)
-        self.value = Linear(config.width, key_width, config.bias)
+        self._head_shape = (-1, size)
+        key_width = size * (config.kv_heads or config.heads)
+        self.query = Linear(config.width, size * config.heads, bias)
+        self.key = Linear(config.width, key_width, bias)
+        self.value = Linear(config.width, key_width, bias)
+        if config.qk_norm and not cross:
+            self.query_norm, self.key_norm = RMSNorm(size, config.norm_eps), RMSNorm(size, config.norm_eps)
         self.projection = JointProjection([self.key, self.value] if cross else [self.query, self.key, self.value])
 
     def transform(self, x: Tensor, attend: Attend, rotary: Rotation | None, memory: Tensor | None = None) -> Tensor:
@@ -89,9 +96,14 @@ class Attention(Sublayer):
             projected = [self.query(x)] if memory is None else [self.query(x), *self.projection(memory)]
         query, *keys_values = (part.unflatten(1, self._head_shape) for part in projected)
         rate = self.rates.attention_dropout if self.training else 0.0
+        if self.config.unscaled_attention:  # This cancels the division that every attention kernel makes.
+            query = query * self.config.head_width**0.5
         if not keys_values:
             return attend(query, None, rate).flatten(1)
         key, value = keys_values
+        if self.config.qk_norm and not self.cross:
+            query = self.query_norm(query.flatten(0, 1)).view_as(query)
+            key = self.key_norm(key.flatten(0, 1)).view_as(key)
         if rotary is not None:
             query, key = rotary.apply(query), rotary.apply(key)
         return attend(query, (key, value), rate).flatten(1)
@@ -135,6 +147,7 @@ class Stack(nn.Module):
         super().__init__()
         self.config, self.rates = config, rates
         self.position_embedding = _table(config.max_positions, config.width) if config.positions == "learned" else None
+        self.relative_positions = _table(RELATIVE_BUCKETS, config.heads) if config.positions == "relative" else None
         self.embedding_norm = _make_norm(config) if config.embedding_norm else nn.Identity()
         self.blocks = nn.ModuleList(Block(config, rates, cross) for _ in range(layers))
         self.norm = nn.Identity() if config.norm_place == "post" else _make_norm(config)
@@ -146,10 +159,10 @@ class Stack(nn.Module):
         rotary = None
         x = vectors.float() * config.width**0.5 if config.scale_embeddings else vectors.float()
         if config.positions == "rotary":
-            rotary = Rotation.at(positions, config.width // config.heads, config.rope_base, dtype)
+            rotary = Rotation.at(positions, config, dtype)
         elif self.position_embedding is not None:
             x = x + functional.embedding(positions, self.position_embedding)
-        else:
+        elif self.relative_positions is None:
             x = x + sinusoids(positions, config.width, config.positions)
         x = dropout(self.embedding_norm(x).to(dtype), self.rates.dropout if self.training else 0.0)
         for block, (attend, cross_attend) in zip(self.blocks, attends, strict=True):
@@ -176,13 +189,14 @@ class Transformer(nn.Module):
         super().__init__()
         self.config, self.dtype, self.source_size = config, dtype, source_size or vocab_size
         self.rates = DropoutRates(config.dropout, config.attention_dropout, config.ffn_dropout)
-        self.local_heads = config.heads  # the heads in this process, which tensor parallelism lowers
+        self.local_heads, self.first_head = config.heads, 0  # those in this process; tensor parallelism splits them
         self.chunk_loss = loss.chunk_loss  # `build_model` may replace it with a compiled version
         both = config.stacks == "encoder-decoder"
         # A tied matrix is stored once, so every tensor has exactly one name.
         self.embedding = _table(vocab_size, config.width)
-        self.source_embedding = _table(self.source_size, config.width) if both and config.tied != "all" else None
-        self.output_embedding = _table(vocab_size, config.width) if config.tied == "none" else None
+        own_source = both and config.tied in ("output", "none")
+        self.source_embedding = _table(self.source_size, config.width) if own_source else None
+        self.output_embedding = _table(vocab_size, config.width) if config.tied in ("input", "none") else None
         self.output_bias = nn.Parameter(torch.empty(vocab_size)) if config.output_bias else None
         self.trained_rows = nn.ParameterDict()  # under LoRA: by table, what is trained in place of its last rows
         if config.stacks != "decoder":
@@ -240,11 +254,20 @@ class Transformer(nn.Module):
                 else:
                     module.output_norm.get_parameter("weight").fill_(_OUTPUT_GAIN)
 
+    def relative_bias(self, causal: bool) -> RelativeBias | None:
+        """Return the position bias of the decoder's self-attention, or if not `causal` of the encoder's, if any."""
+        if self.config.positions != "relative":
+            return None
+        table = (self.decoder if causal else self.encoder).get_parameter("relative_positions")
+        buckets = to_device(relative_buckets(causal), self.device)
+        return RelativeBias(functional.embedding(buckets, table.narrow(1, self.first_head, self.local_heads)))
+
     def plan_attention(self, queries: Packed, keys: Packed, causal: bool) -> Attend:
         """Return the attention function for these sequences, which all layers of a stack can share."""
-        if has_varlen(self.device, self.dtype, self.config.width // self.config.heads):
+        relative = self.relative_bias(causal) if queries is keys else None
+        if relative is None and has_varlen(self.device, self.dtype, self.config.head_width):
             return VarlenAttention(queries, keys, causal)
-        return BinnedAttention(queries, keys, self.local_heads, causal, self.dtype, share_bins=self.training)
+        return BinnedAttention(queries, keys, self.local_heads, causal, self.dtype, self.training, relative)
 
     def encode(self, source: Packed) -> Tensor:
         table = self._rows("embedding" if self.source_embedding is None else "source_embedding")
@@ -255,7 +278,8 @@ class Transformer(nn.Module):
         vectors = functional.embedding(tokens, self._rows("embedding"))
         if self.config.zero_start:
             vectors = vectors * (positions > 0)[:, None]
-        return self.output_transform(self.decoder(vectors, positions, self.dtype, attends, memory))
+        states = self.output_transform(self.decoder(vectors, positions, self.dtype, attends, memory))
+        return states * self.config.width**-0.5 if self.config.scale_output else states
 
     def hidden(self, batch: Batch) -> Tensor:
         """Return [rows, width]: the hidden state that predicts each label, followed by filler rows."""

@@ -106,7 +106,7 @@ class _Machine:
             yield "GPU", f"{card.name}, capability {card.major}.{card.minor}, {card.total_memory / 2**30:.0f} GB"
         settings = self._plan.settings
         yield "device", f"{device}, in {settings.precision}"
-        flash = has_varlen(device, DTYPES[settings.precision], settings.model.width // settings.model.heads)
+        flash = has_varlen(device, DTYPES[settings.precision], settings.model.head_width)
         yield "attention", "flash, on sequences of any length" if flash else "general, on bins of a few lengths"
 
     def training(self) -> Iterator[Line]:

@@ -29,8 +29,8 @@ Replay = Callable[[], list[Tensor]]  # It returns the summed loss, and then the 
 
 
 def can_capture(settings: Settings, device: torch.device) -> bool:
-    flash = has_varlen(device, DTYPES[settings.precision], settings.model.width // settings.model.heads)
-    return flash and settings.processes == 1 and not settings.recompute
+    flash = has_varlen(device, DTYPES[settings.precision], settings.model.head_width)
+    return flash and settings.model.positions != "relative" and settings.processes == 1 and not settings.recompute
 
 
 def uses_graphs(settings: Settings, device: torch.device) -> bool:

@@ -147,7 +147,11 @@ def fit_to_hardware(
         raise UserError("--parallel tensor cannot split LoRA's adapters: give --parallel data or fsdp")
     _refuse_what_cannot_fit(settings, dataset, device)
     # Compiling pays only with the variable-length attention kernel, with which one graph serves every batch.
-    compiling = has_varlen(device, DTYPES[settings.precision], settings.model.width // settings.model.heads)
+    compiling = has_varlen(device, DTYPES[settings.precision], settings.model.head_width)
+    if settings.model.positions == "relative":  # That kernel cannot add a bias to the scores.
+        if request.compile or given(request).get("cuda_graphs"):
+            raise UserError("a model with relative positions, such as T5, can use neither --compile nor --cuda-graphs")
+        compiling = False
     if request.compile and not compiling:
         raise UserError("--compile needs a GPU with flash attention, and bf16 or fp16")
     if given(request).get("cuda_graphs"):

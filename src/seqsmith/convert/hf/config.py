@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 from typing import Any
 
-from seqsmith.config import Flat, Settings, build, given
+from seqsmith.config import Flat, ModelSettings, build, given
 from seqsmith.convert.hf.families import FAMILIES, Family
 from seqsmith.utils import UserError
 from seqsmith.utils.files import read_small
@@ -13,6 +13,7 @@ Config = dict[str, Any]
 
 _ACTIVATIONS = {"relu": "relu", "gelu": "gelu", "silu": "swish", "gelu_pytorch_tanh": "gelu-tanh"}
 _SYNONYMS = {"swish": "silu", "gelu_new": "gelu_pytorch_tanh", "gelu_fast": "gelu_pytorch_tanh"}
+_ROPE_SCALING = ("factor", "low_freq_factor", "high_freq_factor", "original_max_position_embeddings")
 
 
 def read_json(path: Path) -> Config:
@@ -39,6 +40,12 @@ def _flattened(config: Config) -> Config:
             flat |= rope | {"rope_type": rope.get("rope_type", rope.get("type", "default"))}
     if isinstance(kinds := flat.get("layer_types"), list):
         flat["layer_types"] = max(kinds, default=None)
+    if (kind := config.get("model_type")) in ("t5", "mt5"):  # These derive three options from two older ones.
+        layer = str(config.get("feed_forward_proj", "relu" if kind == "t5" else "gated-gelu"))
+        activation = "gelu_new" if layer == "gated-gelu" else layer.removeprefix("gated-")
+        scaled = kind == "t5" and config.get("tie_word_embeddings") is not False
+        derived = {"is_gated_act": layer.startswith("gated-"), "dense_act_fn": activation}
+        flat = derived | {"scale_decoder_outputs": scaled} | flat
     for stack in ("encoder", "decoder"):
         if isinstance(config.get(stack), dict):
             flat |= {f"{stack}.{name}": value for name, value in _flattened(config[stack]).items()}
@@ -47,6 +54,8 @@ def _flattened(config: Config) -> Config:
 
 def to_settings(config: Config, family: Family) -> Flat:
     flat, model, givers = _flattened(config), dict(family.fixed), dict[str, str]()
+    if flat.get("rope_type") == "llama3" and "rope_scaling" not in family.fixed:
+        model["rope_scaling"], flat["rope_type"] = [flat.get(name) for name in _ROPE_SCALING], "default"
     for name, (default, only) in family.unsupported.items():
         if flat.get(name, default) != only:
             raise UserError(f"{name} is {flat.get(name, default)}, and only {only} is supported here")
@@ -62,9 +71,8 @@ def to_settings(config: Config, family: Family) -> Flat:
         raise UserError(f"{givers['activation']} is {model['activation']}, which is not supported here")
     if missing := {"width", "heads", "layers"} - model.keys():
         raise UserError(f"it does not give the {min(missing)}")
-    head_size, longest = model.pop("head_size", None), model.pop("longest", None)
-    if head_size is not None and head_size * model["heads"] != model["width"]:
-        raise UserError(f"{givers['head_size']} is {head_size}, and only the width over the heads is supported here")
+    if (model.get("head_size") or 0) * model["heads"] == model["width"]:
+        del model["head_size"]
     pad = config.get("pad_token_id", family.padding_token)
     for name, only, value in (
         ("pad_token_id", family.padding_token, pad),
@@ -79,25 +87,30 @@ def to_settings(config: Config, family: Family) -> Flat:
     for name, usual in (("decoder_layers", model["layers"]), ("kv_heads", model["heads"]), ("rope_base", 10_000)):
         model[name] = None if model.get(name) == usual else model.get(name)
     chosen = {f"model.{name}": value for name, value in model.items() if value is not None}
-    if limit := {"decoder": 1024, "encoder": 512}.get(model["stacks"]):
-        chosen["max_length"] = min(longest or model["max_positions"], limit)
+    if limit := {"decoder": 1024, "encoder": 512}.get(model["stacks"]):  # the length of training examples
+        chosen["max_length"] = min(model.get("context_length") or model.get("max_positions", limit), limit)
     return given(build(chosen))
 
 
-def from_settings(settings: Settings, family: Family) -> Config:
-    model = settings.model
+def from_settings(model: ModelSettings, family: Family, context_length: int) -> Config:
     own: Config = model.model_dump() | {
         "activation": next(theirs for theirs, ours in _ACTIVATIONS.items() if ours == model.activation),
         "decoder_layers": model.decoder_layers or model.layers,
         "kv_heads": model.kv_heads or model.heads,
         "rope_base": model.rope_base or 10_000.0,
-        "head_size": model.width // model.heads,
-        "longest": max(1024, 2 * settings.max_length),
+        "head_size": model.head_width,
+        "context_length": context_length,
     }
     if family.counted_offset:
         own["max_positions"] += family.counted_offset
     flat = {theirs: own[ours] for theirs, ours, _ in family.options}
     flat |= {name: only for name, (default, only) in family.unsupported.items() if default != only}
+    if model.rope_scaling:
+        *factors, context = model.rope_scaling
+        flat["rope_scaling"] = {"rope_type": "llama3"} | dict(zip(_ROPE_SCALING, [*factors, int(context)], strict=True))
+    if "is_gated_act" in flat:
+        activation = "gelu" if own["activation"] == "gelu_pytorch_tanh" and model.gated else own["activation"]
+        flat["feed_forward_proj"] = f"gated-{activation}" if model.gated else activation
     config: Config = {"model_type": family.model_type, "architectures": [family.class_name]}
     for name, value in flat.items():
         stack, _, leaf = name.rpartition(".")

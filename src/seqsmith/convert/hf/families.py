@@ -3,13 +3,13 @@
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
-from seqsmith.config.schema import TaskName
+from seqsmith.config.schema import ModelSettings, TaskName
 from seqsmith.convert.weight_map import Rename, WeightMap
 
 
 class Option(NamedTuple):
     theirs: str  # the key in config.json
-    ours: str  # a model setting, or "head_size", or "longest" for the longest sequence that the model was trained on
+    ours: str  # a model setting, by its name in the group `model`
     default: Any  # the value that transformers assumes if the key is absent
 
 
@@ -45,14 +45,22 @@ class Family:
     def untied_bias(self) -> str:
         return self.weights.name("output_embedding").replace("weight", "bias")
 
+    def weights_of(self, architecture: ModelSettings) -> WeightMap:
+        """Return the map for one model. T5 has another name for a layer's first matrix if that is not gated."""
+        ungated = [(r"Dense\.wi_1", "Dense.wi")]
+        return self.weights if architecture.gated else replace(self.weights, renames=[*self.weights.renames, *ungated])
+
     @property
     def counted_offset(self) -> int:
         """The number of unused rows of the position table that max_position_embeddings counts."""
         return 0 if self.padding_token is None else self.weights.first_position
 
 
-_PLAIN = dict.fromkeys(("embedding_norm", "output_transform", "output_bias", "zero_start"), False)
-_CLASSIC = _PLAIN | {"gated": False, "norm": "layer", "bias": True, "positions": "learned", "kv_heads": None}
+# The settings that only one family or two have. Every other family leaves them unset.
+_RARE = dict.fromkeys(("qk_norm", "qkv_bias", "unscaled_attention", "scale_output", "rope_scaling"))
+_PLAIN = _RARE | dict.fromkeys(("embedding_norm", "output_transform", "output_bias", "zero_start"), False)
+_CLASSIC = _PLAIN | {"gated": False, "norm": "layer", "bias": True, "positions": "learned"}
+_CLASSIC |= dict.fromkeys(("kv_heads", "head_size"))
 _MODERN = _PLAIN | {"gated": True, "norm": "rms", "bias": False, "positions": "rotary"}
 
 
@@ -61,15 +69,19 @@ def _only_defaults(**defaults: Any) -> dict[str, tuple[Any, Any]]:
     return {name: (value, value) for name, value in defaults.items()}
 
 
-def _modern_options(width: int, ffn: int, heads: int, layers: int, eps: float) -> list[Option]:
+def _without(fixed: dict[str, Any], name: str) -> dict[str, Any]:
+    return {other: value for other, value in fixed.items() if other != name}
+
+
+def _modern_options(width: int, ffn: int, heads: int, layers: int, eps: float, head: int | None = None) -> list[Option]:
     return [
         Option("hidden_size", "width", width),
         Option("intermediate_size", "ffn", ffn),
         Option("num_attention_heads", "heads", heads),
         Option("num_hidden_layers", "layers", layers),
         Option("num_key_value_heads", "kv_heads", None),
-        Option("head_dim", "head_size", None),
-        Option("max_position_embeddings", "longest", 2048),
+        Option("head_dim", "head_size", head),
+        Option("max_position_embeddings", "context_length", 2048),
         Option("rms_norm_eps", "norm_eps", eps),
         Option("rope_theta", "rope_base", 10_000),
         Option("attention_dropout", "attention_dropout", 0.0),
@@ -85,6 +97,7 @@ _MODERN_NAMES: list[Rename] = [
     (r"feed_forward\.output", "mlp.down_proj"),
     (r"feed_forward\.(up|gate)", r"mlp.\1_proj"),
     (r"attn\.(q|k|v|o)[a-z]+", r"attn.\1_proj"),
+    ("_proj_norm", "_norm"),
 ]
 _ONE_STACK: list[Rename] = [
     *_MODERN_NAMES,
@@ -158,24 +171,111 @@ _BART = replace(
     own_sinusoids=False,
     start_token=2,
 )
+_MBART = replace(
+    _BART,
+    model_type="mbart",
+    class_name="MBartForConditionalGeneration",
+    task="translation",
+    fixed=_BART.fixed | {"norm_place": "pre"},
+)
+# NLLB is of this class too. M2M-100 was trained with LayerDrop, which a model does not need in order to learn more.
+_M2M_DEFAULTS = {"activation": "relu", "scale_embeddings": True, "attention_dropout": 0.1}
+_M2M = Family(
+    "m2m_100",
+    "M2M100ForConditionalGeneration",
+    "translation",
+    _PEGASUS.fixed | {"positions": "sinusoidal-fairseq", "output_bias": False},
+    [
+        Option(theirs, "context_length" if ours == "max_positions" else ours, _M2M_DEFAULTS.get(ours, default))
+        for theirs, ours, default in _PEGASUS.options
+    ],
+    _PEGASUS.weights,
+    shared="model.shared.weight",
+    start_token=2,
+    padding_token=1,
+)
+
+_T5_NAMES: list[Rename] = [
+    ("^embedding", "decoder.embed_tokens.weight"),
+    ("^source_embedding", "encoder.embed_tokens.weight"),
+    ("^output_embedding", "lm_head.weight"),
+    (r"coder\.norm", "coder.final_layer_norm"),
+    ("relative_positions", "block.0.layer.0.SelfAttention.relative_attention_bias.weight"),
+    ("blocks", "block"),
+    ("self_attention", "layer.0.SelfAttention"),
+    ("cross_attention", "layer.1.EncDecAttention"),
+    (r"^(encoder.*)feed_forward", r"\1layer.1.DenseReluDense"),
+    ("feed_forward", "layer.2.DenseReluDense"),
+    (r"\w+\.norm", "layer_norm"),
+    (r"Attention\.(q|k|v|o)[a-z]+", r"Attention.\1"),
+    (r"Dense\.gate", "Dense.wi_0"),
+    (r"Dense\.up", "Dense.wi_1"),  # `wi`, if the layer is not gated
+    (r"Dense\.output", "Dense.wo"),
+]
+_T5 = Family(  # Flan-T5 and MADLAD are of this class too.
+    "t5",
+    "T5ForConditionalGeneration",
+    "seq2seq",
+    _without(_PLAIN, "scale_output")
+    | {"stacks": "encoder-decoder", "norm": "rms", "norm_place": "pre", "bias": False, "kv_heads": None}
+    | {"positions": "relative", "unscaled_attention": True, "scale_embeddings": False},
+    [
+        Option("d_model", "width", 512),
+        Option("d_kv", "head_size", 64),
+        Option("d_ff", "ffn", 2048),
+        Option("num_layers", "layers", 6),
+        Option("num_decoder_layers", "decoder_layers", None),
+        Option("num_heads", "heads", 8),
+        Option("n_positions", "context_length", 512),
+        Option("layer_norm_epsilon", "norm_eps", 1e-6),
+        Option("dense_act_fn", "activation", "relu"),
+        Option("is_gated_act", "gated", False),
+        Option("scale_decoder_outputs", "scale_output", True),
+        *(Option("dropout_rate", ours, 0.1) for ours in ("attention_dropout", "ffn_dropout", "dropout")),
+    ],
+    WeightMap(_T5_NAMES),
+    shared="shared.weight",
+    prefix="",
+    start_token=0,
+    unsupported=_only_defaults(relative_attention_num_buckets=32, relative_attention_max_distance=128),
+)
+_MT5 = replace(
+    _T5, model_type="mt5", class_name="MT5ForConditionalGeneration", fixed=_T5.fixed | {"scale_output": False}
+)
 
 _SILU = Option("hidden_act", "activation", "silu")
+_LLAMA_LIKE = _MODERN | {"stacks": "decoder", "norm_place": "pre", "scale_embeddings": False}
 _LLAMA = Family(
     "llama",
     "LlamaForCausalLM",
     "lm",
-    _MODERN | {"stacks": "decoder", "norm_place": "pre", "scale_embeddings": False},
+    _without(_LLAMA_LIKE, "rope_scaling"),
     [*_modern_options(width=4096, ffn=11_008, heads=32, layers=32, eps=1e-6), _SILU],
     WeightMap([*_ONE_STACK, ("pre_feedforward", "post_attention")]),
     tied=False,
     unsupported=_only_defaults(attention_bias=False, rope_type="default", mlp_bias=False),
+)
+_QWEN2 = replace(
+    _LLAMA,
+    model_type="qwen2",
+    class_name="Qwen2ForCausalLM",
+    fixed=_LLAMA_LIKE | {"qkv_bias": True},
+    unsupported=_only_defaults(rope_type="default", use_sliding_window=False),
+)
+_QWEN3 = replace(
+    _QWEN2,
+    model_type="qwen3",
+    class_name="Qwen3ForCausalLM",
+    fixed=_LLAMA_LIKE | {"qk_norm": True},
+    options=[*_modern_options(width=4096, ffn=22_016, heads=32, layers=32, eps=1e-6, head=128), _SILU],
+    unsupported=_QWEN2.unsupported | _only_defaults(attention_bias=False),
 )
 _EUROBERT = replace(
     _LLAMA,
     model_type="eurobert",
     class_name="EuroBertForMaskedLM",
     task="mlm",
-    fixed=_LLAMA.fixed | {"stacks": "encoder"},
+    fixed=_LLAMA_LIKE | {"stacks": "encoder"},
     options=[*_modern_options(width=768, ffn=3072, heads=12, layers=12, eps=1e-5), _SILU],
     names_mask=True,
 )
@@ -306,7 +406,12 @@ _ROBERTA = replace(
     padding_token=1,
     only_activation="gelu",
 )
+_XLM_R = replace(_ROBERTA, model_type="xlm-roberta", class_name="XLMRobertaForMaskedLM")
 
-# An export tries the families in this order.
-_FAMILIES = (_T5GEMMA, _MARIAN, _PEGASUS, _BART, _GEMMA2, _LLAMA, _GPT2, _EUROBERT, _ROBERTA, _BERT)
+# An export tries the family that the model came from, and then the others in this order.
+_FAMILIES = (
+    *(_T5GEMMA, _MARIAN, _PEGASUS, _BART, _MBART, _M2M, _T5, _MT5),
+    *(_GEMMA2, _LLAMA, _QWEN2, _QWEN3, _GPT2),
+    *(_EUROBERT, _ROBERTA, _XLM_R, _BERT),
+)
 FAMILIES = {family.model_type: family for family in _FAMILIES}

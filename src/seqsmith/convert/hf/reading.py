@@ -3,6 +3,7 @@
 import re
 from pathlib import Path
 from pickle import UnpicklingError
+from zipfile import is_zipfile
 
 import torch
 from safetensors import SafetensorError
@@ -12,7 +13,7 @@ from seqsmith.config import Role, flatten, select
 from seqsmith.convert.hf.config import Config, family_of, read_json, to_settings
 from seqsmith.convert.hf.families import Family
 from seqsmith.convert.hf.generation import read_generation
-from seqsmith.convert.hf.tokenizer import read_vocabulary
+from seqsmith.convert.hf.tokenizer import read_conventions, read_vocabulary
 from seqsmith.convert.portable import PortableModel, imported_settings
 from seqsmith.convert.weight_map import Tensors
 from seqsmith.model.layers import sinusoids
@@ -20,9 +21,8 @@ from seqsmith.model.transformer import VOCABULARY_TENSORS
 from seqsmith.utils import UserError
 
 # Buffers, copies, and the heads of other tasks.
-_IGNORED = (
-    r"position_ids|inv_freq|\.attn\.(masked_)?bias|pooler|seq_relationship|classification_head|decoder\.bias|shared"
-)
+_IGNORED = r"position_ids|inv_freq|\.attn\.(masked_)?bias|decoder\.bias|shared|embed_positions\.weights"
+_IGNORED += r"|EncDecAttention\.relative_attention_bias|pooler|seq_relationship|classification_head"
 
 
 def _weight_files(folder: Path) -> list[Path]:
@@ -41,7 +41,10 @@ def _tensors(folder: Path, family: Family) -> Tensors:
     for file in _weight_files(folder):
         try:
             # With weights_only, a pickle can hold tensors and nothing that runs.
-            tensors |= torch.load(file, "cpu", weights_only=True) if file.suffix == ".bin" else load_file(file)
+            if file.suffix == ".bin":
+                tensors |= torch.load(file, "cpu", weights_only=True, mmap=is_zipfile(file))
+            else:
+                tensors |= load_file(file)
         except (SafetensorError, UnpicklingError, RuntimeError, EOFError, TypeError, OSError) as error:
             raise UserError(f"{file.name} cannot be read as plain tensors: {str(error)[:200]}") from None
     prefix = "" if any(name.startswith(family.prefix) for name in tensors) else family.prefix
@@ -55,8 +58,8 @@ def _add_implied(tensors: Tensors, model: PortableModel, family: Family, config:
     shared = tensors.get(family.shared, tensors.get(name("embedding")))
     if shared is not None:
         tensors.setdefault(name("embedding"), shared)
-        if tied:
-            tensors[name("output_embedding")] = shared
+        if tied:  # A table that is saved all the same, and differs, stays apart in transformers too.
+            tensors.setdefault(name("output_embedding"), shared)
         if len(model.stacks) == 2 and (tied or not family.separate_embeddings):
             tensors.setdefault(name("source_embedding"), shared)
     if len(model.stacks) == 2 and architecture.output_bias:
@@ -86,11 +89,12 @@ def read_model(folder: Path) -> PortableModel:
     config = read_json(folder / "config.json")
     family, vocab = family_of(config), read_vocabulary(folder, config)
     chosen, tensors = to_settings(config, family), _tensors(folder, family)
-    chosen |= (
-        select(flatten(own), Role.EXPORTED)
-        if isinstance(own := config.get("seqsmith"), dict)
-        else {"task": family.task}
-    )
+    if isinstance(own := config.get("seqsmith"), dict):
+        chosen |= {"model.context_length": None} | select(flatten(own), Role.EXPORTED)
+    else:
+        chosen |= {"task": family.task} | read_conventions(folder, config, vocab)
+        if family.own_sinusoids:
+            chosen["model.context_length"] = chosen["model.max_positions"]
     start = config.get("decoder_start_token_id", family.start_token)
     if chosen["model.stacks"] == "encoder-decoder" and start == vocab.eos != vocab.bos:
         chosen["model.eos_start"] = True
@@ -99,7 +103,7 @@ def read_model(folder: Path) -> PortableModel:
         chosen["model.zero_start"] = True
     model = PortableModel(imported_settings(chosen | {"model.tied": "none"}), vocab, {})
     _add_implied(tensors, model, family, config)
-    model.weights = family.weights.to_ours(tensors, model.shapes(), _IGNORED)
+    model.weights = family.weights_of(model.architecture).to_ours(tensors, model.shapes(), _IGNORED)
     if family.zero_padding and not model.weights["embedding"][vocab.bos].any():
         model.change(zero_start=True)
     model.tie_equal()

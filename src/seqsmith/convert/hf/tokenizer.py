@@ -1,16 +1,19 @@
 """Converts a Hugging Face folder's tokenizer to a vocabulary of ours, and back."""
 
 import json
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
 
-from seqsmith.config import Settings
+from seqsmith.config import Flat, ModelSettings, Settings
+from seqsmith.config.schema import LanguageTags
 from seqsmith.convert.hf.config import Config, read_json
 from seqsmith.convert.hf.families import FAMILIES
 from seqsmith.tasks import task_of
+from seqsmith.tasks.languages import Languages
 from seqsmith.utils import UserError
 from seqsmith.utils.files import read_small
 from seqsmith.vocab import FILENAMES, Vocabulary, load_vocabulary
@@ -50,6 +53,78 @@ def _published(folder: Path) -> Any:
     return Tokenizer.from_buffer(load_vocabulary(folder).data)
 
 
+def _optional(path: Path) -> Config:
+    return read_json(path) if path.exists() else {}
+
+
+def tokenizer_options(folder: Path) -> Config:
+    return _optional(folder / "special_tokens_map.json") | {
+        name: value for name, value in _optional(folder / "tokenizer_config.json").items() if value is not None
+    }
+
+
+def _content(token: Any) -> str:
+    """Return a token's text, which older files put in an object."""
+    return token["content"] if isinstance(token, dict) else token
+
+
+def special_tokens(folder: Path) -> dict[str, str]:
+    """Return the tokenizer's tokens by their roles, such as eos_token."""
+    options = tokenizer_options(folder).items()
+    return {name: _content(one) for name, one in options if name.endswith("_token") and isinstance(one, str | dict)}
+
+
+def _end_tokens(folder: Path, config: Config) -> list[int]:
+    given = [one.get("eos_token_id") for one in (config, _optional(folder / "generation_config.json"))]
+    ids = [token for some in given for token in (some if isinstance(some, list) else [some])]
+    return list(dict.fromkeys(token for token in ids if isinstance(token, int)))
+
+
+def _chat_template(folder: Path) -> str | None:
+    if (file := folder / "chat_template.jinja").exists():
+        return read_small(file, "a chat template", megabytes=1).decode("utf-8-sig")
+    template = tokenizer_options(folder).get("chat_template")
+    if isinstance(template, list):  # Several templates, each with its name.
+        return next((one["template"] for one in template if one["name"] == "default"), None)
+    return template
+
+
+def _languages(folder: Path, config: Config, vocab: Vocabulary) -> Flat:
+    """Return the settings that say how a model names languages, and which pair it translates by default."""
+    options, kind = tokenizer_options(folder), config["model_type"]
+    fifty = vocab.find("af_ZA") is not None
+    ways = {
+        "marian": ["opus"],
+        "m2m_100": ["m2m", "nllb"],
+        "mbart": ["mbart50" if fifty else "mbart"],
+        "t5": ["madlad"],
+    }
+    for name in ways.get(kind, []):
+        if tags := Languages(ModelSettings(language_tags=name), vocab).tags:
+            generation = config | _optional(folder / "generation_config.json")
+            first = generation.get("decoder_start_token_id" if name == "mbart" else "forced_bos_token_id")
+            target = next((code for code, token in tags.items() if token == first), options.get("tgt_lang"))
+            pair = options.get("src_lang"), target
+            pairs = [pair] if len(tags.keys() & pair) == 2 else None
+            return {"task": "translation", "model.language_tags": name, "model.language_pairs": pairs}
+    if kind == "t5" and "translation_en_to_de" in (config.get("task_specific_params") or {}):
+        return {"model.language_tags": "t5"}
+    pair = options.get("source_lang", ""), options.get("target_lang", "")
+    # A longer code of OPUS-MT's may stand for a group of languages.
+    return {"model.language_pairs": [pair]} if all(len(str(code)) == 2 for code in pair) else {}
+
+
+def read_conventions(folder: Path, config: Config, vocab: Vocabulary) -> Flat:
+    """Return the settings that say how a published model's tokenizer frames a text."""
+    if FAMILIES[config["model_type"]].fixed["stacks"] != "decoder":
+        return _languages(folder, config, vocab)
+    stops = [token for token in _end_tokens(folder, config) if token != vocab.eos and 0 <= token < vocab.size]
+    adds_bos = _published(folder).encode("").ids[:1] == [vocab.bos] or tokenizer_options(folder).get("add_bos_token")
+    chosen = {"no_bos": not adds_bos, "stop_pieces": list(map(vocab.piece, stops))}
+    chosen["chat_template"] = _chat_template(folder)
+    return {f"model.{name}": value for name, value in chosen.items() if value}
+
+
 def read_vocabulary(folder: Path, config: Config) -> Vocabulary:
     """Read a folder's tokenizer. An export of ours also holds the vocabulary that it was made from, which is taken."""
     if own := [name for name in FILENAMES if name != "tokenizer.json" and (folder / name).exists()]:
@@ -60,16 +135,19 @@ def read_vocabulary(folder: Path, config: Config) -> Vocabulary:
             sides = (load_vocabulary(folder / f"{side}.spm") for side in ("source", "target"))
             return PairedVocabulary.of(*(OpusVocabulary.of(side, tokens) for side in sides))
         tokenizer, rows = _published(folder), config.get("vocab_size", 0)
-        added = read_json(file) if (file := folder / "added_tokens.json").exists() else {}
+        added = _optional(folder / "added_tokens.json")
         tokenizer.add_tokens(
             [one for one in sorted(added, key=added.__getitem__) if tokenizer.token_to_id(one) is None]
         )
         # The table may have rows that no token has. They still take part in the softmax.
         spare = range(tokenizer.get_vocab_size(), min(rows, tokenizer.get_vocab_size() + 10_000))
         tokenizer.add_special_tokens([f"<unused row {row}>" for row in spare])
-        eos, start = config.get("eos_token_id"), config.get("decoder_start_token_id")
-        eos = eos[0] if isinstance(eos, list) else eos
-        bos = config.get("bos_token_id") if start in (None, eos) else start
+        # Of a chat model's several end tokens, the tokenizer names the one that ends an answer.
+        ends, named = _end_tokens(folder, config), special_tokens(folder).get("eos_token")
+        eos = next((token for token in ends if tokenizer.id_to_token(token) == named), next(iter(ends), None))
+        start, bos = config.get("decoder_start_token_id"), config.get("bos_token_id")
+        if start not in (None, eos) and config.get("model_type") != "mbart":  # mBART may start from a language.
+            bos = start
         framed = len(tokenizer.encode("").ids) == 2 and config.get("model_type") in _ENCODERS
         if eos is not None and not framed:
             roles = [eos if bos is None else bos, eos]
@@ -84,6 +162,8 @@ def read_vocabulary(folder: Path, config: Config) -> Vocabulary:
 
 def _from_sentencepiece(vocab: SentencePieceVocabulary, pieces: list[str], masks: bool) -> Any:
     proto = vocab.proto()
+    # SentencePiece's language tags include the space that it puts before a line. Here they are matched before that.
+    pieces = [piece[1:] if re.fullmatch(f"{SPACE_MARK}>>.+<<", piece) else piece for piece in pieces]
     spec, fallback = proto.normalizer_spec, proto.trainer_spec.byte_fallback
     plain = {entry.piece: entry.score for entry in proto.pieces if entry.type == entry.NORMAL}
     if proto.trainer_spec.model_type == proto.trainer_spec.BPE:
@@ -104,6 +184,7 @@ def _from_sentencepiece(vocab: SentencePieceVocabulary, pieces: list[str], masks
     if spec.remove_extra_whitespaces:
         steps += [normalizers.Replace(Regex(" {2,}"), " "), normalizers.Replace(Regex(r"\A | \z"), "")]
     own = [entry.piece for entry in proto.pieces if entry.type == entry.USER_DEFINED]
+    own = [piece if piece in pieces else piece[1:] for piece in own]
     if (masks or own) and not spec.remove_extra_whitespaces:  # the text after such a token gets no space of its own
         scheme = "first" if spec.add_dummy_prefix else "never"
         tokenizer.pre_tokenizer = pre_tokenizers.Metaspace(SPACE_MARK, scheme, False)

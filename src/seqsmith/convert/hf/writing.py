@@ -73,14 +73,17 @@ def write_model(original: PortableModel, folder: Path) -> str:
     write_tokenizer(folder, vocab, model.settings, pad)
 
     tied = architecture.tied == "all" or (architecture.tied == "output" and len(model.stacks) == 1)
-    config, sizes = from_settings(model.settings, family), {"vocab_size": len(model.weights["embedding"])}
+    config, sizes = (
+        from_settings(architecture, family, model.table_length),
+        {"vocab_size": len(model.weights["embedding"])},
+    )
     config |= (
         tokens | sizes | {"tie_word_embeddings": tied, "seqsmith": select(everything(original.settings), Role.EXPORTED)}
     )
     for stack in config.keys() & {"encoder", "decoder"}:
         config[stack] |= tokens | sizes | {"tie_word_embeddings": tied}
     model.untie()
-    tensors = family.weights.to_theirs({ours: model.weights[ours] for ours in model.shapes()})
+    tensors = family.weights_of(architecture).to_theirs({ours: model.weights[ours] for ours in model.shapes()})
     tensors[family.shared] = tensors[name("embedding")].clone()
     if tied:
         copies = ["embedding", "output_embedding"] + ([] if family.separate_embeddings else ["source_embedding"])

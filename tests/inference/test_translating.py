@@ -14,7 +14,9 @@ import sacrebleu
 from helpers import COMMAND, MICRO, flags, seqsmith_process, write, write_pairs
 
 import seqsmith
-from seqsmith.evaluation.metrics import bleu_tokenizer
+from seqsmith.data.readers.record import Record
+from seqsmith.evaluation.metrics import bleu_tokenizer, text_scores
+from seqsmith.inference.evaluate import to_be_scored
 from seqsmith.inference.search import Hypothesis
 from seqsmith.utils import UserError
 
@@ -134,7 +136,8 @@ def test_unspaced_references_get_their_own_tokenizer(trained):
 def test_bleu_on_segmented_text_counts_words(train, tmp_path):
     files = write_pairs(tmp_path, [("a", "un@@ glaub@@ lich gut"), ("b", "sehr gut")])
     model = seqsmith.load(train(train=files, vocab={"kind": "words"}))
-    marked = model.text_scores(["das ist un@@ glaub@@ haft gut so"], ["das ist un@@ glaub@@ lich gut so"], ["bleu"])
+    test = [Record(1, ("a", "das ist un@@ glaub@@ lich gut so"))]
+    marked = text_scores(*to_be_scored(model, test, ["das ist un@@ glaub@@ haft gut so"]), ["bleu"])
     assert (
         marked["bleu"] == sacrebleu.corpus_bleu(["das ist unglaubhaft gut so"], [["das ist unglaublich gut so"]]).score
     )

@@ -21,8 +21,8 @@ Int8 = Annotated[bool, Parameter(negative=False, help="With ctranslate2: compute
 _COMMON = ("encoding", "device", "precision")
 
 
-def _decoding_flags(task: str) -> list[str]:
-    return [name for name in FIELDS if name.startswith("decoding.") and task in tasks_of(name)]
+def _decoding_flags(*tasks: str) -> list[str]:
+    return [name for name in FIELDS if name.startswith("decoding.") and set(tasks) & set(tasks_of(name))]
 
 
 def _load(
@@ -45,7 +45,7 @@ def _batches(
         done += len(lines)
 
 
-@with_settings(*_COMMON, *_decoding_flags("translation"), within="decoding.")
+@with_settings(*_COMMON, *_decoding_flags("translation", "seq2seq"), within="decoding.")
 def translate(
     model: Model,
     /,
@@ -95,7 +95,7 @@ def fill(
             write_lines(dumps(line, ensure_ascii=False) for line in ranked)
 
 
-@with_settings(*_COMMON, "text_key", "quoted", "unit")
+@with_settings(*_COMMON, "text_key", "quoted", "unit", "decoding.to", "decoding.from_", within="decoding.")
 def score(model: Model, /, *, test: Test, settings: Flat) -> None:
     """Print the log-probability of each line, or of each pair's target."""
     trained, keywords = _load(model, settings)
@@ -103,7 +103,7 @@ def score(model: Model, /, *, test: Test, settings: Flat) -> None:
         write_lines([f"{value:.6f}"])
 
 
-@with_settings(*_COMMON, "text_key", "quoted", "unit", *_decoding_flags("translation"), within="decoding.")
+@with_settings(*_COMMON, "text_key", "quoted", "unit", *_decoding_flags("translation", "seq2seq"), within="decoding.")
 def evaluate(
     models: Annotated[list[Path], Parameter(help="One model, or several to compare with the first.")],
     /,
@@ -116,7 +116,7 @@ def evaluate(
     int8: Int8 = False,
     settings: Flat,
 ) -> None:
-    """Measure loss, accuracy and bits per byte on a test set, and for translation BLEU and chrF."""
+    """Measure loss, accuracy and bits per byte on a test set, and for pairs BLEU, chrF or ROUGE."""
     loaded, keywords = zip(*(_load(model, settings, engine, int8) for model in models), strict=True)
     results = seqsmith.compare(loaded, test, output or (), tokenize=tokenize, **keywords[0])
     if len(models) == 1:

@@ -106,7 +106,8 @@ def in_ctranslate2(model: TrainedModel, folder: Path, exact: bool) -> str:
         results = library().Generator(str(folder), **options).score_batch(texts)
     else:
         sources = [[vocab.source.piece(int(token)) for token in np.asarray(one.source)] for one in examples]
-        results = library().Translator(str(folder), **options).score_batch(sources, [text[1:-1] for text in texts])
+        targets = [text[0 if model.task.languages.starts_decoder else 1 : -1] for text in texts]
+        results = library().Translator(str(folder), **options).score_batch(sources, targets)
     theirs = [result.log_probs[-len(one.labels) :] for one, result in zip(examples, results, strict=True)]
     return _verdict(_log_probabilities(model, examples), theirs, "log-probabilities", exact)
 
@@ -130,5 +131,5 @@ def in_marian(model: TrainedModel, folder: Path) -> str:
         done = subprocess.run(command, cwd=folder, capture_output=True, encoding="utf-8", errors="replace")
     if done.returncode or len(done.stdout.split()) != len(pairs):
         raise UserError(f"Marian cannot use the export, so it was not kept: {done.stderr.strip()[-300:]}")
-    ours = torch.tensor(model.score(*zip(*pairs, strict=True)))
+    ours = torch.tensor(model.score([pair[0] for pair in pairs], [pair[1] for pair in pairs]))
     return _verdict([ours], [list(map(float, done.stdout.split()))], "log-probabilities")

@@ -19,6 +19,7 @@ from seqsmith.convert.weight_map import Rename, Tensors, WeightMap
 from seqsmith.inference.ctranslate2 import ctranslate2_engine
 from seqsmith.inference.model import TrainedModel
 from seqsmith.inference.translate import Engine
+from seqsmith.tasks.languages import Languages
 from seqsmith.utils import UserError, log
 from seqsmith.utils.files import atomic_folder, file_lock, is_intact, os_errors, verify
 from seqsmith.vocab import load_vocabulary
@@ -103,7 +104,8 @@ def _spec(model: PortableModel) -> Any:
     file.bos_token, file.eos_token, file.unk_token = map(vocab.piece, (vocab.bos, vocab.eos, unknown))
     file.layer_norm_epsilon = config.norm_eps
     if len(stacks) == 2:
-        file.decoder_start_token = vocab.piece(model.format.target_prefix[0])
+        by_tag = Languages(config, vocab).starts_decoder  # Without a start token, CTranslate2 takes the prefix's first.
+        file.decoder_start_token = None if by_tag else vocab.piece(model.format.target_prefix[0])
         spec.register_source_vocabulary(vocab.source.pieces)
         spec.register_target_vocabulary(vocab.pieces)
     else:

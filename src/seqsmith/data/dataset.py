@@ -3,6 +3,8 @@
 import hashlib
 import json
 from dataclasses import dataclass, field
+from functools import cache
+from itertools import compress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -15,10 +17,23 @@ from seqsmith.data.store import JoinedStores, TokenStore
 from seqsmith.data.tally import Audit
 from seqsmith.data.transforms import Transform, training_transforms
 from seqsmith.tasks.base import Task
+from seqsmith.tasks.languages import Direction
 from seqsmith.utils.sequences import Example, Fields, Ints, Texts
 from seqsmith.vocab import Vocabulary
 
 HASHES = "hashes"  # a file in a token store, with a hash of each example in it
+
+
+class Part(NamedTuple):
+    """Consecutive examples of the token stores that have the same languages."""
+
+    size: int
+    source: str
+    target: str
+
+    @property
+    def direction(self) -> Direction:
+        return Direction(self.source, self.target)
 
 
 @dataclass(frozen=True)
@@ -33,6 +48,9 @@ class Dataset:
     corpus_sizes: list[int] = field(default_factory=list)  # the examples of each corpus, less one that is replayed
     previous: list[Record] = field(default_factory=list)  # a continued model's old validation set
     transforms: list[Transform] = field(default_factory=list)  # learnt from the data; they act before a corpus's own
+    parts: list[Part] = field(default_factory=list)  # one for each corpus, and then those of the replayed data
+    # The languages of `valid` and of `previous`, by each record's `corpus`. They are left out where none are known.
+    valid_directions: dict[str, dict[int, Direction]] = field(default_factory=dict)
 
     @property
     def store(self) -> JoinedStores:
@@ -47,11 +65,18 @@ class Dataset:
 
     def sample(self, count: int) -> list[Texts]:
         """Return the texts of up to `count` training examples, taken evenly from the whole corpus."""
-        store = TokenStore(self.folders[0], self.task.id_range, self.task.fields)
-        places = np.linspace(0, len(store), min(count, len(store)), endpoint=False, dtype=np.int64)
-        columns = zip(*map(self.task.sides, store.take(places)), strict=True)
+        size = len(TokenStore(self.folders[0], self.task.id_range, self.task.fields))
+        return self.texts(np.linspace(0, size, min(count, size), endpoint=False, dtype=np.int64))
+
+    def texts(self, indices: Ints) -> list[Texts]:
+        columns = zip(*map(self.task.sides, self.store.take(indices)), strict=True)
         vocabs = zip((self.vocab.source, self.vocab), columns, strict=False)
         return list(zip(*(vocab.decode(column) for vocab, column in vocabs), strict=True))
+
+    def directions(self, indices: Ints) -> list[Direction]:
+        """Return the languages of the examples at these indices."""
+        known, ends = [*(part.direction for part in self.parts), Direction()], np.cumsum([p.size for p in self.parts])
+        return [known[number] for number in ends.searchsorted(indices, side="right").tolist()]
 
     @property
     def vocab(self) -> Vocabulary:
@@ -73,6 +98,8 @@ class Loader:
         self._corpus_ends, self._start = np.cumsum(dataset.corpus_sizes), [0] * len(dataset.streams)
         corpora = [*dataset.task.settings.all_corpora, None][: len(dataset.corpus_sizes) + len(dataset.folders) - 1]
         self._transforms = [dataset.transforms + training_transforms(dataset.task, corpus) for corpus in corpora]
+        self._own_size = sum(dataset.corpus_sizes)
+        self._directions, self._directed = dataset.directions, cache(dataset.task.directed)
         # A closure over `self` would be a cycle that keeps the store mapped, and Windows could then not delete it.
         task, store = self._task, self._store
         sizes = np.ones_like if batch_examples else lambda some: task.tokens(store.last_lengths(some))
@@ -80,9 +107,9 @@ class Loader:
 
     def load(self, step: int = 0, cursor: list[int] | None = None) -> LoadedBatch:
         indices, cursor = self.sampler.draw(cursor or self._start)
-        corpora = self._corpus_ends.searchsorted(indices, side="right")
         # The stores give their examples one store after the other.
-        corpora = corpora[(corpora == len(self._corpus_ends)).argsort(kind="stable")]
+        indices = indices[(indices >= self._own_size).argsort(kind="stable")]
+        corpora = self._corpus_ends.searchsorted(indices, side="right")
         stored, random = self._store.take(indices), np.random.default_rng([self._seed, step, 2])
         for number, transforms in enumerate(self._transforms):
             for transform in transforms:
@@ -90,8 +117,18 @@ class Loader:
                     changed = transform.augment([stored[place] for place in places], random)
                     for place, fields in zip(places, changed, strict=True):
                         stored[place] = fields
-        examples = self._task.examples(stored, np.random.default_rng([self._seed, step, 1]))
+        examples = self._examples(stored, self._directions(indices), np.random.default_rng([self._seed, step, 1]))
         return LoadedBatch(examples, stored, corpora, cursor)
+
+    def _examples(
+        self, stored: list[Fields], directions: list[Direction], random: np.random.Generator
+    ) -> list[Example]:
+        """Return the examples in their order, each with the tags for its own languages."""
+        made = {}
+        for direction in dict.fromkeys(directions):
+            own = list(compress(stored, map(direction.__eq__, directions)))
+            made[direction] = iter(self._directed(direction).examples(own, random))
+        return [next(made[direction]) for direction in directions]
 
 
 def read_valid(store: Path) -> list[Record]:

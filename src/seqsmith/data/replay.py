@@ -8,19 +8,23 @@ import math
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, suppress
 from dataclasses import replace
+from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 
 from seqsmith.config import Settings, build, given, updated
 from seqsmith.data.binarizer import Binarizer
 from seqsmith.data.builder import DatasetBuilder
-from seqsmith.data.dataset import HASHES, Dataset, Loader, read_valid, valid_digest
+from seqsmith.data.dataset import HASHES, Dataset, Loader, Part, read_valid, valid_digest
+from seqsmith.data.languages import by_language, direction_of
 from seqsmith.data.readers.corpus import group_files, read_records
+from seqsmith.data.readers.record import Record
 from seqsmith.data.sampler import Stream
 from seqsmith.data.text_sample import Hashes, example_hashes
 from seqsmith.tasks import is_paired, make_task
+from seqsmith.tasks.languages import Direction
 from seqsmith.utils import UserError, log
 from seqsmith.utils.files import FORMAT_VERSION, atomic_folder, is_intact, verify
 from seqsmith.utils.sequences import Texts
@@ -43,36 +47,60 @@ class Previous:
     def _has(self, name: str) -> bool:
         return self._folder.exists() and name in verify(self._folder)
 
+    def _copy_name(self, name: str, direction: Direction) -> str:
+        """Return the name under which the old examples of one direction are copied."""
+        pairs = self._settings.model.language_pairs
+        return f"{name}.{pairs.index(direction)}" if direction in pairs else name
+
     def _reading(self, name: str) -> Settings | None:
         """Return the settings with which the old `train` or `valid` files are read, if there are any."""
         settings = self._settings
-        named, copied = getattr(settings.previous, name), self._files(self._folder, name)
-        if not (named or self._has(copied[0].name)):
+        named = getattr(settings.previous, name)
+        corpora = [{"train": named, "languages": settings.previous.languages}] if named else self._copies(name)
+        if not corpora:
             return None
-        dropped = ("corpora", "valid", "mixing", "validation.", *(() if named else ("encoding", "text_key", "quoted")))
+        dropped = ("train", "corpora", "valid", "mixing", *(() if named else ("encoding", "text_key", "quoted")))
+        dropped += ("languages",) if len(settings.model.language_pairs) > 1 else ()
         chosen = {key: value for key, value in given(settings).items() if not key.startswith(dropped)}
         if is_paired(settings):  # The old validation set stays whole, however short the new pairs are.
             chosen["validation.max_length"] = min(4096, settings.model.max_positions or 4096)
-        return build(chosen | {"train": named or copied, "validation.held_out": 0})
+        return build(chosen | {"corpora": corpora, "mixing": "size", "validation.held_out": 0})
+
+    def _copies(self, name: str) -> list[dict[str, Any]]:
+        """Return what was copied as corpora, one for each direction."""
+        settings, present = self._settings, verify(self._folder) if self._folder.exists() else {}
+        languages = {name: settings.previous.languages}
+        languages |= {self._copy_name(name, Direction(*pair)): list(pair) for pair in settings.model.language_pairs}
+        found = ((self._files(self._folder, copy), pair) for copy, pair in languages.items())
+        return [{"train": files, "languages": pair} for files, pair in found if files[0].name in present]
 
     def texts(self, name: str, vocab: Vocabulary) -> Iterator[Texts]:
         if reading := self._reading(name):
-            for files in group_files(reading.train, reading):
-                yield from (record.texts for record in read_records(files, reading, vocab) if not record.fault)
+            for corpus in reading.corpora:
+                own = reading.of_corpus(corpus)
+                for files in group_files(corpus.train, own):
+                    yield from (record.texts for record in read_records(files, own, vocab) if not record.fault)
 
     def write(self, old: Dataset | None, seen: Hashes, tokens: float) -> None:
         """Write the hashes, and the old data that the user has not named: its validation set and `tokens` to replay."""
-        parts: dict[str, Iterable[Texts]] = {}
+        parts: dict[str, Iterable[tuple[Direction, Texts]]] = {}
         if old and tokens and not self._settings.previous.train:
             parts["train"] = _sampled(old, tokens, self._settings)
         if old and old.valid and not self._settings.previous.valid:
-            parts["valid"] = (record.texts for record in old.valid)
+            directions = old.valid_directions.get("valid", {})
+            parts["valid"] = ((directions.get(record.corpus, Direction()), record.texts) for record in old.valid)
         with atomic_folder(self._folder) as partial, ExitStack() as stack:
             (partial / "README").write_bytes(b"The old data that this run replays and validates on.\n")
             (partial / HASHES).write_bytes(seen.tobytes())
+
+            @cache
+            def opened(name: str, direction: Direction) -> list[BinaryIO]:
+                paths = self._files(partial, self._copy_name(name, direction))
+                return [stack.enter_context(path.open("wb")) for path in paths]
+
             for name, examples in parts.items():
-                files = [stack.enter_context(path.open("wb")) for path in self._files(partial, name)]
-                for texts in examples:
+                for direction, texts in examples:
+                    files = opened(name, direction)
                     for file, text in zip(files, texts, strict=True):
                         line = text.replace("\n", " ") if len(files) == 2 else json.dumps({"text": text})
                         file.write(f"{line}\n".encode())
@@ -84,14 +112,24 @@ class Previous:
         seen = np.fromfile(self._folder / HASHES, "<u4") if self._has(HASHES) else None
         return DatasetBuilder(self._settings, {texts[0] for texts in self.texts("valid", vocab)}, seen)
 
+    def _with_valid(self, dataset: Dataset, reading: Settings) -> Dataset:
+        records, directions = list[Record](), {}
+        for number, corpus in enumerate(reading.corpora):
+            own = reading.of_corpus(corpus)
+            binarizer = Binarizer(make_task(own, dataset.vocab), self._version)
+            binarizer.read_valid(group_files(corpus.train, own))
+            records += (record._replace(corpus=number) for record in binarizer.valid)
+            first = binarizer.valid[0].texts[0]
+            directions[number] = direction_of(dataset.task, own.languages, first, "the old validation data")
+        fingerprint = dataset.fingerprint | {"previous validation data": valid_digest(records)}
+        every = dataset.valid_directions | {"previous": directions}
+        return replace(dataset, previous=records, valid_directions=every, fingerprint=fingerprint)
+
     def added_to(self, dataset: Dataset, cache: Path) -> Dataset:
         """Return the dataset with the old validation set, and with the old corpus mixed in."""
         settings = self._settings
         if valid := self._reading("valid"):
-            binarizer = Binarizer(make_task(valid, dataset.vocab), self._version)
-            binarizer.read_valid(group_files(valid.train, valid))
-            fingerprint = dataset.fingerprint | {"previous validation data": valid_digest(binarizer.valid)}
-            dataset = replace(dataset, previous=binarizer.valid, fingerprint=fingerprint)
+            dataset = self._with_valid(dataset, valid)
         if not settings.replay:
             return dataset
         if not (reading := self._reading("train")):
@@ -105,7 +143,8 @@ class Previous:
             weight = share * part.facts.examples / part.facts.target_tokens / sum(one.weight for one in part.streams)
             streams += [Stream(one.size, one.weight * weight) for one in part.streams]
         fingerprint = dataset.fingerprint | {"replayed data": old.fingerprint["training data"]}
-        return replace(dataset, folders=dataset.folders + old.folders, streams=streams, fingerprint=fingerprint)
+        folders, parts = dataset.folders + old.folders, dataset.parts + old.parts
+        return replace(dataset, folders=folders, streams=streams, parts=parts, fingerprint=fingerprint)
 
 
 def old_dataset(
@@ -117,6 +156,9 @@ def old_dataset(
     if folders and all(map(is_intact, folders)):
         streams = [Stream(*stream) for stream in state["streams"]]
         stored = Dataset(folders, make_task(settings, vocab), streams, read_valid(folders[0]))
+        if parts := [Part(*part) for part in state.get("parts", ())]:
+            sizes = [part.size for part in parts[: len(settings.all_corpora)]]
+            stored = replace(by_language(replace(stored, corpus_sizes=sizes)), streams=streams, parts=parts)
     # A store of format version 1 has no hashes, and those of its files are more exact than those of its tokens.
     if "fingerprint" not in state or (stored and (folders[0] / HASHES).exists()):
         return stored
@@ -136,20 +178,22 @@ def trained_hashes(old: Dataset | None, run: Path | None, named: Iterable[Texts]
     files = [folder / HASHES for folder in (*(old.folders if old else ()), run and run / PREVIOUS) if folder]
     parts = [np.fromfile(file, "<u4") for file in files if file.exists()]
     if old and not files[0].exists():
-        parts.append(example_hashes(_sampled(old, math.inf, old.task.settings)))
+        parts.append(example_hashes(texts for _, texts in _sampled(old, math.inf, old.task.settings)))
     return np.unique(np.concatenate([*parts, example_hashes(named)]))
 
 
-def _sampled(old: Dataset, tokens: float, settings: Settings) -> Iterator[Texts]:
+def _sampled(old: Dataset, tokens: float, settings: Settings) -> Iterator[tuple[Direction, Texts]]:
     """Yield about `tokens` of the old corpus as text, in the mix that the old run had, and at most one epoch of it."""
     store, sampler, cursor = old.store, Loader(old, _TOKENS_AT_ONCE, settings.seed).sampler, [0] * len(old.streams)
     while tokens > 0 and (left := len(store) - sum(cursor)) > 0:
         indices, cursor = sampler.draw(cursor)
-        for fields in store.take(indices[:left]):
+        indices = np.sort(indices[:left])  # which is the order in which the stores give their examples
+        for direction, fields in zip(old.directions(indices), store.take(indices), strict=True):
             sides = old.task.sides(fields)
             vocabs = (old.vocab.source, old.vocab)[: len(sides)]
             known = [[token for token in side if token != one.unk] for one, side in zip(vocabs, sides, strict=True)]
             # What an unknown token stood for is lost. A text does without it, but a pair would no longer match.
             if len(sides) == 1 or (known == sides and max(map(len, sides)) <= settings.max_length - 2):
-                yield tuple(one.decode_after([side])[0].strip() for one, side in zip(vocabs, known, strict=True))
+                texts = (one.decode_after([side])[0].strip() for one, side in zip(vocabs, known, strict=True))
+                yield direction, tuple(texts)
         tokens -= _TOKENS_AT_ONCE

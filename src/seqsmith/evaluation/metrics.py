@@ -5,6 +5,7 @@ from collections.abc import Collection, Sequence
 from itertools import zip_longest
 from typing import Any, Literal, get_args
 
+from seqsmith.evaluation.rouge import rouge_scores
 from seqsmith.text.scripts import CJK, UNSPACED, share
 from seqsmith.utils import UserError
 
@@ -53,8 +54,8 @@ def _streams(references: References) -> list[Any]:
 def text_scores(
     outputs: Sequence[str], references: References, wanted: Collection[str], tokenizer: Tokenizer | None = None
 ) -> dict[str, Any]:
-    """Return bleu and chrf, as far as they are wanted, each with its signature."""
-    scores: dict[str, Any] = {}
+    """Return ROUGE, bleu and chrf, as far as they are wanted. The last two come with their signatures."""
+    scores: dict[str, Any] = rouge_scores(outputs, references, wanted)
     for name, metric in sacrebleu_metrics(references, tokenizer).items():
         if name in wanted:
             scores[name] = metric.corpus_score(_normal(outputs), _streams(references)).score

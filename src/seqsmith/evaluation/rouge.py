@@ -7,7 +7,6 @@ from types import SimpleNamespace
 
 import regex
 
-from seqsmith.tasks.seq2seq import ROUGE
 from seqsmith.text.scripts import JOINER, UNSPACED
 
 # In a script that is written without spaces, each character counts as a word, with the marks that belong to it.
@@ -23,7 +22,7 @@ def rouge_scores(
     outputs: Sequence[str], references: Sequence[Sequence[str]], wanted: Collection[str]
 ) -> dict[str, float]:
     """Return the mean F1 in percent, without stemming. An output is scored against the best of its references."""
-    if not (names := [name for name in ROUGE if name in wanted]):
+    if not (names := [name for name in sorted(wanted) if name.startswith("rouge")]):
         return {}
     from rouge_score.rouge_scorer import RougeScorer
 

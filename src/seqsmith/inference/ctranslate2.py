@@ -20,14 +20,12 @@ def ctranslate2_engine(translator: Any, task: Task, room: int, model: Transforme
     """`translator` is CTranslate2's for `model`, and takes sources of at most `room` tokens."""
     # A CPU is given all batches at once, for its threads. A GPU gets one at a time, in case it runs out of memory.
     vocab, on_cpu = task.vocab, translator.device == "cpu"
-    # CTranslate2 starts from the first token of the prefix by itself, and is forced to write the others.
-    prefix = [vocab.piece(token) for token in task.format.target_prefix[1:]]
     always_banned = [[token] for token in banned_tokens(vocab, torch.device("cpu"), True).tolist()]
 
-    def hypotheses(result: Any, limit: int, penalty: float) -> list[Hypothesis]:
+    def hypotheses(result: Any, forced: int, limit: int, penalty: float) -> list[Hypothesis]:
         found = []
         for pieces, score in zip(result.hypotheses, result.scores, strict=True):
-            tokens = [vocab.find(piece) or 0 for piece in pieces[len(prefix) :]]
+            tokens = [vocab.find(piece) or 0 for piece in pieces[forced:]]
             found.append(Hypothesis(tokens[:limit], score * (len(tokens) + 1) ** penalty, score, len(tokens) >= limit))
         return found
 
@@ -35,6 +33,9 @@ def ctranslate2_engine(translator: Any, task: Task, room: int, model: Transforme
         if max(map(len, sources), default=0) > room:
             raise UserError(f"in CTranslate2 this model takes {room} tokens: give a lower --piece-length")
         limits = [min(limit, room - 2) for limit in limits]
+        # CTranslate2 starts from the first token of the prefix by itself, and is forced to write the others.
+        first, *prefix = map(vocab.piece, task.format_in(settings).target_prefix)
+        given = [first, *prefix] if task.languages.starts_decoder else prefix
         banned = [list(map(vocab.piece, ids)) for ids in (*always_banned, *banned_sequences(settings, vocab))]
 
         def start(batch: list[int]) -> list[Any]:
@@ -42,7 +43,7 @@ def ctranslate2_engine(translator: Any, task: Task, room: int, model: Transforme
             fewest = max(1, min(limit, settings.fewest_new_tokens(1 + len(prefix))))
             return translator.translate_batch(
                 [[vocab.source.pieces[token] for token in sources[index]] for index in batch],
-                [prefix] * len(batch) if prefix else None,
+                [given] * len(batch) if given else None,
                 beam_size=settings.beam,
                 num_hypotheses=settings.beam,
                 length_penalty=settings.length_penalty,
@@ -58,7 +59,7 @@ def ctranslate2_engine(translator: Any, task: Task, room: int, model: Transforme
         sizes = search_costs(sources, settings.beam)
         results = in_batches(start, range(len(sources)), sizes, _BATCH_TOKENS, None if on_cpu else model, settings.beam)
         return [
-            hypotheses(one.result() if on_cpu else one, limit, settings.length_penalty)
+            hypotheses(one.result() if on_cpu else one, len(prefix), limit, settings.length_penalty)
             for one, limit in zip(results, limits, strict=True)
         ]
 

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from seqsmith.data.readers.record import Record
 from seqsmith.data.references import read_test_set
 from seqsmith.data.test_sets import TEST_SETTINGS
-from seqsmith.evaluation.likelihood import likelihood, score_records
+from seqsmith.evaluation.likelihood import likelihood
 from seqsmith.evaluation.metrics import References, paired_bootstrap, sacrebleu_metrics, text_scores
 from seqsmith.utils import UserError, log
 from seqsmith.utils.files import check_output, write_atomic
@@ -35,6 +35,7 @@ def evaluate(model: "TrainedModel", records: Iterable[Record], settings: dict[st
         raise UserError(f"{unused[0]} would have no effect, because only translation is evaluated by decoding")
     decoding = dict(settings)
     tokenizer, output = decoding.pop("tokenize", None), decoding.pop("output", None)
+    model = model.between(decoding.get("from_"), decoding.get("to"))
     # Whatever is wrong with these two is found before the work is done.
     if tokenizer:
         sacrebleu_metrics([], tokenizer)
@@ -43,7 +44,7 @@ def evaluate(model: "TrainedModel", records: Iterable[Record], settings: dict[st
 
     records = [record for record in every_line if any(record.texts)]
     pairs = [record._replace(texts=record.texts[:2]) for record in records]
-    scores = likelihood(model.task, pairs, score_records(model.transformer, model.task, pairs))
+    scores = likelihood(model.task, pairs, model.score_records(pairs))
     if scores.get("unknown_rate", 0) > MANY_UNKNOWN:
         log.warning(f"{scores['unknown_rate']:.0%} of the tokens are unknown, which flatters the loss and accuracy")
     if not decodes:
@@ -53,9 +54,23 @@ def evaluate(model: "TrainedModel", records: Iterable[Record], settings: dict[st
     if output:  # Blank lines are kept, so that the file matches the test files line by line.
         upcoming = (text.replace("\n", " ") for text in translations)
         write_atomic(Path(output), "".join(f"{next(upcoming) if any(one.texts) else ''}\n" for one in every_line))
-    outputs = list(map(model.vocab.desegment, translations))
-    references = [list(map(model.vocab.desegment, record.texts[1:])) for record in records]
+    outputs, references = to_be_scored(model, records, translations)
     return Evaluation(scores | text_scores(outputs, references, model.task.metrics, tokenizer), outputs, references)
+
+
+def to_be_scored(
+    model: "TrainedModel", records: Sequence[Record], outputs: Sequence[str]
+) -> tuple[list[str], References]:
+    """Return outputs and their references, without subword marks.
+
+    Where the pairs are not translations, those with equal sources are one example with several references.
+    """
+    examples: dict[int | str, tuple[str, list[str]]] = {}
+    for number, (record, output) in enumerate(zip(records, outputs, strict=True)):
+        key = number if model.task.translates else record.texts[0]
+        _, references = examples.setdefault(key, (model.vocab.desegment(output), []))
+        references += map(model.vocab.desegment, record.texts[1:])
+    return [output for output, _ in examples.values()], [references for _, references in examples.values()]
 
 
 def evaluate_files(model: "TrainedModel", files: Sequence[Path], settings: dict[str, Any]) -> Evaluation:

@@ -1,12 +1,13 @@
 """A trained model, used on text."""
 
+import copy
 from collections import deque
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cache, cached_property, partial
 from itertools import islice
 from os import PathLike
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from seqsmith.config import DecodingSettings, Settings, build, updated, validate
 from seqsmith.config.checks import refuse_other_tasks
@@ -14,8 +15,7 @@ from seqsmith.data.readers.record import Record
 from seqsmith.data.references import with_references
 from seqsmith.data.test_sets import read_test_records, reading_settings
 from seqsmith.data.transforms import Translate, Translation, decoding_transforms
-from seqsmith.evaluation.likelihood import score_records
-from seqsmith.evaluation.metrics import text_scores
+from seqsmith.evaluation.likelihood import Scored, score_records
 from seqsmith.inference.evaluate import MANY_UNKNOWN, evaluate, evaluate_files
 from seqsmith.inference.fill import infill
 from seqsmith.inference.generate import generate
@@ -24,6 +24,7 @@ from seqsmith.inference.unmask import Candidate, candidates
 from seqsmith.model.transformer import Transformer
 from seqsmith.tasks import is_paired, make_task
 from seqsmith.tasks.base import MASK, mask_token
+from seqsmith.tasks.languages import Group
 from seqsmith.text.scripts import is_cjk
 from seqsmith.utils import UserError, log
 from seqsmith.vocab import Vocabulary
@@ -55,6 +56,15 @@ class TrainedModel:
         refuse_other_tasks((f"decoding.{name}" for name in changes), self.settings.task)
         return self.settings.decoding.overridden(validate(DecodingSettings, changes))
 
+    def between(self, from_: str | None = None, to: str | None = None) -> Self:
+        """Return this model with other languages as its defaults. The two share their weights and their engine."""
+        if not (from_ or to):
+            return self
+        model = copy.copy(self)
+        model.settings = self.settings.model_copy(update={"decoding": self.decoding(from_=from_, to=to)})
+        model.engine = self.engine
+        return model
+
     def _for_one_output(self, changes: dict[str, Any]) -> DecodingSettings:
         settings = self.decoding(**changes)
         if changes.get("length_penalty") is not None and settings.beam == 1:
@@ -78,18 +88,33 @@ class TrainedModel:
         self._check_known(lines)
         results = self.search(lines, settings, n)
         if cut := [line for line, ranked in zip(lines, results, strict=True) if ranked[0].cut]:
+            limit = "--length-ratio" if self.task.translates else "--max-new-tokens"
             log.warning(
-                f"{len(cut)} translation(s) were stopped at the limit that --length-ratio sets, "
+                f"{len(cut)} translation(s) were stopped at the limit that {limit} sets, "
                 f"such as that of {cut[0][:60]!r}"
             )
         return results
 
     def search(self, lines: Sequence[str], settings: DecodingSettings, n: int = 1) -> list[list[Translation]]:
         """Translate through the transforms and the engine. Commands, validation and samples all come this way."""
-        route: Translate = partial(translate, self.engine, self.task, settings, n)
-        for transform in reversed(decoding_transforms(self.task, settings, n)):
+        found: dict[int, list[Translation]] = {}
+        for group in self.task.languages.groups(lines, settings, self.task.translates):
+            found.update(zip(group.texts, self._search(group, settings, n), strict=True))
+        return [found[number] for number in range(len(lines))]
+
+    def _search(self, group: Group, settings: DecodingSettings, n: int) -> list[list[Translation]]:
+        task, (source, target) = self.task.directed(group.direction), group.direction
+        room = task.position_room - len(self.vocab.source.encode([group.written])[0])
+        changes = {"from_": source, "to": target, "piece_length": min(settings.piece_length, room)}
+        settings = settings.model_copy(update=changes)
+
+        def with_tags(texts: Sequence[str]) -> list[list[Translation]]:
+            return translate(self.engine, task, settings, n, list(map(group.with_tags, texts)))
+
+        route: Translate = with_tags
+        for transform in reversed(decoding_transforms(task, settings, n)):
             route = partial(transform.around_decoding, route)
-        return route(lines)
+        return route(list(group.texts.values()))
 
     def generate(
         self, prompts: Iterable[str], seed: int | None = None, first_line: int = 0, **decoding: Any
@@ -128,11 +153,19 @@ class TrainedModel:
         split = list(map(_around_masks, _stripped(lines, "lines")))
         return candidates(self.transformer, self.task, split, mask_token(self.settings.noise, self.vocab), n)
 
-    def score(self, lines: Iterable[str], targets: Iterable[str] | None = None) -> list[float]:
+    def score(
+        self,
+        lines: Iterable[str],
+        targets: Iterable[str] | None = None,
+        from_: str | None = None,
+        to: str | None = None,
+    ) -> list[float]:
         """Return the natural-log probability of each line, or for pairs that of each target given its line."""
-        return self._score(self._records(lines, targets))
+        return self.between(from_, to)._score(self._records(lines, targets))
 
-    def score_files(self, files: Sequence[str | PathLike[str]], **reading: Any) -> Iterator[float]:
+    def score_files(
+        self, files: Sequence[str | PathLike[str]], from_: str | None = None, to: str | None = None, **reading: Any
+    ) -> Iterator[float]:
         """Do `score` for each line of test files. `reading` may give `encoding`, `quoted`, `text_key` and `unit`."""
         paths = list(map(Path, files))
         settings = reading_settings(self.settings, reading, paths)
@@ -140,7 +173,7 @@ class TrainedModel:
             deque(read_test_records(paths, settings, self.vocab, whole=True), maxlen=0)
         records = read_test_records(paths, settings, self.vocab, whole=True)
         while chunk := list(islice(records, _SCORED_AT_ONCE)):
-            yield from self._score(chunk)
+            yield from self.between(from_, to)._score(chunk)
 
     def evaluate(
         self, lines: Iterable[str], references: Iterable[str | Sequence[str]] | None = None, **settings: Any
@@ -161,12 +194,22 @@ class TrainedModel:
         return evaluate_files(self, list(map(Path, files)), settings).scores
 
     def _score(self, records: Sequence[Record]) -> list[float]:
-        return [one.log_probability for one in score_records(self.transformer, self.task, records, every_token=True)]
+        return [one.log_probability for one in self.score_records(records, every_token=True)]
 
-    def text_scores(self, outputs: Sequence[str], references: Sequence[str], wanted: Collection[str]) -> dict[str, Any]:
-        """Return bleu and chrf, as far as they are wanted, on text without subword marks."""
-        plain = self.vocab.desegment
-        return text_scores(list(map(plain, outputs)), [[plain(reference)] for reference in references], wanted)
+    def score_records(self, records: Sequence[Record], every_token: bool = False) -> list[Scored]:
+        """Score each record, with the tags for its languages. `every_token` is that of `likelihood.score_records`."""
+        if self.task.command != "translate":
+            return score_records(self.transformer, self.task, records, every_token)
+        found: dict[int, Scored] = {}
+        sources = (record.texts[0] for record in records)
+        for group in self.task.languages.groups(sources, self.settings.decoding, self.task.translates):
+            some = [
+                records[number]._replace(texts=(group.with_tags(text), *records[number].texts[1:]))
+                for number, text in group.texts.items()
+            ]
+            scored = score_records(self.transformer, self.task.directed(group.direction), some, every_token)
+            found.update(zip(group.texts, scored, strict=True))
+        return [found[number] for number in range(len(records))]
 
     def _check_known(self, lines: list[str]) -> None:
         if (rate := self.vocab.source.unknown_rate(self.vocab.source.encode(lines))) > MANY_UNKNOWN:

@@ -1,6 +1,5 @@
 """Translates text with an engine. An engine searches over token ids, and ours is here too."""
 
-import math
 from collections.abc import Callable, Sequence
 
 from seqsmith.config import DecodingSettings
@@ -13,7 +12,6 @@ from seqsmith.model.transformer import Transformer
 from seqsmith.tasks.base import Task
 
 _BATCH_TOKENS = 8192  # source tokens times the beam
-_LENGTH_SLACK = 10
 
 # From sources with their special tokens, and the most tokens that each may get, to their ranked hypotheses.
 Engine = Callable[[list[list[int]], list[int], DecodingSettings], list[list[Hypothesis]]]
@@ -25,11 +23,11 @@ def search_costs(sources: list[list[int]], beam: int) -> list[int]:
 
 
 def torch_engine(model: Transformer, task: Task) -> Engine:
-    banned, start, stop = banned_tokens(task.vocab, model.device, True), task.format.prompt([]), task.format.stop
+    banned, stop = banned_tokens(task.vocab, model.device, True), task.format.stop
 
     def engine(sources: list[list[int]], limits: list[int], settings: DecodingSettings) -> list[list[Hypothesis]]:
         search = Search(stop, banned, settings.beam, settings.length_penalty, free_cut=settings.strict_length)
-        sequences = banned_sequences(settings, task.vocab)
+        sequences, start = banned_sequences(settings, task.vocab), task.format_in(settings).prompt([])
 
         def work(batch: list[int]) -> list[list[Hypothesis]]:
             decoder = SourceDecoder(model, [sources[index] for index in batch], start)
@@ -48,9 +46,7 @@ def translate(
     """Return the best `count` translations of each text, which must be short enough for the model."""
     encoded = list(map(tuple, task.vocab.source.encode(texts)))
     distinct = list(dict.fromkeys(encoded))
-    slack = math.ceil(settings.length_ratio) if settings.strict_length else _LENGTH_SLACK  # Marian counts the EOS.
-    fewest = settings.fewest_new_tokens(len(task.format.target_prefix))
-    limits = [min(max(int(len(one) * settings.length_ratio), fewest) + slack, task.position_room) for one in distinct]
+    limits = [task.output_limit(len(one), settings) for one in distinct]
 
     def as_text(found: Hypothesis) -> Translation:
         return Translation(task.vocab.decode([found.tokens])[0].strip(), found.score, found.cut, found.log_probability)

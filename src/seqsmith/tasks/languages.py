@@ -1,12 +1,13 @@
 """The languages that a model translates between, and the tags that tell it which are meant."""
 
 import re
-from collections.abc import Collection
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import replace
 from functools import cached_property
 from typing import NamedTuple
 
-from seqsmith.config import ModelSettings
+from seqsmith.config import DecodingSettings, ModelSettings
 from seqsmith.tasks.sequence_format import SequenceFormat
 from seqsmith.text.languages import english_name, match
 from seqsmith.utils import UserError
@@ -19,7 +20,17 @@ class Direction(NamedTuple):
 
     source: str = ""
     target: str = ""
-    written: str = ""  # tags that the user wrote before the text, and that are passed on as they are
+
+
+class Group(NamedTuple):
+    """Lines that are translated in the same direction."""
+
+    direction: Direction
+    written: str  # tags that the lines began with, and that mean nothing to us. The model is to get them as text.
+    texts: dict[int, str]  # by each line's number, and without its tags
+
+    def with_tags(self, text: str) -> str:
+        return f"{self.written} {text}" if self.written else text
 
 
 class Convention(NamedTuple):
@@ -38,14 +49,13 @@ CONVENTIONS = {
     "mbart50": Convention("{}", "[a-z]{2,3}_[A-Z]{2}", False),
 }
 _T5_LANGUAGES = ["en"], ["de", "fr", "ro"]
-_TAG = r"(?:>>[\w-]+<<|<2[^\W\d][\w-]*>|translate [A-Z]\w+ to [A-Z]\w+:)"
-_WRITTEN = re.compile(rf"\s*(?:(?:>>|<2)(?P<code>[^\W\d][\w-]*)(?:<<|>)\s*)?(?P<others>(?:{_TAG}\s*)*)")
+_TAG = re.compile(r"\s*(?:>>([\w-]+)<<|<2([^\W\d][\w-]*)>|translate [A-Z]\w+ to [A-Z]\w+:)\s*")
+_TAGS = re.compile(f"(?:{_TAG.pattern})+")
 
 
 def split_tags(line: str) -> tuple[str, str]:
     """Return the tags that a line begins with, such as `>>de<<`, and the rest of it."""
-    found = _WRITTEN.match(line)
-    return (found[0].strip(), line[found.end() :]) if found and found[0].strip() else ("", line)
+    return (found[0].strip(), line[found.end() :]) if (found := _TAGS.match(line)) else ("", line)
 
 
 class Languages:
@@ -53,6 +63,7 @@ class Languages:
         self.name, self._vocab = model.language_tags, vocab
         self.convention = CONVENTIONS.get(model.language_tags or "")
         self.pairs = [Direction(*pair) for pair in model.language_pairs]  # that it is known to have been trained on
+        self.starts_decoder = self.name == "mbart"  # whether the target's tag is the first token that the decoder gets
 
     @cached_property
     def tags(self) -> dict[str, int]:
@@ -79,16 +90,12 @@ class Languages:
             return sorted({*self.tags, *trained})
         return sorted(trained) if {pair.target for pair in self.pairs}.issuperset(self.tags) else []
 
-    def direction(self, source: str | None, target: str | None, tags: str = "", required: bool = True) -> Direction:
-        """Return the direction that the user's codes ask for. `tags`, which a line began with, override `target`.
+    def direction(self, source: str | None, target: str | None, required: bool = True) -> Direction:
+        """Return the direction that the user's codes ask for.
 
         A language that is left out is the only one that the model was trained on. If there is no such language, and
         the model needs one, that is an error unless `required` is false.
         """
-        if self.convention and (found := _WRITTEN.match(tags)) and found["code"]:
-            target, tags = found["code"], found["others"].strip()
-        elif tags and self.name == "t5":
-            return Direction(written=tags)
         if not (self.convention or self.pairs) and (source or target):
             raise UserError(
                 f"{'--to' if target else '--from'} would have no effect, because this model does not know its "
@@ -99,30 +106,46 @@ class Languages:
         fitting = [pair for pair in self.pairs if source in ("", pair.source) and target in ("", pair.target)]
         source = source or _only({pair.source for pair in fitting or self.pairs} or self.sources)
         target = target or _only({pair.target for pair in fitting or self.pairs})
-        if self.convention and not target and required:
+        if not (required or target):
+            return Direction()
+        if self.convention and not target:
             raise UserError(f"give the language to translate into with --to. This model has {_listed(self.targets)}.")
-        if self.convention and target and not source and (self.name == "t5" or not self.convention.as_text):
+        if self.convention and not source and (self.name == "t5" or not self.convention.as_text):
             raise UserError(f"give the source's language with --from. This model has {_listed(self.sources)}.")
-        return Direction(source, target, tags)
+        return Direction(source, target)
+
+    def groups(self, lines: Iterable[str], decoding: DecodingSettings, translating: bool) -> Iterator[Group]:
+        """Sort the lines by their directions. A tag at the start of a line overrides `decoding.to`."""
+        by_tags = defaultdict[str, dict[int, str]](dict)
+        for number, (tags, text) in enumerate(map(split_tags, lines)):
+            by_tags[tags][number] = text
+        for tags, texts in by_tags.items():
+            first, target = _TAG.match(tags), decoding.to
+            if first and first.lastindex and self.convention:
+                target, tags = first[first.lastindex], tags[first.end() :]
+            elif first and self.name == "t5":
+                yield Group(Direction(), tags, texts)
+                continue
+            # T5 does other jobs too, which need no language.
+            required = (translating or self.name != "t5") and any(map(str.strip, texts.values()))
+            yield Group(self.direction(decoding.from_, target, required), tags, texts)
 
     def tagged(self, form: SequenceFormat, direction: Direction) -> SequenceFormat:
         """Return the format with the tags for one direction."""
-        source, target, written = direction
-        if self.convention and target and not self.convention.as_text:
-            source_tag, target_tag = (self._tokens(self.convention.tag.format(code)) for code in (source, target))
-            if self.name == "mbart":
-                form = replace(form, source_prefix=(), source_suffix=(form.stop, *source_tag), target_prefix=target_tag)
-            else:
-                form = replace(form, source_prefix=source_tag, target_prefix=(form.stop, *target_tag))
-        elif self.convention and target and (tag := self.as_text(direction)):
-            written = f"{tag} {written}".strip()
-        return replace(form, source_prefix=(*form.source_prefix, *self._tokens(written))) if written else form
+        if not (self.convention and direction.target):
+            return form
+        if self.convention.as_text:
+            return replace(form, source_prefix=(*form.source_prefix, *self._tokens(self.as_text(direction))))
+        source, target = (self._tokens(self.convention.tag.format(code)) for code in direction)
+        if self.starts_decoder:
+            return replace(form, source_prefix=(), source_suffix=(form.stop, *source), target_prefix=target)
+        return replace(form, source_prefix=source, target_prefix=(form.stop, *target))
 
     def as_text(self, direction: Direction) -> str:
         """Return what is written before a source, in a convention whose tags are text."""
         if self.name != "t5":
             return self.convention.tag.format(direction.target) if self.convention else ""
-        source, target = map(english_name, direction[:2])
+        source, target = map(english_name, direction)
         return "" if source == target else f"translate {source} to {target}:"
 
     def _tokens(self, tag: str) -> tuple[int, ...]:

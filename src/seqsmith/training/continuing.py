@@ -74,6 +74,7 @@ class Origin:
         if same_schedule and "schedule.name" not in wanted:
             roles |= Role.WITH_SCHEDULE
         kept = {name: value for name, value in select(old, roles).items() if wanted["task"] in tasks_of(name)}
+        kept |= dict.fromkeys(task.from_corpus)
         # The peak rate belongs to the optimizer and to the schedule together.
         kept["optimizer.lr"] = old.get("optimizer.lr") if same_optimizer and same_schedule else None
         if request.keep_schedule:
@@ -108,8 +109,15 @@ class Origin:
     def builder(self, request: Settings, run: Path, scratch: Path) -> DatasetBuilder:
         """Find the old data, and return the builder of the new corpus. `scratch` must last until `copy_old_data`."""
         settings = with_reading_defaults(self.inherited(request))
+        if len(pairs := settings.model.language_pairs) == 1 and (settings.previous.train or settings.previous.valid):
+            settings = fill_in(settings, {"previous.languages": pairs[0]})
         alike, previous = self._has_task_of(settings), Previous(run, settings)
         self._old = old_dataset(self._run, self.settings, self.vocab, self.checkpoint.state, scratch) if alike else None
+        if self._old and settings.languages and not (pairs or settings.previous.languages):
+            log.warning(
+                f"the model does not know its languages, so its old data is taken to be {'-'.join(settings.languages)} "
+                "too. If it is not, give --previous.languages."
+            )
         named = previous.texts("train", self.vocab) if settings.previous.train else ()
         self._seen = trained_hashes(self._old, self._run if alike and self.checkpoint.state else None, named)
         previous.write(self._old, self._seen, tokens=0)
@@ -253,5 +261,7 @@ class Origin:
             "replay": f"{settings.replay:.0%} of the tokens come from the old corpus" if settings.replay else "none",
             "old validation": "tracked as `previous`" if previous else "none",
         }
+        if (pairs := settings.model.language_pairs) != (before := self.settings.model.language_pairs):
+            rows["languages"] = ", ".join("-".join(pair) + ("" if pair in before else " (new)") for pair in pairs)
         yield f"Continuing {self.checkpoint.path.resolve()}:"
         yield from (f"  {name:<18}{text}" for name, text in rows.items())

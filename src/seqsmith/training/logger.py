@@ -1,8 +1,9 @@
 """Everything that a run writes and says while it trains. Only rank 0 has a logger."""
 
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict
+from itertools import chain, groupby
 from typing import Any
 
 from torch import Tensor
@@ -62,17 +63,21 @@ class RunLogger:
 
     def log_validation(self, by_set: dict[str, dict[str, Any]], model: TrainedModel) -> None:
         state, valid = self.run.state, self.run.dataset.valid
-        shown = [record.texts for record in valid[len(valid) // 6 :: max(1, len(valid) // 3)][:3]]
-        samples = model.task.samples(model, shown) if shown else []
+        directions = self.run.dataset.valid_directions.get("valid", {})
+        shown = groupby(valid[len(valid) // 6 :: max(1, len(valid) // 3)][:3], key=lambda record: record.corpus)
+        samples = chain.from_iterable(
+            model.task.samples(model.between(*directions.get(corpus, ())), [record.texts for record in records])
+            for corpus, records in shown
+        )
         rows = (dict(zip(("step", "input", "reference", "output"), (state.step, *one), strict=True)) for one in samples)
         append_json_lines(self._folder.file(SAMPLES), rows)
         names = dict.fromkeys(["loss", *self.run.settings.validation.metrics])
         verdict = f"the best is still at {state.best_step}" if state.stalled else "new best"
         for name, scores in by_set.items():
-            figures = ", ".join(f"{metric} {scores[metric]:.4g}" for metric in names if metric in scores)
-            log.info(
-                f"validation at {state.step}: {figures} ({verdict if name == 'valid' else 'on the previous data'})"
-            )
+            remark = verdict if name == "valid" else "on the previous data"
+            log.info(f"validation at {state.step}: {_figures(scores, names)} ({remark})")
+            for pair in (key.removesuffix("/loss") for key in scores if key.endswith("/loss")):
+                log.info(f"  {pair}: {_figures(scores, names, f'{pair}/')}")
         for name, scores in by_set.items():
             self.notify("on_metrics", scalars(self._metrics.record("valid", state.step, {"set": name, **scores})))
 
@@ -89,3 +94,7 @@ class RunLogger:
         if always or time.monotonic() > self._reported + _REPORT_SECONDS:
             report([self._folder.path], self._folder.file(REPORT))
             self._reported = time.monotonic()
+
+
+def _figures(scores: dict[str, Any], names: Iterable[str], prefix: str = "") -> str:
+    return ", ".join(f"{name} {scores[prefix + name]:.4g}" for name in names if prefix + name in scores)

@@ -142,6 +142,7 @@ def _finished(
     run: RunFolder,
 ) -> Plan:
     state.stores, state.streams = [folder.name for folder in dataset.folders], dataset.streams
+    state.parts = dataset.parts
     earlier = resumed.settings if resumed else None
     settings = fit_to_hardware(settings, request, earlier, dataset, choose_device(settings.device))
     if limit := run.micro_batch_limit():

@@ -14,6 +14,7 @@ class TrainingState:
     # The token stores by name, and how they were mixed, for a later run to replay.
     stores: list[str] = field(default_factory=list)
     streams: list[Any] = field(default_factory=list)
+    parts: list[Any] = field(default_factory=list)  # how many of their examples have which languages
     before: dict[str, Any] = field(default_factory=dict)  # the scores of the model that this run continues
     # Of the model that this run continues: the settings that this run's defaults depend on.
     origin: dict[str, Any] = field(default_factory=dict)

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from seqsmith.config import Role, Settings, everything, flag, select
+from seqsmith.config import Role, Settings, everything, flag, select, updated
 from seqsmith.config.defaults import ENDLESS
 from seqsmith.config.loading import CONFIG
 from seqsmith.data.dataset import Dataset
@@ -101,11 +101,12 @@ def scores_before(origin: Origin, plan: Plan, device: torch.device, group: Proce
     sets, settings = _validation_sets(plan.dataset), plan.settings
     found = {name: {"tokens per word": _tokens_per_word(origin.vocab, records)} for name, records in sets.items()}
     if plan.dataset.vocab.data != origin.vocab.data:
-        old = TrainedModel(origin.checkpoint.model(device, DTYPES[settings.precision]), origin.vocab, settings)
+        as_it_came = updated(settings, {"model.language_tags": origin.settings.model.language_tags})
+        old = TrainedModel(origin.checkpoint.model(device, DTYPES[settings.precision]), origin.vocab, as_it_came)
         for name, records in sets.items():
             # With the old vocabulary, a pair may be longer than the model's positions allow.
             if fitting := [record._replace(tokens=None) for record in records if _fits(old, record)]:
-                found[name] |= validation_scores(old, fitting, group)[0]
+                found[name] |= validation_scores(old, fitting, plan.dataset.valid_directions.get(name, {}), group)[0]
     return found
 
 

@@ -2,17 +2,21 @@
 
 import math
 import subprocess
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
 from functools import partial
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 from seqsmith.config.checks import DECODED_METRICS
 from seqsmith.data.readers.record import Record
 from seqsmith.distributed.group import ProcessGroup
-from seqsmith.evaluation.likelihood import likelihood, score_records
-from seqsmith.evaluation.metrics import ranking
+from seqsmith.evaluation.likelihood import likelihood
+from seqsmith.evaluation.metrics import ranking, text_scores
+from seqsmith.inference.evaluate import to_be_scored
 from seqsmith.inference.model import TrainedModel
+from seqsmith.tasks.languages import Direction
 from seqsmith.training.state import TrainingState
 from seqsmith.utils import UserError
 from seqsmith.utils.errors import Diverged
@@ -20,19 +24,38 @@ from seqsmith.utils.files import command_words
 
 
 def validation_scores(
-    model: TrainedModel, valid: Sequence[Record], group: ProcessGroup
+    model: TrainedModel, valid: Sequence[Record], directions: Mapping[int, Direction], group: ProcessGroup
 ) -> tuple[dict[str, Any], list[str]]:
-    """Return the scores, and a translation of each pair if a metric needs them."""
+    """Return the scores, and a translation of each pair if a metric needs them.
+
+    With several language pairs, each has scores such as `en-de/bleu`. The overall score is their plain mean, so that a
+    pair counts the same however large its validation set is.
+    """
+    numbers = defaultdict[Direction, list[int]](list)
+    for number, record in enumerate(valid):
+        numbers[directions.get(record.corpus, Direction())].append(number)
+    by_pair, outputs = {}, dict[int, str]()
+    for languages, some in numbers.items():
+        records = [valid[number] for number in some]
+        by_pair["-".join(languages).strip("-") or "other"], texts = _scores(model.between(*languages), records, group)
+        outputs.update(zip(some, texts, strict=False))
+    first, *others = by_pair.values()
+    if others:
+        names = (name for name in first if not name.endswith("_signature"))
+        first = {name: fmean(scores.get(name, 0) for scores in by_pair.values()) for name in names}
+        first |= {f"{pair}/{name}": value for pair, scores in by_pair.items() for name, value in scores.items()}
+    return first, [outputs[number] for number in sorted(outputs)]
+
+
+def _scores(model: TrainedModel, records: Sequence[Record], group: ProcessGroup) -> tuple[dict[str, Any], list[str]]:
     settings, outputs = model.settings.validation, []
-    scored = group.scatter_map(partial(score_records, model.transformer, model.task), valid)
-    scores: dict[str, Any] = likelihood(model.task, valid, scored)
+    scores: dict[str, Any] = likelihood(model.task, records, group.scatter_map(model.score_records, records))
     if not math.isfinite(scores["loss"]):
         raise Diverged("the validation loss is not finite")
     if DECODED_METRICS.intersection(settings.metrics):
-        sources, references = zip(*(record.texts for record in valid), strict=True)
         work = partial(model.search, settings=model.decoding(beam=settings.beam))
-        outputs = [ranked[0].text for ranked in group.scatter_map(work, sources)]
-        scores |= group.broadcast(lambda: model.text_scores(outputs, references, settings.metrics))
+        outputs = [ranked[0].text for ranked in group.scatter_map(work, [record.texts[0] for record in records])]
+        scores |= group.broadcast(lambda: text_scores(*to_be_scored(model, records, outputs), settings.metrics))
     return scores, outputs
 
 

@@ -316,7 +316,7 @@ def test_eoles_workflow(eole, cli):
     assert cli("train", "wiki.yaml", "--out", "same")[0] == 0
     assert same_tensors(final_tensors(Path("same")), final_tensors(folder / "model-lm"))
     assert "gpu_ranks to []" in cli("eole", "train", "-config", eole(gpu_ranks=[0, 99]))[2]
-    assert "training.lora_rank: this key is not" in cli("eole", "train", "-config", eole(training="lora_rank: 2"))[2]
+    assert "training.lora_layers: it is not" in cli("eole", "train", "-config", eole(training="lora_layers: [w_1]"))[2]
 
 
 @pytest.mark.parametrize("optim", ["adam", "adamw"])

@@ -18,7 +18,7 @@ app = App(name="vocab", help="Learn or grow a vocabulary, or turn text into ids 
 
 Train = Annotated[list[Path], Parameter(help="Text, TSV or JSON files, folders or globs.")]
 Out = Annotated[Path, Parameter(help="The file to write. For onmt, also OUT.codes and OUT.vocab, for Eole.")]
-_ONMT = [name for name in FIELDS if name.startswith("onmt.") and name != "onmt.codes"]
+_ONMT = [name for name in FIELDS if name.startswith("onmt.") and not name.endswith("codes")]
 
 
 def _open(vocab: Path, settings: Flat) -> Vocabulary:

@@ -22,6 +22,7 @@ _COMMON: Flat = {
     "clean": False,
     "slots": False,
     "validation.protect": False,
+    "raw": True,
 }
 COMMON_DECODING = {name.removeprefix("decoding."): value for name, value in _COMMON.items() if "decoding." in name}
 COMMON_DECODING["protect"] = False  # It is not saved with a run, whose model `seqsmith translate` still protects.

@@ -33,7 +33,7 @@ def check_vocabulary(settings: Settings) -> None:
     uses_onmt = codes or vocab.kind == "onmt" or (vocab.path and settings.onmt.mode)
     reasons: dict[tuple[str, ...], object] = {
         ("vocab.kind",): vocab.path and "the vocabulary is given by --vocab.path",
-        ("vocab.source_size",): not vocab.source_path and "there is no --vocab.source-path",
+        ("vocab.source_size", "onmt.source_codes"): not vocab.source_path and "there is no --vocab.source-path",
         ("vocab.source_path",): not vocab.path and "the target's vocabulary is not given by --vocab.path",
         ("onmt.",): not uses_onmt and "there is neither --onmt.codes nor the kind onmt",
     }

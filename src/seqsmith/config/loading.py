@@ -19,12 +19,20 @@ PATH_SETTINGS = {"corpora", *(name for name, field in FIELDS.items() if "Path" i
 _MOST_VALUES = 200_000
 
 
-def parse_mapping(content: bytes | str, name: Path | str) -> dict[str, Any]:
+def parse_mapping(content: bytes | str, name: Path | str, repeats: bool = False) -> dict[str, Any]:
+    """With `repeats`, a key may be given again and its last value counts, as in the other tools' files."""
     from ruamel.yaml import YAML
+    from ruamel.yaml.constructor import SafeConstructor
     from ruamel.yaml.error import YAMLError
 
+    class LastCounts(SafeConstructor):
+        def check_mapping_key(self, *_: Any, **__: Any) -> bool:
+            return True
+
+    reader = YAML(typ="safe", pure=True)
+    reader.Constructor = LastCounts if repeats else SafeConstructor
     try:
-        values = YAML(typ="safe", pure=True).load(content) or {}
+        values = reader.load(content) or {}
     except (YAMLError, RecursionError, ValueError, TypeError, AssertionError) as error:
         raise UserError(f"{name}: {error}") from None
     if not isinstance(values, dict):
@@ -41,8 +49,8 @@ def parse_mapping(content: bytes | str, name: Path | str) -> dict[str, Any]:
     return values
 
 
-def read_mapping(path: Path) -> dict[str, Any]:
-    return parse_mapping(read_small(path, "a settings file", megabytes=1), path)
+def read_mapping(path: Path, repeats: bool = False) -> dict[str, Any]:
+    return parse_mapping(read_small(path, "a settings file", megabytes=1), path, repeats)
 
 
 def read_yaml(path: Path) -> Flat:

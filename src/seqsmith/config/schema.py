@@ -116,12 +116,25 @@ class OnmtSettings(Section):
     """OpenNMT tokenisation. The defaults are those of Eole's WikiText-103 recipe."""
 
     codes: File | None = optional("BPE codes, with which vocab.path is read as an Eole vocabulary.", CONTENTS)
+    source_codes: File | None = optional(
+        "The source's own BPE codes, for vocab.source_path.", CONTENTS | Role.TRANSLATION
+    )
     mode: Literal["aggressive", "conservative", "space"] | None = optional("How words are split.", FIXED)
     joiner_annotate: bool = optional("Mark the places where there was no space.", FIXED, True)
     case_markup: bool = optional("Lower-case the text, and mark capitals with tokens.", FIXED, True)
     soft_case_regions: bool = optional("Let a run of capitals span tokens that have no case.", FIXED, True)
     preserve_placeholders: bool = optional("Keep joiners apart from placeholders.", FIXED, True)
     preserve_segmented_tokens: bool = optional("Keep joiners apart from tokens split at a change of case.", FIXED, True)
+    segment_case: bool = optional("Split a word where its case changes.", FIXED, False)
+    segment_numbers: bool = optional("Split numbers into digits.", FIXED, False)
+    segment_alphabet_change: bool = optional("Split a word where its alphabet changes.", FIXED, False)
+
+    @classmethod
+    def switches(cls) -> list[str]:
+        return [name for name, field in cls.model_fields.items() if field.annotation is bool]
+
+    def of_source(self) -> "OnmtSettings":
+        return self.model_copy(update={"codes": self.source_codes or self.codes})
 
 
 class NoiseSettings(Section):
@@ -233,6 +246,7 @@ class ScheduleSettings(Section):
         "What the learning rate does after the warm-up.", _SCHEDULE
     )
     warmup: int = auto("The number of updates of linear warm-up.", _SCHEDULE | Role.BY_LENGTH, ge=0)
+    repeat_warmup: bool = optional("Begin the warm-up again each time that it ends.", _SCHEDULE, False)
     cooldown: float = optional(
         "For constant: the rate falls in this last share of the run.", _SCHEDULE, 0.2, ge=0, le=1
     )
@@ -282,6 +296,7 @@ class DecodingSettings(Section):
     length_penalty: float = auto("Rank by log-probability / length ** this; 1 by default.", _WRITING | _DENOISING, ge=0)
     length_ratio: float = auto("Stop a translation at this many times its source's tokens, plus 10.", _BY_SOURCES, gt=0)
     strict_length: bool = optional("Stop as Marian does: without those 10, and at no cost.", _TRANSLATING, False)
+    allow_unknown: bool = optional("Let a translation have the unknown token.", _TRANSLATING, False)
     split_sentences: bool = auto("Translate each sentence of a line by itself. The corpus decides.", _TRANSLATING)
     protect: bool = optional(
         "Keep markup and numbers, cope with capitals and invisible characters, and block loops.", _PROTECTING, True
@@ -386,6 +401,9 @@ class Settings(Section):
         "Teach the model where placeholders, tags and terms belong. On by default for a new translator.",
         _TRANSLATING,
         False,
+    )
+    source_subword_sampling: Share | None = optional(
+        "The source's own rate of subword sampling.", FIXED | Role.WITH_TASK | Role.TRANSLATION
     )
     cache: File | None = optional("Keep tokenised data in this folder, to share it between runs.", FREE)
 

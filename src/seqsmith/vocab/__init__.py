@@ -86,9 +86,9 @@ def load_vocabulary(path: Path) -> Vocabulary:
         ) from error
 
 
-def _given(path: Path, size: int | None, settings: Settings, load: Callable[[Path], Vocabulary]) -> Vocabulary:
-    if settings.onmt.codes or settings.onmt.mode:
-        return OnmtVocabulary.from_files(path, settings.onmt, size)
+def _given(path: Path, size: int | None, onmt: OnmtSettings, load: Callable[[Path], Vocabulary]) -> Vocabulary:
+    if onmt.codes or onmt.mode:
+        return OnmtVocabulary.from_files(path, onmt, size)
     vocab = load(path)
     if not size:
         return vocab
@@ -101,10 +101,10 @@ def given_vocabulary(settings: Settings, load: Callable[[Path], Vocabulary] = lo
     """Load the vocabulary, or the two, that the settings name. An Eole list is cut to vocab.size, as in Eole."""
     chosen = settings.vocab
     assert chosen.path
-    target = _given(chosen.path, chosen.size, settings, load)
+    target = _given(chosen.path, chosen.size, settings.onmt, load)
     if not chosen.source_path:
         return target
-    source = _given(chosen.source_path, chosen.source_size or chosen.size, settings, load)
+    source = _given(chosen.source_path, chosen.source_size or chosen.size, settings.onmt.of_source(), load)
     return PairedVocabulary.of(source.source, sides_of(target)[1])
 
 

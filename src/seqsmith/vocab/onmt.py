@@ -18,7 +18,7 @@ from seqsmith.utils.lines import read_lines
 from seqsmith.vocab.lists import EOLE_SPECIALS, ListVocabulary, by_frequency, eole_order, read_entries
 from seqsmith.vocab.subword_nmt import WORD_END, read_merges
 
-_CASE_MARKS = ("｟mrk_case_modifier_C｠", "｟mrk_begin_case_region_U｠", "｟mrk_end_case_region_U｠")
+CASE_MARKS = ("｟mrk_case_modifier_C｠", "｟mrk_begin_case_region_U｠", "｟mrk_end_case_region_U｠")
 # pyonmttok deletes tabs and line breaks, which would join the words around them, so they are made spaces first.
 _BREAKS = str.maketrans("\t\n\r", "   ")
 
@@ -28,8 +28,10 @@ def _library() -> Any:
 
 
 def _options(settings: OnmtSettings) -> dict[str, Any]:
-    switches = dict.fromkeys(OnmtSettings.model_fields.keys() - {"codes"}, True)
-    options = switches | {"mode": "aggressive"} | settings.model_dump(exclude={"codes"}, exclude_none=True)
+    # A switch that is off by default is left out while it is off, so that older vocabularies keep their bytes.
+    fields = OnmtSettings.model_fields
+    names = [name for name in OnmtSettings.switches() if fields[name].default or getattr(settings, name)]
+    options = settings.model_dump(include=set(names)) | {"mode": settings.mode or "aggressive"}
     return dict(sorted(options.items()))
 
 
@@ -78,7 +80,7 @@ class OnmtVocabulary(ListVocabulary):
 
     @classmethod
     def _assemble(cls, options: dict[str, Any], codes: str, entries: list[str], size: int | None) -> Self:
-        marks = [mark for mark in _CASE_MARKS if options["case_markup"] and mark not in entries]
+        marks = [mark for mark in CASE_MARKS if options["case_markup"] and mark not in entries]
         return cls._of({"options": options, "codes": codes, "tokens": eole_order([*marks, *entries], size)})
 
     @classmethod
@@ -115,7 +117,7 @@ class OnmtVocabulary(ListVocabulary):
             codes = "".join(f"{line}\n" for line in (header, *merges))
             tokenizer = _tokenizer(options, codes)
             counts = Counter(token for text in texts for token in tokenizer(text))
-            excess = len(counts.keys() | _CASE_MARKS) + len(EOLE_SPECIALS) - size
+            excess = len(counts.keys() | CASE_MARKS) + len(EOLE_SPECIALS) - size
             if excess <= 0 or len(merges) <= 1:
                 return cls._assemble(options, codes, by_frequency(counts), size)
             del merges[max(1, len(merges) - excess - size // 100) :]

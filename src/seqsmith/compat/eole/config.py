@@ -1,80 +1,117 @@
-"""Reads an Eole configuration file, and tracks which keys were read so that none is silently ignored."""
+"""Reads a file of Eole's or of OpenNMT-py's, and tracks which keys were read so that none is silently ignored."""
 
+import ast
 import os
+import re
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from seqsmith.compat.flags import report_unused, typed
+from seqsmith.compat.eole.tables import NEUTRAL, NO_EFFECT, OPENNMT_DEFAULTS, SYNONYMS
+from seqsmith.compat.flags import Flags, by_name, objection, refuse, report_unused, typed
 from seqsmith.config.loading import read_mapping
-from seqsmith.utils import UserError
 
-# Keys that are accepted in any section, and why they have no effect here.
-_NO_EFFECT = {
-    "save_data n_sample dump_samples": "no samples are written",
-    "bucket_size bucket_size_init bucket_size_increment batch_size_multiple": "unpadded batches need no sorting",
-    "num_workers prefetch_factor": "the corpus is tokenised once, and read from a memory map",
-    "valid_batch_size": "validation sizes its own batches",
-    "use_amp": "compute_dtype always means mixed precision",
-    "torch_compile self_attn_backend": "the kernels are chosen for the device",
-    "log_attention_entropy log_file": "the log is the run's train.log",
-    "normalization": "the loss is always a mean over tokens",
-    "position_encoding": "position_encoding_type decides, as in Eole",
-    "rotary_interleave": "both ways of pairing features train an equivalent model",
-    "master_ip master_port timeout": "processes on one machine find each other",
-}
+# Eole puts keys in these sections. OpenNMT-py has the same keys without them, and so has the command line.
+_SECTION = re.compile(r"^(training|model(\.(encoder|decoder|embeddings|rope_config))?|transforms_configs\.\w+)\.")
+_UNSET_AT_MINUS_1 = ("layers", "hidden_size", "rnn_size", "word_vec_size", "transformer_ff")
 
 
 def is_eole(path: Path) -> bool:
-    content = read_mapping(path) if path.is_file() else {}
+    content = read_mapping(path, repeats=True) if path.is_file() else {}
     return isinstance(content.get("data"), dict) or "src_vocab" in content
 
 
-def _flatten(values: dict[str, Any], prefix: str = "") -> dict[str, Any]:
-    leaves: dict[str, Any] = {}
+def _flatten(values: Flags, prefix: str = "") -> Flags:
+    leaves: Flags = {}
     for key, value in values.items():
+        if str(key).endswith("_kwargs") and isinstance(value, str):  # OpenNMT-py has a Python dict in a string
+            with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+                value = ast.literal_eval(value)
         if isinstance(value, dict):
             leaves |= _flatten(value, f"{prefix}{key}.")
-        elif value is not None:
+        elif value not in (None, "") and not (key in _UNSET_AT_MINUS_1 and value == -1):
             leaves[f"{prefix}{key}"] = os.path.expandvars(value) if isinstance(value, str) else value
     return leaves
 
 
+def _leaf(key: str) -> str:
+    return key.rpartition(".")[2]
+
+
 class Config:
-    def __init__(self, path: Path) -> None:
-        self.path, self._values = path, _flatten(read_mapping(path))
+    """Keys are asked for by their dotted names in Eole, whichever of the two layouts the file has."""
+
+    def __init__(self, path: Path, flags: Flags) -> None:
+        """`flags` come from the command line, and override the file."""
+        in_file, self._flags = _flatten(read_mapping(path, repeats=True)), _flatten(flags)
+        kept = {key: value for key, value in in_file.items() if _SECTION.sub("", key) not in self._flags}
+        self.path, self._values = path, kept | self._flags
+        self.is_opennmt = not any(key.startswith(("model.", "training.", "transforms_configs.")) for key in in_file)
         self._read: set[str] = set()
+        self._problems: list[str] = []
+
+    def _names(self, key: str) -> list[str]:
+        """Return the names under which a key is given, with the one that counts first."""
+        bare = [_SECTION.sub("", key), *SYNONYMS.get(key, "").split()]
+        section = key.removesuffix(bare[0])
+        names = [name for name in bare if name in self._flags]
+        names += bare if self.is_opennmt else [section + name for name in bare]
+        return [name for name in dict.fromkeys(names) if name in self._values]
+
+    def _shown(self, key: str) -> str:
+        """Return a key's name as this file has it, or would have it."""
+        return [*self._names(key), _SECTION.sub("", key) if self.is_opennmt else key][0]
 
     def get(self, key: str, like: Any) -> Any:
-        """Return the value of a dotted key. `like` is Eole's default, or the value's type if there is no default."""
-        self._read.add(key)
-        if key not in self._values:
-            return None if isinstance(like, type) else like
-        return typed(f"{self.path}: {key}", self._values[key], like)
+        """Return the value of a key. `like` is Eole's default, or the value's type if there is no default."""
+        self._read.update([key, *(names := self._names(key))])
+        if not names:
+            default = None if isinstance(like, type) else like
+            return OPENNMT_DEFAULTS.get(key, default) if self.is_opennmt else default
+        value = self._values[names[0]]
+        # A flag without a value is a switch that is on, or an empty list.
+        return True if value == [] and isinstance(like, bool) else typed(f"{self.path}: {names[0]}", value, like)
 
     def numbers(self, key: str, default: list[Any]) -> list[Any]:
         return [typed(f"{self.path}: {key}", value, default[0]) for value in self.get(key, default)] or default
 
-    def choice(self, key: str, default: str, meanings: dict[str, Any]) -> Any:
-        if (value := self.get(key, default)) not in meanings:
-            given = value if key in self._values else f"Eole's default, {value},"
-            raise self.refusal(key, f"{given} is not supported here, only {', '.join(meanings)}")
-        return meanings[value]
+    def choice(self, key: str, default: str, meanings: Flags) -> Any:
+        return self.meaning(key, self.get(key, default), meanings)
 
-    def under(self, prefix: str) -> list[str]:
-        return [key.removeprefix(prefix) for key in self._values if key.startswith(prefix)]
+    def meaning(self, key: str, value: str, meanings: Flags) -> Any:
+        """Return what a key's value means. If it is refused, any meaning will do, so that reading can go on."""
+        if value not in meanings:
+            given = value if self._names(key) else f"its default, {value},"
+            self.reject(key, f"{given} is not supported here, only {', '.join(meanings)}")
+        return meanings.get(value, next(iter(meanings.values())))
 
-    def refusal(self, key: str, problem: str) -> UserError:
-        return UserError(f"{self.path}: {key}: {problem}")
+    def under(self, *prefixes: str) -> list[str]:
+        return [key for key in self._values if key.startswith(prefixes)]
+
+    def reject(self, key: str, problem: str) -> None:
+        """Note a problem, which `check` will report with all the others."""
+        self._problems.append(f"{self._shown(key)}: {problem}")
+
+    def check(self) -> None:
+        refuse(self._problems, f"{self.path} cannot be used")
 
     def ignore(self, reason: object, *keys: str) -> None:
         """Mark the keys as read. Unless `reason` is false, warn that those in the file have no effect."""
-        report_unused(self._values, {" ".join(keys): reason}, prefix="")
-        self._read.update(keys)
+        names = [name for key in keys for name in ([key] if key in self._values else self._names(key))]
+        report_unused(self._values, {" ".join(names): reason}, prefix="")
+        self._read.update(names)
 
-    def close(self) -> None:
-        """Refuse any key that was never read, or only warn about it if it is known to have no effect."""
-        unread = {key: key.rpartition(".")[2] for key in self._values if key not in self._read}
-        if unknown := [key for key, name in unread.items() if name not in " ".join(_NO_EFFECT).split()]:
-            raise self.refusal(unknown[0], "this key is not supported here")
-        for names, reason in _NO_EFFECT.items():
-            self.ignore(reason, *(key for key, name in unread.items() if name in names.split()))
+    def unread(self, *prefixes: str) -> list[str]:
+        return [key for key in self.under(*prefixes) if key not in self._read]
+
+    def close(self, implied: Flags) -> None:
+        """Refuse every key that was never read, unless it has no effect, or has its neutral or `implied` value."""
+        harmless, neutral = by_name(NO_EFFECT), NEUTRAL | implied
+        known = {name: name for name in harmless} | {_leaf(key): self._shown(key) for key in sorted(self._read)}
+        for key in self.unread(""):
+            value = True if key in self._flags and self._values[key] == [] else self._values[key]
+            if _leaf(key) not in harmless and (problem := objection(_leaf(key), value, neutral, known)):
+                self._problems.append(f"{key}: it {problem}")
+        self.check()
+        for names, reason in NO_EFFECT.items():
+            self.ignore(reason, *(key for key in self.unread("") if _leaf(key) in names.split()))

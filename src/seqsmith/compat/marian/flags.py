@@ -1,5 +1,6 @@
 """Reads Marian's command line and its YAML configuration files."""
 
+import os
 import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -7,7 +8,8 @@ from typing import Any
 
 import torch
 
-from seqsmith.compat.flags import Flags, parse_flags, typed
+from seqsmith.compat.flags import Flags, by_name, objection, parse_flags, typed
+from seqsmith.compat.marian.tables import NEUTRAL, NO_EFFECT, TASKS
 from seqsmith.compat.runs import gpus
 from seqsmith.config.loading import read_mapping
 from seqsmith.utils import UserError
@@ -15,6 +17,7 @@ from seqsmith.utils import UserError
 COMMON: Flags = {
     "config": list,
     "relative-paths": False,
+    "interpolate-env-vars": False,
     "vocabs": list,
     "devices": list,
     "cpu-threads": 0,
@@ -22,46 +25,80 @@ COMMON: Flags = {
     "precision": list,
     "beam-size": 12,
     "normalize": 0.0,
-    "word-penalty": 0.0,
     "max-length-factor": 3.0,
-    "workspace": 2048,
-    "mini-batch": 64,
-    "mini-batch-words": 0,
-    "maxi-batch": 100,
-    "maxi-batch-sort": str,
-    "log": str,
-    "log-level": str,
-    "quiet": False,
-    "quiet-translation": False,
-    "seed": 0,
     "allow-unk": False,
 }
 _SHORT = {"c": "config", "v": "vocabs", "d": "devices", "b": "beam-size", "n": "normalize", "w": "workspace"}
-_BARE = {"normalize": 1.0, "exponential-smoothing": 1e-4}
-_PATHS = ("model", "models", "vocabs", "train-sets", "valid-sets", "pretrained-model", "log", "valid-log")
+_BARE: Flags = {"normalize": 1.0, "exponential-smoothing": 1e-4, "dump-config": "full"}
+_PATHS = {"model", "models", "vocabs", "train-sets", "valid-sets", "pretrained-model", "input", "output"}
+_PATHS |= {"log", "valid-log", "valid-script-path", "valid-translation-output"}
+
+
+def _read_file(path: Path, known: Flags, command_line: Flags) -> Flags:
+    values: Flags = {}
+    for name, value in read_mapping(path, repeats=True).items():
+        if value in (None, []) or (value, known.get(name, str)) == ("", str):
+            continue
+        if name not in known:
+            values[str(name)] = value
+        else:
+            implied = _BARE[name] * value if isinstance(value, bool) and name in _BARE else value
+            values[name] = typed(f"{path}: {name}", implied, known[name])
+    switches = values | command_line
+
+    def located(name: str) -> str:
+        name = os.path.expandvars(name) if switches.get("interpolate-env-vars") else name
+        is_relative = switches.get("relative-paths") and name not in ("stdin", "stdout")
+        return str(path.absolute().parent / name) if is_relative else name
+
+    for name in values.keys() & known.keys() & _PATHS:
+        values[name] = list(map(located, values[name])) if isinstance(values[name], list) else located(values[name])
+    return values
+
+
+def _with_tasks(flags: Flags) -> Flags:
+    """Put what --task stands for under the flags that are given beside it."""
+    tasks = flags.get("task") or ()
+    return {name: value for task, implied in TASKS.items() if task in tasks for name, value in implied.items()} | flags
 
 
 def read_flags(program: str, words: Sequence[str], known: Flags, short: Mapping[str, str]) -> Flags:
-    """Return the flags that are given. Those on the command line override those in its -c files."""
-    command_line = parse_flags(program, words, known, _SHORT | dict(short), _BARE)
-    given: Flags = {}
+    """Return the flags that are given, `known` or not. Those on the command line override those in its -c files."""
+    words = list(words)
+    if "--sentencepiece-options" in words[:-1]:  # Its value would be taken for a flag.
+        place = words.index("--sentencepiece-options")
+        words[place : place + 2] = ["=".join(words[place : place + 2])]
+    parsed = parse_flags(program, words, known, _SHORT | dict(short), _BARE, others=True)
+    command_line: Flags = {name: True if value == [] else value for name, value in parsed.items()}
+    in_files: Flags = {}
     for path in map(Path, command_line.pop("config", [])):
-        content = {name: value for name, value in read_mapping(path).items() if value not in (None, [])}
-        if unknown := [name for name in content if name not in known]:
-            raise UserError(f"{path}: {unknown[0]} is not supported by `seqsmith {program}`")
-        values = {name: typed(f"{path}: {name}", value, known[name]) for name, value in content.items()}
-        if values.get("relative-paths"):
-            for name in values.keys() & _PATHS:
-                files = [str(path.parent / one) for one in typed(name, values[name], list)]
-                values[name] = files if isinstance(values[name], list) else files[0]
-        given |= values
-    given |= command_line
+        in_files |= _read_file(path, known, command_line)
+    if "task" in command_line:
+        in_files.pop("task", None)
+    given = _with_tasks(in_files) | _with_tasks(command_line) if "task" in known else in_files | command_line
     if given.get("devices") == ["all"]:  # With no GPU, ask for GPU 0, so that the usual error explains it.
         given["devices"] = list(map(str, range(max(1, torch.cuda.device_count()))))
-    for name in ("word-penalty", "allow-unk"):
-        if given.get(name):
-            raise UserError(f"--{name} is not supported here")
     return given
+
+
+def unsupported(given: Flags, known: Flags) -> list[str]:
+    """Return a line for each flag that is neither `known`, nor without effect, nor at its neutral value."""
+    accepted = {name: f"--{name}" for name in ("encoding", *known, *by_name(NO_EFFECT))}
+    found = {name: objection(name, value, NEUTRAL, accepted) for name, value in given.items() if name not in accepted}
+    return [f"--{name} {problem}" for name, problem in found.items() if problem]
+
+
+def search_settings(flags: Flags, longest: int) -> Flags:
+    """Return our decoding settings for Marian's search. `longest` is the most tokens in a source."""
+    return {
+        "beam": flags["beam-size"],
+        "length_penalty": flags["normalize"],
+        "split_sentences": False,
+        "length_ratio": flags["max-length-factor"],
+        "piece_length": longest,
+        "strict_length": True,
+        "allow_unknown": flags["allow-unk"] or None,
+    }
 
 
 def hardware(flags: Flags) -> dict[str, Any]:

@@ -15,12 +15,23 @@ from seqsmith.training.callbacks import Run
 from seqsmith.training.optim.schedule import learning_rate
 from seqsmith.utils.files import make_folder, os_errors, sha256, write_atomic
 
-# cross-entropy is per sentence, and so rises and falls with our loss.
-METRICS = {"cross-entropy": "loss", "ce-mean-words": "loss", "perplexity": "perplexity", "bleu": "bleu", "chrf": "chrf"}
+# Marian's metrics, with ours that rise and fall with them.
+METRICS = {
+    **dict.fromkeys(("cross-entropy", "ce-mean", "ce-sum", "ce-mean-words"), "loss"),
+    **dict.fromkeys(("bleu", "bleu-detok"), "bleu"),
+    "perplexity": "perplexity",
+    "chrf": "chrf",
+}
 
 
 def our_metric(name: str, flags: Flags) -> str | None:
     return ("script" if flags["valid-script-path"] else "bleu") if name == "translation" else METRICS.get(name)
+
+
+def options_text(flags: Flags) -> str:
+    """Return the flags as a file for -c, without those that Marian itself does not have."""
+    left_out = ("encoding", "clean", "dump-config", "relative-paths")
+    return yaml_text({name: value for name, value in flags.items() if value is not None and name not in left_out})
 
 
 def keep_aside(model: Path) -> Path:
@@ -47,11 +58,12 @@ class Outputs(CompatCallback):
     def on_start(self, run: Run) -> None:
         super().on_start(run)
         targets = run.dataset.vocab.encode([record.texts[1] for record in run.dataset.valid])
-        self._labels_per_sentence = sum(len(target) + 1 for target in targets) / max(1, len(targets))
+        labels = sum(len(target) + 1 for target in targets)
+        per_sentence = labels / max(1, len(targets))
+        self._scales = {"cross-entropy": per_sentence, "ce-mean": per_sentence, "ce-sum": labels}  # of our mean loss
         for path in filter(None, map(self.flags.get, ("log", "valid-log", "valid-translation-output"))):
             make_folder(Path(path).parent)
-        given = {name: value for name, value in self.flags.items() if value is not None and name != "encoding"}
-        write_atomic(Path(f"{self._model}.yml"), yaml_text(given))
+        write_atomic(Path(f"{self._model}.yml"), options_text(self.flags))
 
     def _log(self, line: str, *files: str) -> None:
         for path in filter(None, map(self.flags.get, files)):
@@ -60,7 +72,7 @@ class Outputs(CompatCallback):
 
     def _standing(self, run: Run, metric: str) -> tuple[float, float, int]:
         """Return a metric's last score, its best, and how many validations ago the best was."""
-        ours, scale = our_metric(metric, self.flags), self._labels_per_sentence if metric == "cross-entropy" else 1
+        ours, scale = our_metric(metric, self.flags), self._scales.get(metric, 1)
         scores = [one[str(ours)] * scale for one in run.history if one.get("set") == "valid" and one["step"]]
         best = min(scores) if ours in LOWER_IS_BETTER else max(scores)
         return scores[-1], best, len(scores) - 1 - scores.index(best)

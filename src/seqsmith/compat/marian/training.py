@@ -8,65 +8,71 @@ from pathlib import Path
 
 import torch
 
-from seqsmith.compat.flags import Flags, encoding, report_unused, typed, with_defaults
-from seqsmith.compat.marian.flags import COMMON, hardware, period, read_flags
-from seqsmith.compat.marian.outputs import Outputs, keep_aside, our_metric
+from seqsmith.compat.flags import Flags, encoding, refuse, report_unused, typed, with_defaults
+from seqsmith.compat.marian.flags import COMMON, hardware, period, read_flags, search_settings, unsupported
+from seqsmith.compat.marian.outputs import Outputs, keep_aside, options_text, our_metric
+from seqsmith.compat.marian.tables import NO_EFFECT, TASKS
+from seqsmith.compat.marian.vocabularies import cut_vocabularies, make_vocabularies, subword_sampling
 from seqsmith.compat.runs import as_begun, common_settings, decay_of_all_weights, stored_settings
 from seqsmith.config import Flat, Settings, build, flatten, given
+from seqsmith.config.checks import DECODED_METRICS
 from seqsmith.config.defaults import ENDLESS, updates_in
 from seqsmith.config.loading import read_mapping
 from seqsmith.convert.marian import options
+from seqsmith.convert.marian.npz import read_options
 from seqsmith.data.dataset import Dataset
-from seqsmith.data.text_sample import Sample
 from seqsmith.training.hardware import tokens_within
 from seqsmith.training.run import run_request
 from seqsmith.utils import UserError, log
 from seqsmith.utils.devices import choose_device
-from seqsmith.utils.files import make_folder, write_atomic
-from seqsmith.utils.lines import read_lines
-from seqsmith.vocab import learn_vocabulary, load_vocabulary
-from seqsmith.vocab.lists import MarianVocabulary
 
 _FLAGS: Flags = {
     **COMMON,
     **{name: default for name, (default, _) in options.SIZES.items()},
     **{f"transformer-{name}": default for name, default in options.PROCESSING.items()},
     **dict.fromkeys(options.TYING, False),
+    "task": list,
+    "dump-config": str,
     "model": "model.npz",
     "type": "amun",
     "pretrained-model": str,
     "no-reload": False,
+    "ignore-model-config": False,
     "overwrite": False,
+    "seed": 0,
     "train-sets": list,
     "valid-sets": list,
+    "tsv": False,
+    "tsv-fields": 0,
+    "clean": False,  # ours
     "dim-vocabs": list,
+    "sentencepiece-alphas": list,
+    "sentencepiece-options": str,
     "max-length": 50,
     "max-length-crop": False,
+    "workspace": 2048,
+    "mini-batch": 64,
+    "mini-batch-words": 0,
     "mini-batch-fit": False,
     "optimizer-delay": 1.0,
-    "sync-sgd": False,
-    "shuffle-in-ram": False,
-    "tempdir": str,
     **dict.fromkeys(("transformer-dropout", "transformer-dropout-attention", "transformer-dropout-ffn"), 0.0),
     "label-smoothing": 0.0,
     "exponential-smoothing": 0.0,
-    "cost-type": "ce-sum",
     "clip-norm": 1.0,
-    "optimizer": "adam",
     "optimizer-params": list,
     "learn-rate": 1e-4,
     "lr-warmup": "0",
+    "lr-warmup-cycle": False,
     "lr-report": False,
     "lr-decay-inv-sqrt": ["0"],
     "after": "0",
     "after-epochs": 0,
     "after-batches": 0,
     "gradient-checkpointing": False,
+    "log": str,
     "disp-freq": "1000",
     "valid-freq": "10000",
     "save-freq": "10000",
-    "disp-label-counts": False,
-    "disp-first": 0,
     "valid-metrics": ["cross-entropy"],
     "early-stopping": 10,
     "early-stopping-on": "first",
@@ -75,88 +81,99 @@ _FLAGS: Flags = {
     "valid-script-args": list,
     "valid-translation-output": str,
     "valid-log": str,
-    "valid-mini-batch": 32,
     "valid-max-length": 1000,
 }
 _SHORT = {"m": "model", "t": "train-sets", "l": "learn-rate", "o": "optimizer", "e": "after-epochs", "a": "after"}
+_SHORT |= {"T": "tempdir"}
 _PERIODS = {"disp-freq": "log_every", "valid-freq": "valid_every", "save-freq": "save_every"}
 
 
+def _metrics(flags: Flags) -> list[str | None]:
+    """Return our metrics for --valid-metrics, each once."""
+    return list(dict.fromkeys(our_metric(name, flags) for name in flags["valid-metrics"]))
+
+
+def _unsupported(flags: Flags) -> list[str]:
+    """Return a line for each value that is not supported, of the flags that are."""
+    problems = [f"--task {task} is not one of {', '.join(TASKS)}" for task in flags["task"] or () if task not in TASKS]
+    problems += options.problems(flags) + cut_vocabularies(flags)
+    odd = [name for name in flags["valid-metrics"] if not our_metric(name, flags)]
+    problems += [f"--valid-metrics {name} is not supported here" for name in odd]
+    if flags["early-stopping-on"] != "first" and len(_metrics(flags)) > 1:
+        problems.append(f"--early-stopping-on {flags['early-stopping-on']} is not supported here, only first")
+    for name in ("lr-warmup", "lr-decay-inv-sqrt"):
+        if any(count and unit != "u" for count, unit in (period(name, one) for one in typed(name, flags[name], list))):
+            problems.append(f"--{name} is supported here only as a number of updates")
+    files = (1, "one file with --tsv") if flags["tsv"] else (2, "two files, the source's and the target's")
+    for name, (count, what) in {"train-sets": files, "valid-sets": files, "vocabs": (2, "two files")}.items():
+        if len(flags[name] or ()) != count and (flags[name] or name != "valid-sets"):
+            problems.append(f"--{name} takes {what}")
+    if {"stdin", "-"}.intersection(flags["train-sets"] or ()):
+        problems.append("--train-sets stdin is not supported here: write the stream to a file")
+    if flags["tsv-fields"] not in (0, 2):
+        problems.append("--tsv-fields is not supported here, except as 2")
+    if not flags["model"].endswith(".npz"):
+        problems.append("--model must end in .npz")
+    return problems
+
+
 def _report(typed_in: Flags, flags: Flags) -> None:
-    decodes = {"translation", "bleu", "chrf"}.intersection(flags["valid-metrics"])
+    decodes = DECODED_METRICS.intersection(_metrics(flags))
     reasons = {
-        "maxi-batch maxi-batch-sort": "batches have no padding, so nothing needs sorting",
-        "shuffle-in-ram tempdir": "the corpus is shuffled as it is read from a memory map",
-        "valid-mini-batch": "validation sizes its own batches",
-        "cost-type disp-label-counts disp-first log-level quiet": "the logs have one form",
-        "quiet-translation": "translations never go to the log",
-        "sync-sgd": "updates are always synchronous",
+        **NO_EFFECT,
         "devices": flags["cpu-threads"] and "--cpu-threads is given",
         "mini-batch": (flags["mini-batch-fit"] or flags["mini-batch-words"]) and "batches are sized in tokens",
         "mini-batch-words": flags["mini-batch-fit"] and "--mini-batch-fit sizes the batches",
         "optimizer-delay": not flags["mini-batch-fit"] and "an update is split into passes by its size in tokens",
         "valid-script-path valid-script-args": "translation" not in flags["valid-metrics"]
         and "translation is not among --valid-metrics",
-        "valid-translation-output": not decodes and "no metric needs translations",
+        "valid-translation-output allow-unk": not decodes and "no metric needs translations",
         "valid-metrics valid-freq early-stopping keep-best": not flags["valid-sets"] and "there are no --valid-sets",
+        "sentencepiece-options": all(map(os.path.exists, flags["vocabs"])) and "the vocabularies exist",
+        "sentencepiece-options sentencepiece-alphas": not any(name.endswith(".spm") for name in flags["vocabs"])
+        and "no vocabulary ends in .spm",
     }
     report_unused(typed_in, reasons)
 
 
-def _make_vocabularies(flags: Flags) -> None:
-    sizes = [typed("--dim-vocabs", size, int) for size in flags["dim-vocabs"] or [0]]
-    for path, size in zip(map(Path, flags["vocabs"]), (sizes[0], sizes[-1]), strict=True):
-        files = [file for file, own in zip(flags["train-sets"], flags["vocabs"], strict=True) if Path(own) == path]
-        texts = (line.strip() for file in files for line in read_lines(Path(file), encoding(flags)))
-        if path.exists():
-            if 0 < size < (found := load_vocabulary(path).size):
-                raise UserError(f"--dim-vocabs {size} would cut {path}, which has {found} entries: not supported here")
-            continue
-        log.info(f"Making the vocabulary {path}.")
-        if path.suffix == ".spm":
-            sample = Sample.of((text,) for text in texts)
-            vocab = learn_vocabulary((text for (text,) in sample), "unigram", size or 32_000)
-        else:
-            vocab = MarianVocabulary.learn(texts, size or None)
-        make_folder(path.parent)
-        write_atomic(path, vocab.data)
-
-
-def _updates(name: str, text: str) -> int:
-    count, unit = period(name, text)
-    if count and unit != "u":
-        raise UserError(f"--{name} {text}: only a number of updates is supported here")
-    return count
+def _own_shape(typed_in: Flags, model: Path, run: Path) -> Flags:
+    """Return the type and shape of the model that training goes on from. As in Marian, they override the flags."""
+    if typed_in.get("no-reload") or typed_in.get("ignore-model-config"):
+        return {}
+    if stored := stored_settings(run):
+        own = options.from_settings(build(stored).model, [])
+    else:
+        own = read_options(model) if model.exists() else {}
+    shape = {name: value for name, value in own.items() if name in options.SHAPE and value is not None}
+    differing = [name for name in shape.keys() & _FLAGS.keys() if typed_in.get(name, shape[name]) != shape[name]]
+    report_unused(typed_in, {" ".join(sorted(differing)): f"{model} has its own shape"})
+    return shape
 
 
 def _optimisation(flags: Flags, run: Path) -> Flat:
-    for name, only in (("optimizer", "adam"), ("early-stopping-on", "first")):
-        if flags[name] != only:
-            raise UserError(f"--{name} {flags[name]} is not supported here, only {only}")
     values = [typed("--optimizer-params", value, float) for value in flags["optimizer-params"] or []]
     *betas, eps, decay = values + [0.9, 0.999, 1e-8, 0][len(values) :]
     optimizer = decay_of_all_weights("adamw", decay, run) | {"lr": flags["learn-rate"], "betas": betas, "eps": eps}
-    decays = [_updates("lr-decay-inv-sqrt", text) for text in flags["lr-decay-inv-sqrt"]]
+    decays = [period("lr-decay-inv-sqrt", text)[0] for text in flags["lr-decay-inv-sqrt"]]
     schedule = {"name": "inverse-sqrt", "timescale": decays[0], "hold": decays[-1]}
     schedule = schedule if decays[0] else {"name": "constant", "cooldown": 0}
+    warmup = period("lr-warmup", flags["lr-warmup"])[0]
     return {
         "optimizer": optimizer | {"clip": flags["clip-norm"]},
-        "schedule": schedule | {"warmup": _updates("lr-warmup", flags["lr-warmup"]), "offset": -1},
+        "schedule": schedule | {"warmup": warmup, "repeat_warmup": flags["lr-warmup-cycle"] or None, "offset": -1},
         "label_smoothing": flags["label-smoothing"],
         "weight_smoothing": flags["exponential-smoothing"],
     }
 
 
 def _validation(flags: Flags) -> Flat:
-    if odd := [name for name in flags["valid-metrics"] if not our_metric(name, flags)]:
-        raise UserError(f"--valid-metrics {odd[0]} is not supported here")
     if not flags["valid-sets"]:
         return {"held_out": 0, "metrics": ["loss"]}
-    metrics = list(dict.fromkeys(our_metric(name, flags) for name in flags["valid-metrics"]))
+    metrics = _metrics(flags)
     chosen = {"metrics": metrics, "patience": flags["early-stopping"], "max_length": flags["valid-max-length"]}
     if "script" in metrics:
         chosen["script"] = f"{flags['valid-script-path']} {shlex.join(flags['valid-script-args'] or [])}".strip()
-    return chosen | ({"beam": flags["beam-size"]} if {"script", "bleu", "chrf"}.intersection(metrics) else {})
+    return chosen | ({"beam": flags["beam-size"]} if DECODED_METRICS.intersection(metrics) else {})
 
 
 def _origin(flags: Flags, run: Path) -> Flat:
@@ -235,17 +252,20 @@ def _batching(typed_in: Flags, flags: Flags, device: str | None, run: Path) -> F
 
 def command(words: Sequence[str]) -> None:
     typed_in = read_flags("marian", words, _FLAGS, _SHORT)
-    flags = with_defaults(typed_in, _FLAGS)
+    model = Path((_FLAGS | typed_in)["model"])
+    run = Path(f"{model}.run")
+    typed_in |= _own_shape(typed_in, model, run)
+    flags = with_defaults({name: typed_in[name] for name in typed_in if name in ("encoding", *_FLAGS)}, _FLAGS)
+    problems = unsupported(typed_in, _FLAGS)
+    if flags["dump-config"] and not problems:
+        print(options_text(flags if flags["dump-config"] == "full" else typed_in), end="")
+        return
     flags["vocabs"] = flags["vocabs"] or [f"{file}.yml" for file in flags["train-sets"] or ()]
-    for name in ("train-sets", "vocabs", "valid-sets"):
-        if len(flags[name] or ()) != 2 and (flags[name] or name != "valid-sets"):
-            raise UserError(f"--{name} takes two files, the source's and the target's")
-    if not flags["model"].endswith(".npz"):
-        raise UserError("--model must end in .npz")
+    refuse(problems + _unsupported(flags), "these flags cannot be used")
     for name in _PERIODS:
         period(name, flags[name])
     _limits(flags)  # Like the periods, they are checked before anything is written.
-    run, devices = Path(f"{flags['model']}.run"), hardware(flags)
+    devices = hardware(flags)
     dropouts = {"dropout": "", "attention_dropout": "-attention", "ffn_dropout": "-ffn"}
     if flags["transformer-dropout"] and not all("d" in flags[f"transformer-postprocess{one}"] for one in ("", "-emb")):
         log.warning(
@@ -258,6 +278,7 @@ def command(words: Sequence[str]) -> None:
         **_batching(typed_in, flags, devices.get("device"), run),
         **devices,
         "out": run,
+        "clean": flags["clean"],
         "train": flags["train-sets"],
         "valid": flags["valid-sets"],
         "encoding": encoding(flags),
@@ -266,20 +287,14 @@ def command(words: Sequence[str]) -> None:
         "overlong": "slice" if flags["max-length-crop"] else "filter",
         "seed": flags["seed"] or 1,
         "validation": _validation(flags),
-        "decoding": {
-            "beam": flags["beam-size"],
-            "length_penalty": flags["normalize"],
-            "split_sentences": False,
-            "length_ratio": flags["max-length-factor"],
-            "piece_length": flags["valid-max-length"],
-            "strict_length": True,
-        },
+        "decoding": search_settings(flags, flags["valid-max-length"]),
     }
     build(chosen := common_settings("translation", run) | flatten(settings))
     _report(typed_in, flags)
     two_files = len({Path(name).resolve() for name in flags["vocabs"]}) > 1
     if chosen["model.tied"] == "all" and two_files and not all(map(os.path.exists, flags["vocabs"])):
         raise UserError("--tied-embeddings-all needs one vocabulary: name the same file twice in --vocabs")
-    _make_vocabularies(flags)
+    make_vocabularies(flags)
+    chosen |= subword_sampling(flags)
     origin = _origin(flags, run)
     run_request(build(chosen | origin | ({} if "origin" in origin else {"preset": "marian-base"})), [_Sizes(flags)])

@@ -61,11 +61,23 @@ def _arrays(path: Path) -> dict[str, np.ndarray]:
         raise UserError(f"it cannot be read as a Marian model: {error}") from None
 
 
-def read_model(path: Path, vocab: Vocabulary | None = None) -> PortableModel:
-    arrays = _arrays(path)
+def _pop_options(arrays: dict[str, np.ndarray]) -> options.Options:
     if not isinstance(arrays.get(_OPTIONS), np.ndarray):
         raise UserError(f"the tensor {_OPTIONS} is missing")
-    chosen: Flat = options.to_settings(parse_mapping(arrays.pop(_OPTIONS).tobytes().replace(b"\0", b""), _OPTIONS))
+    return parse_mapping(arrays.pop(_OPTIONS).tobytes().replace(b"\0", b""), _OPTIONS)
+
+
+def read_options(path: Path) -> options.Options:
+    """Return the options that a model's file holds."""
+    try:
+        return _pop_options(_arrays(path))
+    except UserError as error:
+        raise UserError(f"{path}: {error}") from None
+
+
+def read_model(path: Path, vocab: Vocabulary | None = None) -> PortableModel:
+    arrays = _arrays(path)
+    chosen: Flat = options.to_settings(_pop_options(arrays))
     beside = options.companion(path)  # the defaults are those of Marian's own recipe for this architecture
     chosen |= {"decoding.beam": beside.get("beam-size", 6), "decoding.length_penalty": beside.get("normalize", 0.6)}
     chosen["decoding.strict_length"] = True

@@ -51,28 +51,47 @@ UNSUPPORTED: Options = {
     **dict.fromkeys(("transformer-disable-position-embeddings", "transformer-train-positions"), False),
     **dict.fromkeys(("transformer-tied-layers", "transformer-pool", "right-left", "ulr", "output-omit-bias"), False),
 }
+# The options that say what a model's weights mean.
+SHAPE = ("type", *SIZES, *(f"transformer-{name}" for name in PROCESSING), *TYING, *UNSUPPORTED)
+_NORM_PLACES = {("", "an", ""): "post", ("n", "a", "n"): "pre"}
+
+
+def _steps(options: Options) -> dict[str, str]:
+    return {name: str(options.get(f"transformer-{name}", default) or "") for name, default in PROCESSING.items()}
+
+
+def _norms(options: Options) -> tuple[str | None, str]:
+    """Return where a sublayer's norm is, or None if we have no such place, and the embeddings' steps."""
+    before, after, top, embedding = (letters.replace("d", "") for letters in _steps(options).values())
+    return _NORM_PLACES.get((before, after, top)), embedding
+
+
+def problems(options: Options) -> list[str]:
+    """Return a line for each option that gives a model which we do not have."""
+    found = []
+    if options.get("type") != "transformer":
+        found.append(f"--type is {options.get('type', 'amun')}, and only transformer is supported here")
+    for name, only in UNSUPPORTED.items():
+        if (options.get(name, only) or None) != (only or None):
+            found.append(f"--{name} is {options[name]}, which is not supported here")
+    # Marian's gelu is a different approximation from ours.
+    if (activation := options.get("transformer-ffn-activation", "swish")) not in ("swish", "relu"):
+        found.append(f"--transformer-ffn-activation is {activation}: only swish and relu are supported here")
+    norm_place, embedding = _norms(options)
+    if not norm_place or embedding not in ("", "n"):
+        given = ", ".join(f"--transformer-{name} {letters!r}" for name, letters in _steps(options).items())
+        found.append(f"{given} is not supported here: give post-norm as '', dan, '' or pre-norm as n, da, n")
+    output, source, both = (options.get(name) for name in TYING)
+    if source and not (output or both):
+        found.append("--tied-embeddings-src without --tied-embeddings is not supported here")
+    return found
 
 
 def to_settings(options: Options) -> Flat:
-    if options.get("type") != "transformer":
-        raise UserError(f"--type is {options.get('type', 'amun')}, and only transformer is supported here")
-    for name, only in UNSUPPORTED.items():
-        if (options.get(name, only) or None) != (only or None):
-            raise UserError(f"--{name} is {options[name]}, which is not supported here")
+    if found := problems(options):
+        raise UserError("; ".join(found))
     shape = FIXED | {ours: options.get(theirs, default) for theirs, (default, ours) in SIZES.items()}
-    if shape["activation"] not in ("swish", "relu"):  # Marian's gelu is a different approximation from ours
-        raise UserError(
-            f"--transformer-ffn-activation is {shape['activation']}: only swish and relu are supported here"
-        )
-    steps = {name: str(options.get(f"transformer-{name}", default) or "") for name, default in PROCESSING.items()}
-    before, after, top, embedding = (letters.replace("d", "") for letters in steps.values())
-    norm_place = {("", "an", ""): "post", ("n", "a", "n"): "pre"}.get((before, after, top))
-    if not norm_place or embedding not in ("", "n"):
-        given = ", ".join(f"--transformer-{name} {letters!r}" for name, letters in steps.items())
-        raise UserError(f"{given} is not supported here: give post-norm as '', dan, '' or pre-norm as n, da, n")
-    output, source, both = (options.get(name) for name in TYING)
-    if source and not (output or both):
-        raise UserError("--tied-embeddings-src without --tied-embeddings is not supported here")
+    (norm_place, embedding), (output, source, both) = _norms(options), (options.get(name) for name in TYING)
     shape |= {"norm_place": norm_place, "embedding_norm": embedding == "n"}
     shape["tied"] = "all" if both or source else "output" if output else "none"
     if shape["decoder_layers"] == shape["layers"]:

@@ -14,8 +14,9 @@ __all__ = ["LeaveOut", "Transform", "Translate", "Translation", "decoding_transf
 def training_transforms(task: Task, corpus: CorpusSettings | None) -> list[Transform]:
     """Return the transforms that a corpus's own settings, or else the run's, ask for."""
     own = corpus.subword_sampling if corpus else None
-    rate = task.settings.subword_sampling if own is None else own
-    return [SubwordSampling(rate, task)] if rate else []
+    source, target = task.settings.source_subword_sampling, task.settings.subword_sampling
+    rates = (target if source is None else source, target) if own is None else (own, own)
+    return [SubwordSampling(rates, task)] if any(rates) else []
 
 
 def decoding_transforms(task: Task, decoding: DecodingSettings, count: int) -> list[Transform]:

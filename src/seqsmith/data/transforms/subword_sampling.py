@@ -23,22 +23,27 @@ class SubwordSampling(Transform):
     Like BPE-dropout, it shows the model many segmentations of a word. It works on ids, whatever the tokenizer.
     """
 
-    def __init__(self, rate: float, task: Task) -> None:
+    def __init__(self, rates: Sequence[float], task: Task) -> None:
+        """`rates` are the source's and the target's."""
         # A language model's window has its special tokens in it, and one token that is only a label.
-        self._rate, self._longest = rate, task.room if is_paired(task.settings) else task.settings.max_length + 1
+        self._rates, self._longest = rates, task.room if is_paired(task.settings) else task.settings.max_length + 1
         self._splits = [_splits(vocab) for vocab in (task.vocab.source, task.vocab)]
         if not any(counts.any() for _, counts in self._splits):
             raise UserError("--subword-sampling would have no effect, because no piece is made of two other pieces")
 
     def augment(self, stored: list[Fields], random: np.random.Generator) -> list[Fields]:
-        columns = zip(zip(*stored, strict=True), self._splits, strict=False)
-        return list(zip(*(self._sampled(column, *splits, random) for column, splits in columns), strict=True))
+        columns = zip(zip(*stored, strict=True), self._rates, self._splits, strict=False)
+        return list(
+            zip(*(self._sampled(column, rate, *splits, random) for column, rate, splits in columns), strict=True)
+        )
 
-    def _sampled(self, sequences: Sequence[Ids], halves: Ints, counts: Ints, random: np.random.Generator) -> list[Ids]:
+    def _sampled(
+        self, sequences: Sequence[Ids], rate: float, halves: Ints, counts: Ints, random: np.random.Generator
+    ) -> list[Ids]:
         tokens, lengths = concatenate(sequences)
         owners, firsts = np.arange(len(lengths)).repeat(lengths), starts_of(counts)
         undecided = np.ones(len(tokens), dtype=bool)
-        while (split := undecided & (counts[tokens] > 0) & (random.random(len(tokens)) < self._rate)).any():
+        while (split := undecided & (counts[tokens] > 0) & (random.random(len(tokens)) < rate)).any():
             chosen = halves[firsts[tokens[split]] + random.integers(counts[tokens[split]])]
             copies = 1 + split
             tokens, owners, undecided = tokens.repeat(copies), owners.repeat(copies), split.repeat(copies)

@@ -28,6 +28,8 @@ def learning_rate(settings: Settings, step: int) -> float:
             rate = peak * min(1, max(0, end - t) / (schedule.cooldown * settings.steps + 1))
         case "step":
             rate = peak * (schedule.decay or 0.5) ** max(0, (t - hold) // (schedule.timescale or 1) + 1)
+    if schedule.repeat_warmup and t > schedule.warmup > 0:
+        t = (t - 1) % schedule.warmup + 1
     return max(floor, rate * t / schedule.warmup if t < schedule.warmup else rate)
 
 

@@ -143,6 +143,22 @@ def test_marian_decoders_flags(cli):
     assert status == 2 and len(err.splitlines()) == 4
 
 
+@pytest.mark.parametrize("engine", ["torch", "ctranslate2"])
+def test_a_vocabulary_that_dim_vocabs_cuts_and_the_unknown_token(run, cli, engine):
+    run(f"{MARIAN} --after 1u -v v.yml v.yml --model whole.npz")
+    words = f"{MARIAN} -v v.yml v.yml -l 0.01"
+    run(f"{words} --dim-vocabs 20 6 --after 8u")
+    assert "Resuming from update 8" in run(f"{words} --after 9u")
+    model = seqsmith.load("model.npz", engine=engine)
+    assert (model.vocab.source.size, model.vocab.size) == (20, 6) and load_vocabulary(Path("v.yml")).size > 20
+    assert (
+        "<unk>" not in model.translate(["The dog"])[0]
+        and "<unk>" in model.translate(["The dog"], allow_unknown=True)[0]
+    )
+    decode = "marian-decoder -c model.npz.decoder.yml -i valid.en -n --allow-unk --cpu-threads 1"
+    assert "<unk>" in cli(*decode.split())[1]
+
+
 def test_sentencepiece_options_and_sampling_of_one_side(run):
     words = f"{MARIAN} --after 1u -v v.spm v.spm --dim-vocabs 200 --sentencepiece-alphas 0.1 0"
     run(words, "--sentencepiece-options", "--model_type=bpe")
@@ -251,12 +267,12 @@ def test_opennmts_tokenizer_with_codes_for_each_side_and_dropout(run):
 
 
 def test_eole_reports_all_that_is_unsupported_at_once(cli):
-    keys = {"encoder_type": None, "optim": "adagrad", "copy_attn": True, "lambda_align": 0.05, "warmup_step": 9}
+    keys = {"encoder_type": None, "optim": "adagrad", "copy_attn": True, "lambda_align": 0.05}
     keys |= {"transforms": ["switchout", "bart"], "position_encoding": None}
-    status, _, err = cli("eole", "train", "-config", flat(**keys, bridge=True))
+    status, _, err = cli("eole", "train", "-config", flat(**keys, bridge=True, warmup_step=9))
     named = [line.split(":")[0].strip() for line in err.partition("cannot be used:\n")[2].splitlines()]
     assert status == 2 and sorted(named) == sorted([*keys, "transforms"]), err
-    assert "its default, rnn," in err and "Did you mean warmup_steps?" in err
+    assert "its default, rnn," in err and re.search("warning: warmup_step: no effect.*Did you mean warmup_steps", err)
 
 
 def test_a_run_that_began_without_a_common_setting_resumes(run, monkeypatch):

@@ -36,7 +36,8 @@ def ctranslate2_engine(translator: Any, task: Task, room: int, model: Transforme
         # CTranslate2 starts from the first token of the prefix by itself, and is forced to write the others.
         first, *prefix = map(vocab.piece, task.format_in(settings).target_prefix)
         given = [first, *prefix] if task.languages.starts_decoder else prefix
-        banned = [list(map(vocab.piece, ids)) for ids in (*always_banned, *banned_sequences(settings, vocab))]
+        never = [ids for ids in always_banned if ids != [vocab.unk] or not settings.allow_unknown]
+        banned = [list(map(vocab.piece, ids)) for ids in (*never, *banned_sequences(settings, vocab))]
 
         def start(batch: list[int]) -> list[Any]:
             limit = max(limits[index] for index in batch)

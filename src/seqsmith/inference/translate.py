@@ -26,7 +26,8 @@ def torch_engine(model: Transformer, task: Task) -> Engine:
     banned, stop = banned_tokens(task.vocab, model.device, True), task.format.stop
 
     def engine(sources: list[list[int]], limits: list[int], settings: DecodingSettings) -> list[list[Hypothesis]]:
-        search = Search(stop, banned, settings.beam, settings.length_penalty, free_cut=settings.strict_length)
+        never = banned[banned != task.vocab.unk] if settings.allow_unknown and task.vocab.unk is not None else banned
+        search = Search(stop, never, settings.beam, settings.length_penalty, free_cut=settings.strict_length)
         sequences, start = banned_sequences(settings, task.vocab), task.format_in(settings).prompt([])
 
         def work(batch: list[int]) -> list[list[Hypothesis]]:

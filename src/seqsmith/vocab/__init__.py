@@ -86,19 +86,31 @@ def load_vocabulary(path: Path) -> Vocabulary:
         ) from error
 
 
+def is_marian_list(vocab: Vocabulary) -> bool:
+    """Return whether this is one of Marian's lists of tokens. Unlike Eole's, they have no BOS."""
+    return isinstance(vocab, MarianVocabulary) or (isinstance(vocab, PlainVocabulary) and vocab.bos == vocab.eos)
+
+
+def cut_marian_list(vocab: Vocabulary, size: int) -> Vocabulary:
+    """Keep the first entries of one of Marian's lists, as its dim-vocabs does. Other vocabularies are left whole."""
+    return MarianVocabulary.of(vocab.pieces[:size]) if is_marian_list(vocab) and 1 < size < vocab.size else vocab
+
+
 def _given(path: Path, size: int | None, onmt: OnmtSettings, load: Callable[[Path], Vocabulary]) -> Vocabulary:
     if onmt.codes or onmt.mode:
         return OnmtVocabulary.from_files(path, onmt, size)
     vocab = load(path)
     if not size:
         return vocab
-    if isinstance(vocab, PlainVocabulary) and vocab.bos != vocab.eos:  # Eole's lists have a BOS, and Marian's do not
+    if is_marian_list(vocab):
+        return cut_marian_list(vocab, size)
+    if isinstance(vocab, PlainVocabulary):
         return PlainVocabulary.of(eole_order(vocab.pieces, size))
     raise UserError("--vocab.size would have no effect, because the vocabulary is given by --vocab.path")
 
 
 def given_vocabulary(settings: Settings, load: Callable[[Path], Vocabulary] = load_vocabulary) -> Vocabulary:
-    """Load the vocabulary, or the two, that the settings name. An Eole list is cut to vocab.size, as in Eole."""
+    """Load the vocabulary, or the two, that the settings name. A list is cut to vocab.size, as in Eole and Marian."""
     chosen = settings.vocab
     assert chosen.path
     target = _given(chosen.path, chosen.size, settings.onmt, load)

@@ -10,6 +10,7 @@ from typing import Any
 from seqsmith.compat.eole.tables import NEUTRAL, NO_EFFECT, OPENNMT_DEFAULTS, SYNONYMS
 from seqsmith.compat.flags import Flags, by_name, objection, refuse, report_unused, typed
 from seqsmith.config.loading import read_mapping
+from seqsmith.utils import log
 
 # Eole puts keys in these sections. OpenNMT-py has the same keys without them, and so has the command line.
 _SECTION = re.compile(r"^(training|model(\.(encoder|decoder|embeddings|rope_config))?|transforms_configs\.\w+)\.")
@@ -110,7 +111,11 @@ class Config:
         known = {name: name for name in harmless} | {_leaf(key): self._shown(key) for key in sorted(self._read)}
         for key in self.unread(""):
             value = True if key in self._flags and self._values[key] == [] else self._values[key]
-            if _leaf(key) not in harmless and (problem := objection(_leaf(key), value, neutral, known)):
+            if _leaf(key) in harmless or not (problem := objection(_leaf(key), value, neutral, known)):
+                continue
+            if self.is_opennmt and key not in (*neutral, *self._flags) and "." not in key:
+                log.warning(f"{key}: no effect, as in OpenNMT-py, because it {problem}")
+            else:
                 self._problems.append(f"{key}: it {problem}")
         self.check()
         for names, reason in NO_EFFECT.items():

@@ -30,6 +30,7 @@ NO_EFFECT = {
     "bucket_size bucket_size_init bucket_size_increment batch_size_multiple pool_factor": (
         "unpadded batches need no sorting"
     ),
+    "with_cross_attn": "the architecture decides",
     "left_pad": "batches have no padding",
     "num_workers prefetch_factor queue_size": "the corpus is tokenised once, and read from a memory map",
     "skip_empty_level": "empty lines are always dropped, and counted",
@@ -83,7 +84,7 @@ NO_EFFECT = {
     "response_patterns termbase_path src_spacy_language_model tgt_spacy_language_model term_corpus_ratio "
     "term_example_ratio src_term_stoken tgt_term_stoken tgt_term_etoken term_source_delimiter tm_path "
     "fuzzy_corpus_ratio fuzzy_threshold tm_delimiter fuzzy_token fuzzymatch_min_length fuzzymatch_max_length "
-    "tags_dictionary_path tags_corpus_ratio max_tags paired_stag paired_etag isolated_tag src_delimiter": (
+    "tags_dictionary_path tags_corpus_ratio max_tags paired_stag paired_etag isolated_tag src_delimiter lang_id": (
         "no transform in use reads them"
     ),
 }
@@ -91,8 +92,8 @@ NO_EFFECT = {
 # Keys that would change the result in a way that is not supported, each with the value at which it changes nothing.
 NEUTRAL: Flags = by_name(
     {
-        "path_sco n_src_feats src_seq_length_trunc tgt_seq_length_trunc single_pass zero_out_prompt_loss": False,
-        "gpt2_pretok mapped_tokens src_vocab_threshold tgt_vocab_threshold": False,
+        "path_sco path_txt n_src_feats src_seq_length_trunc tgt_seq_length_trunc": False,
+        "single_pass zero_out_prompt_loss gpt2_pretok mapped_tokens src_vocab_threshold tgt_vocab_threshold": False,
         "spacer_annotate joiner_new spacer_new support_prior_joiners no_substitution with_separators": False,
         "case_feature allow_isolated_marks segment_alphabet lang": False,
         "both_embeddings src_embeddings tgt_embeddings pre_word_vecs_enc pre_word_vecs_dec": False,

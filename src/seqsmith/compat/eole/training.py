@@ -114,7 +114,6 @@ def _implied(shape: Flat) -> Flags:
         **{f"{side}word_vec_size": shape["width"] for side in ("", "src_", "tgt_")},
         **dict.fromkeys(("add_key_bias", "add_final_linear_bias"), shape["bias"]),
         "head_dim": shape["width"] // max(1, shape["heads"]),
-        "with_cross_attn": shape["stacks"] != "decoder",
     }
 
 

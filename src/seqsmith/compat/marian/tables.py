@@ -103,7 +103,7 @@ NEUTRAL: Flags = UNSUPPORTED | by_name(
         "lr-decay lr-warmup-start-rate lr-warmup-at-reload early-stopping-epsilon": False,
         "dynamic-gradient-scaling normalize-gradient-by-ratio grad-dropping-rate clip-gemm multi-node": False,
         "word-penalty n-best word-scores alignment allow-special force-decode output-sampling no-spm-decode": False,
-        "ignore-model-config encryption-key-path tsv": False,
+        "ignore-model-config dump-config encryption-key-path tsv": False,
         "weights mini-batch-overstuff mini-batch-understuff": 1,
         "tsv-fields": 0,
         "guided-alignment": "none",

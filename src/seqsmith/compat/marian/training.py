@@ -12,7 +12,7 @@ from seqsmith.compat.flags import Flags, encoding, refuse, report_unused, typed,
 from seqsmith.compat.marian.flags import COMMON, hardware, period, read_flags, search_settings, unsupported
 from seqsmith.compat.marian.outputs import Outputs, keep_aside, options_text, our_metric
 from seqsmith.compat.marian.tables import NO_EFFECT, TASKS
-from seqsmith.compat.marian.vocabularies import cut_vocabularies, make_vocabularies, subword_sampling
+from seqsmith.compat.marian.vocabularies import make_vocabularies, vocabulary_settings
 from seqsmith.compat.runs import as_begun, common_settings, decay_of_all_weights, stored_settings
 from seqsmith.config import Flat, Settings, build, flatten, given
 from seqsmith.config.checks import DECODED_METRICS
@@ -96,7 +96,7 @@ def _metrics(flags: Flags) -> list[str | None]:
 def _unsupported(flags: Flags) -> list[str]:
     """Return a line for each value that is not supported, of the flags that are."""
     problems = [f"--task {task} is not one of {', '.join(TASKS)}" for task in flags["task"] or () if task not in TASKS]
-    problems += options.problems(flags) + cut_vocabularies(flags)
+    problems += options.problems(flags)
     odd = [name for name in flags["valid-metrics"] if not our_metric(name, flags)]
     problems += [f"--valid-metrics {name} is not supported here" for name in odd]
     if flags["early-stopping-on"] != "first" and len(_metrics(flags)) > 1:
@@ -141,13 +141,15 @@ def _own_shape(typed_in: Flags, model: Path, run: Path) -> Flags:
     if typed_in.get("no-reload") or typed_in.get("ignore-model-config"):
         return {}
     if stored := stored_settings(run):
-        own = options.from_settings(build(stored).model, [])
+        own = options.from_settings(
+            build(stored).model, [stored.get(f"vocab.{side}size", 0) for side in ("source_", "")]
+        )
     else:
         own = read_options(model) if model.exists() else {}
     shape = {name: value for name, value in own.items() if name in options.SHAPE and value is not None}
     differing = [name for name in shape.keys() & _FLAGS.keys() if typed_in.get(name, shape[name]) != shape[name]]
     report_unused(typed_in, {" ".join(sorted(differing)): f"{model} has its own shape"})
-    return shape
+    return shape | {"dim-vocabs": typed("dim-vocabs", own["dim-vocabs"], list)} if "dim-vocabs" in own else shape
 
 
 def _optimisation(flags: Flags, run: Path) -> Flat:
@@ -295,6 +297,6 @@ def command(words: Sequence[str]) -> None:
     if chosen["model.tied"] == "all" and two_files and not all(map(os.path.exists, flags["vocabs"])):
         raise UserError("--tied-embeddings-all needs one vocabulary: name the same file twice in --vocabs")
     make_vocabularies(flags)
-    chosen |= subword_sampling(flags)
+    chosen |= vocabulary_settings(flags)
     origin = _origin(flags, run)
     run_request(build(chosen | origin | ({} if "origin" in origin else {"preset": "marian-base"})), [_Sizes(flags)])

@@ -1,4 +1,4 @@
-"""Makes the vocabularies that Marian's flags name, and reads how they are to be sampled."""
+"""Makes the vocabularies that Marian's flags name, and reads how they are cut and sampled."""
 
 import io
 import shlex
@@ -14,25 +14,16 @@ from seqsmith.data.text_sample import Sample
 from seqsmith.utils import UserError, log
 from seqsmith.utils.files import make_folder, write_atomic
 from seqsmith.utils.lines import read_lines
-from seqsmith.vocab import learn_vocabulary, load_vocabulary
+from seqsmith.vocab import is_marian_list, learn_vocabulary, load_vocabulary
 from seqsmith.vocab.lists import MarianVocabulary
 
 _PIECES = 32_000  # in a SentencePiece model, unless --dim-vocabs says otherwise
 
 
-def _sizes(flags: Flags) -> dict[Path, int]:
-    """Return each vocabulary with the most entries that it may have, or 0 for any number."""
+def _sizes(flags: Flags) -> list[tuple[Path, int]]:
+    """Return each side's vocabulary with the most entries that it may have, or 0 for any number."""
     sizes = [typed("--dim-vocabs", size, int) for size in flags["dim-vocabs"] or [0]]
-    return dict(reversed(list(zip(map(Path, flags["vocabs"]), (sizes[0], sizes[-1]), strict=False))))
-
-
-def cut_vocabularies(flags: Flags) -> list[str]:
-    """Return a line for each vocabulary that exists, and is larger than --dim-vocabs allows."""
-    return [
-        f"--dim-vocabs {size} would cut {path}, which has {found} entries: not supported here"
-        for path, size in _sizes(flags).items()
-        if size and path.exists() and size < (found := load_vocabulary(path).size)
-    ]
+    return list(zip(map(Path, flags["vocabs"]), (sizes[0], sizes[-1]), strict=True))
 
 
 def _texts(flags: Flags, vocabulary: Path) -> Iterator[str]:
@@ -54,7 +45,7 @@ def _learn_with_options(texts: Iterable[str], size: int, options: str) -> bytes:
 
 
 def make_vocabularies(flags: Flags) -> None:
-    for path, size in _sizes(flags).items():
+    for path, size in _sizes(flags):
         if path.exists():
             continue
         log.info(f"Making the vocabulary {path}.")
@@ -70,11 +61,16 @@ def make_vocabularies(flags: Flags) -> None:
         write_atomic(path, data)
 
 
-def subword_sampling(flags: Flags) -> Flat:
-    """Return our settings for --sentencepiece-alphas. As in Marian, a side without an alpha is not sampled."""
+def vocabulary_settings(flags: Flags) -> Flat:
+    """Return our settings for --dim-vocabs and --sentencepiece-alphas, once the vocabularies exist."""
     alphas = [typed("--sentencepiece-alphas", alpha, float) for alpha in flags["sentencepiece-alphas"] or []]
-    source, target = (
-        sampling_rate(load_vocabulary(Path(name)), alpha) if alpha and name.endswith(".spm") else 0
-        for name, alpha in zip(flags["vocabs"], [*alphas, 0, 0], strict=False)
-    )
-    return sampling_settings(source, target)
+    vocabs, sizes, rates = [], [], []
+    for (path, size), alpha in zip(_sizes(flags), [*alphas, 0, 0], strict=False):  # A side may have no alpha.
+        vocabs.append(vocab := load_vocabulary(path))
+        sizes.append(min(size or vocab.size, vocab.size))
+        rates.append(sampling_rate(vocab, alpha) if alpha and path.suffix == ".spm" else 0)
+    if sizes == (found := [vocab.size for vocab in vocabs]):
+        return sampling_settings(*rates)
+    if not all(map(is_marian_list, vocabs)):
+        raise UserError(f"--dim-vocabs cuts only lists of tokens here. These have {found[0]} and {found[1]} entries.")
+    return sampling_settings(*rates) | {"vocab.source_size": sizes[0], "vocab.size": sizes[1]}

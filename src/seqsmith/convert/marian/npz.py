@@ -14,10 +14,10 @@ from seqsmith.convert.portable import PortableModel, imported_settings
 from seqsmith.convert.weight_map import Rename, WeightMap
 from seqsmith.utils import UserError
 from seqsmith.utils.files import write_atomic
-from seqsmith.vocab import Vocabulary
+from seqsmith.vocab import Vocabulary, cut_marian_list
 from seqsmith.vocab.lists import MarianVocabulary
 from seqsmith.vocab.onmt import OnmtVocabulary
-from seqsmith.vocab.paired import OpusVocabulary, sides_of
+from seqsmith.vocab.paired import OpusVocabulary, PairedVocabulary, sides_of
 from seqsmith.vocab.sentencepiece import SentencePieceVocabulary
 from seqsmith.vocab.subword_nmt import SubwordNmtVocabulary
 from seqsmith.vocab.tensor2tensor import Tensor2TensorVocabulary
@@ -77,7 +77,7 @@ def read_options(path: Path) -> options.Options:
 
 def read_model(path: Path, vocab: Vocabulary | None = None) -> PortableModel:
     arrays = _arrays(path)
-    chosen: Flat = options.to_settings(_pop_options(arrays))
+    chosen: Flat = options.to_settings(own := _pop_options(arrays))
     beside = options.companion(path)  # the defaults are those of Marian's own recipe for this architecture
     chosen |= {"decoding.beam": beside.get("beam-size", 6), "decoding.length_penalty": beside.get("normalize", 0.6)}
     chosen["decoding.strict_length"] = True
@@ -87,6 +87,9 @@ def read_model(path: Path, vocab: Vocabulary | None = None) -> PortableModel:
     if "decoder_ff_logit_out_W" in tensors:
         tensors["decoder_ff_logit_out_Wt"] = tensors.pop("decoder_ff_logit_out_W").T
     vocab = vocab or options.read_vocabularies(options.vocabulary_files(path), path.parent)
+    match own.get("dim-vocabs"):
+        case [int(source), int(target)] if source < vocab.source.size or target < vocab.size:
+            vocab = PairedVocabulary.of(*map(cut_marian_list, sides_of(vocab), (source, target)))
     model = PortableModel(imported_settings(chosen), vocab, {})
     model.weights = _weight_map(model.architecture).to_ours(tensors, model.shapes())
     return model

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
         mask,
         report,
         split,
+        split_sentences,
         train,
         train_vocab,
     )
@@ -25,7 +26,8 @@ if TYPE_CHECKING:
     from seqsmith.utils import UserError
 
 __all__ = ["Callback", "TrainedModel", "UserError", "average", "check", "continue_training", "dry_run", "export"]
-__all__ += ["compare", "grow_vocab", "inspect", "load", "mask", "report", "split", "train", "train_vocab"]
+__all__ += ["compare", "grow_vocab", "inspect", "load", "mask", "report", "split", "split_sentences", "train"]
+__all__ += ["train_vocab"]
 __version__ = "0.1.0"
 
 

@@ -157,6 +157,16 @@ def grow_vocab(
     return Path(out)
 
 
+def split_sentences(text: str, abbreviations: Sequence[str] = ()) -> list[str]:
+    """Return the sentences, each with the white space after it, so that they join to the text.
+
+    `abbreviations` are added to the commonest ones. A model's are in its `settings.decoding.abbreviations`.
+    """
+    from seqsmith.text import sentences
+
+    return sentences.split_sentences(text, {word.removesuffix(".") for word in abbreviations})
+
+
 def split(**settings: Any) -> list[Path]:
     """Write the documents at `input_path` to `output_path` as `shard` files of sentences, and return those files."""
     from seqsmith.compat.colossalai import split

@@ -23,9 +23,9 @@ import torch
 from safetensors.torch import load_file
 from torch import Tensor
 
-from seqsmith.config import Settings, build, given
+from seqsmith.config import Settings, build, given, updated
 from seqsmith.config.loading import CONFIG, PATH_SETTINGS, read_run_config, read_yaml, shareable, yaml_text
-from seqsmith.config.values import nested
+from seqsmith.config.values import nested, tasks_of
 from seqsmith.model.build import Placement, build_model
 from seqsmith.model.lora import merged
 from seqsmith.model.transformer import Transformer
@@ -57,7 +57,10 @@ class Checkpoint:
         manifest = json.loads((path / MANIFEST).read_bytes())
         if manifest["format_version"] > FORMAT_VERSION:
             raise UserError(f"{path} has format version {manifest['format_version']}: upgrade seqsmith to open it")
-        return cls(path, build(read_yaml(path / CONFIG)), load_vocabulary(path), manifest["state"])
+        settings = build(read_yaml(path / CONFIG))
+        if manifest["format_version"] == 1 and settings.task in tasks_of("noise.old_boundaries"):
+            settings = updated(settings, {"noise.old_boundaries": True})
+        return cls(path, settings, load_vocabulary(path), manifest["state"])
 
     def settings_in(self, run: Path) -> Settings:
         """Return the settings with the full paths of their files, which only the run's own config.yaml has."""

@@ -151,6 +151,11 @@ class NoiseSettings(Section):
     dictionary: File | None = optional("More Chinese words, one a line, in jieba's format.", CONTENTS | Role.MLM)
     separator_token: str | None = optional("End sentences at this token, not at punctuation.", STORE | _DENOISING)
     separator_id: int | None = optional("The id of the token at which sentences end.", STORE | _DENOISING, ge=0)
+    old_boundaries: bool = optional(
+        "Find sentences and words as version 0.1 did. A run that began then has this set.",
+        STORE | Role.DENOISING | Role.MLM,
+        False,
+    )
 
 
 class ModelSettings(Section):
@@ -299,11 +304,18 @@ class DecodingSettings(Section):
     allow_unknown: bool = optional("Let a translation have the unknown token.", _TRANSLATING, False)
     split_sentences: bool = auto("Translate each sentence of a line by itself. The corpus decides.", _TRANSLATING)
     protect: bool = optional(
-        "Keep markup and numbers, cope with capitals and invisible characters, and block loops.", _PROTECTING, True
+        "Keep layout, markup and numbers, cope with capitals and invisible characters, and block loops.",
+        _PROTECTING,
+        True,
     )
     patterns: Patterns = optional("Regular expressions for more text that must come out unchanged.", _PROTECTING, [])
     glossary: File | dict[str, str] | None = optional(
         "A table of terms, and the translations that they must get.", FREE | Role.TRANSLATION
+    )
+    abbreviations: Names = optional(
+        "Words after whose full stop a sentence goes on, learnt from the corpus. 0 stands for ordinals.",
+        _BY_SOURCES,
+        [],
     )
     piece_length: int = auto(
         "Translate input of more tokens than this in several parts. For seq2seq, read only this many.",

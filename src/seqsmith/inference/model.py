@@ -82,7 +82,7 @@ class TrainedModel:
         self.require("translate")
         if decoding.get("beam") is None:
             decoding["beam"] = max(n, self.settings.decoding.beam)
-        settings, lines = self.decoding(**decoding), _stripped(lines, "lines")
+        settings, lines = self.decoding(**decoding), _listed(lines, "lines")
         if not 1 <= n <= settings.beam:
             raise UserError(f"--n-best {n} must be between 1 and the beam size, {settings.beam}")
         self._check_known(lines)
@@ -228,10 +228,14 @@ class TrainedModel:
         return [Record(line, texts) for line, texts in enumerate(zip(*columns, strict=True), 1)]
 
 
-def _stripped(lines: Iterable[str], name: str) -> list[str]:
+def _listed(lines: Iterable[str], name: str) -> list[str]:
     if isinstance(lines, str):
         raise TypeError(f"{name} must be a list of strings, not one string")
-    return [line.strip() for line in lines]
+    return list(lines)
+
+
+def _stripped(lines: Iterable[str], name: str) -> list[str]:
+    return [line.strip() for line in _listed(lines, name)]
 
 
 def _around_masks(line: str) -> list[str]:

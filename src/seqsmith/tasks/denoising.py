@@ -8,6 +8,7 @@ import numpy as np
 
 from seqsmith.config import Flat, Settings
 from seqsmith.tasks.base import SAMPLE_DECODING, Sides, Task, even_cuts, mask_token, named_token, sample_prompts
+from seqsmith.text import first_release
 from seqsmith.text.sentences import split_sentences
 from seqsmith.utils import UserError
 from seqsmith.utils.sequences import Example, Fields, Ints, Texts, concatenate, positions_within, starts_of
@@ -17,15 +18,16 @@ if TYPE_CHECKING:
     from seqsmith.inference.model import TrainedModel
 
 
-def sentence_ends(tokens: list[int], vocab: Vocabulary) -> list[int]:
+def sentence_ends(tokens: list[int], vocab: Vocabulary, old_rules: bool = False) -> list[int]:
     """Return the number of tokens after which each sentence ends. A line feed ends a sentence too.
 
     The text is rebuilt from the ids, so that it is tokenised only once, and so that files of ids work too.
     """
     surfaces = [vocab.surfaces[token] for token in tokens]
+    split = first_release.split_sentences if old_rules else split_sentences
     places, done = [], 0
     for line in b"".join(surfaces).decode(errors="surrogateescape").split("\n"):
-        for sentence in split_sentences(line)[:-1]:
+        for sentence in split(line)[:-1]:
             # The space after a sentence belongs to the next one's first token.
             places.append(done + len(sentence.rstrip().encode(errors="surrogateescape")))
             done += len(sentence.encode(errors="surrogateescape"))
@@ -107,7 +109,7 @@ class Denoising(Task):
     def stored(self, sides: Sides) -> list[Fields]:
         source = sides[0]
         if self._separator is None:
-            ends = sentence_ends(source, self.vocab)
+            ends = sentence_ends(source, self.vocab, self.settings.noise.old_boundaries)
         else:
             ends = [end for end, token in enumerate(source[:-1], 1) if token == self._separator] + [len(source)]
         self._separated = self._separated or self._separator in source

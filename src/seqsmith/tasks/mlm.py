@@ -43,7 +43,8 @@ class MaskedLanguageModelling(Task):
         self._dictionary = read_dictionary(settings.noise.dictionary)
 
     def encode(self, records: Sequence[Texts]) -> list[Sides]:
-        tokens, marks, lengths = marked_tokens([text for (text,) in records], self.vocab, self._dictionary, False)
+        texts, old_rules = [text for (text,) in records], self.settings.noise.old_boundaries
+        tokens, marks, lengths = marked_tokens(texts, self.vocab, self._dictionary, False, old_rules)
         bounds = pairwise([0, *lengths.cumsum().tolist()])
         return [(tokens[start:end].tolist(), marks[start:end].tolist()) for start, end in bounds]
 

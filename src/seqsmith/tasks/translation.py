@@ -8,7 +8,7 @@ import numpy as np
 from seqsmith.config import DecodingSettings, Flat, Settings
 from seqsmith.config.defaults import CorpusFacts
 from seqsmith.tasks.base import Sides, Task
-from seqsmith.text.sentences import split_sentences
+from seqsmith.text.sentences import learn_abbreviations, split_sentences
 from seqsmith.utils.sequences import Example, Fields, Texts, concatenate
 
 if TYPE_CHECKING:
@@ -34,10 +34,13 @@ class Translation(Task):
         """Allow sources as long, and translations twice as long, as the model has been trained on."""
         known = origin.decoding if origin else DecodingSettings()
         ratio = float(f"{2 * corpus.target_tokens / corpus.source_tokens:.2g}")
+        abbreviations = learn_abbreviations([source for source, _ in corpus.sample(20_000)])
+        by_sentence = known.split_sentences is not False and _by_sentence(corpus.sample(1000), abbreviations)
         return {
+            "decoding.abbreviations": sorted({*known.abbreviations, *abbreviations}),
             "decoding.length_ratio": max(2, ratio, known.length_ratio or 0),
             "decoding.piece_length": max(8, corpus.long_source, known.piece_length or 0),
-            "decoding.split_sentences": known.split_sentences is not False and _by_sentence(corpus.sample(1000)),
+            "decoding.split_sentences": by_sentence,
         }
 
     def stored(self, sides: Sides) -> list[Fields]:
@@ -57,12 +60,12 @@ class Translation(Task):
         return [(source, target, best.text) for (source, target), (best,) in zip(records, found, strict=True)]
 
 
-def _by_sentence(pairs: Sequence[Texts]) -> bool:
+def _by_sentence(pairs: Sequence[Texts], abbreviations: Sequence[str]) -> bool:
     """Return whether a model of these pairs can be given one sentence at a time.
 
     It cannot if it has hardly seen a lone sentence, or if it has often been taught to merge several into one.
     """
-    counts = [[len(split_sentences(text)) for text in pair] for pair in pairs]
+    counts = [[len(split_sentences(text, abbreviations)) for text in pair] for pair in pairs]
     lone = sum(source == 1 for source, _ in counts)
     merged = sum(source >= 2 * max(1, target) for source, target in counts)
     return lone >= 0.1 * len(counts) and merged <= 0.25 * len(counts)

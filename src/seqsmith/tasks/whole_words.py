@@ -7,6 +7,7 @@ from itertools import pairwise
 import numpy as np
 from numpy.typing import NDArray
 
+from seqsmith.text import first_release
 from seqsmith.text.sentences import split_sentences
 from seqsmith.text.words import Dictionary, word_starts
 from seqsmith.utils.sequences import Ints, positions_within, starts_of
@@ -55,19 +56,19 @@ class Masking:
 
 
 def marked_tokens(
-    texts: Sequence[str], vocab: Vocabulary, dictionary: Dictionary, lines_are_sentences: bool
+    texts: Sequence[str], vocab: Vocabulary, dictionary: Dictionary, lines_are_sentences: bool, old_rules: bool = False
 ) -> tuple[Ints, Ints, Ints]:
     """Return the texts' tokens end to end, a mark for what each token begins, and how many tokens each text has.
 
     A token that straddles two words makes them one, so a word is never masked in part.
     """
     text, tokens, places, lengths = vocab.locate(texts)
-    begins = np.append(word_starts(text, dictionary), True)[places] & (np.diff(places, prepend=-1) > 0)
+    begins = np.append(word_starts(text, dictionary, old_rules), True)[places] & (np.diff(places, prepend=-1) > 0)
     begins &= ~vocab.continuations[tokens]
     begins[1:] &= ~vocab.is_space[tokens[:-1]]  # a space that is a token by itself goes with the word after it
 
-    lines = text.split("\n")
-    sentences = lines if lines_are_sentences else [one for line in lines for one in split_sentences(line + "\n")]
+    lines, split = text.split("\n"), first_release.split_sentences if old_rules else split_sentences
+    sentences = lines if lines_are_sentences else [one for line in lines for one in split(line + "\n")]
     sizes = np.fromiter(map(len, sentences), np.int64, len(sentences)) + lines_are_sentences
     # A sentence's first token may hold the space before it.
     spaces = np.fromiter((len(one) - len(one.rstrip()) for one in sentences), np.int64, len(sentences))

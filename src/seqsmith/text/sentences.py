@@ -1,79 +1,185 @@
-"""Splitting text into sentences, in scripts with spaces and without. The sentences always join to the whole text."""
+"""Splitting text into sentences, in every script that marks them. The sentences always join to the whole text."""
 
 import re
+from collections import Counter
+from collections.abc import Collection, Sequence
+from itertools import pairwise
 
-_CLOSERS = "\"'”’»«)\\]）】」』》〉"
-_OPENERS = "\"'“‘„«»(\\[¿¡"
-_HAN = "\u3400-\u4dbf\u4e00-\u9fff\uf900-\ufaff\U00020000-\U0003134f"
-_UNSPACED = re.compile(f"[{_HAN}\u3000-\u30ff\uff00-\uffef]")
-# A run of marks ends one sentence at most, so there is no cut inside `……` or `？！`.
-_END = re.compile(
-    f"(?P<marks>[。！？!?.…।؟።]+)(?P<closers>[{_CLOSERS}]*)(?P<space>\\s*)"
-    f"(?P<certain>(?<=[。！？])(?=[{_HAN}]))?"  # by far the commonest end in Chinese, which needs no further check
+import regex
+
+from seqsmith.text.scripts import is_cjk, is_in
+
+# Unicode leaves out the ellipsis and Tibetan's shad, and counts Burmese's comma and Armenian's semicolon.
+_MARK = r"[[\p{Sentence_Terminal}…།༎๚๛]--[၊․]]"
+# A match is a run of marks, so there is no cut inside `……` or `？！`, with all that closes after it.
+_END = regex.compile(
+    rf"""
+    (?P<marks>
+        {_MARK}+ | ፡፡ | \u037e | (?=\n)
+      | ::(?<=\p{{Ethiopic}}\ ?..) | :(?<=\p{{Armenian}}.{{0,40}}:) | ;(?<=\p{{Greek}};)   # as they are typed
+      | .(?<=འདུག|་(?:ནུག|[མཔ]ས|ཨིན|ཡི|ཅི))(?=\ )   # Dzongkha often has no shad after these final verbs
+    )
+    (?P<closers>(?:
+        [\p{{Pe}}"'”’»＂] | \p{{Quotation_Mark}}{{1,3}}(?=\s) | \p{{Zs}}[»›”)](?!\w)
+      | \ ?</[\w:.-]+> | \ ?<br\ ?/?> | \[\d+\]
+    )*)
+    (?P<space>\s*)
+    """,
+    regex.V1 | regex.VERBOSE,
 )
-_NEXT = re.compile(f"[{_OPENERS}]*\\s?(.)", re.DOTALL)
-_NOT_AN_END = re.compile(r"(\d|(?<![A-Za-z])[A-Z])$")  # a list's number, or an initial
-_LAST_WORD = re.compile(r"[\w.]*$")
+# This finds where `_END` may match, several times faster, and settles the commonest ends in Chinese and in English.
+_CANDIDATE = re.compile(
+    rf"""
+    [{"".join(regex.findall(_MARK, "".join(map(chr, range(0x10000))), regex.V1))}\U00010000-\U0001efff:;\u037e፡\nགསནི]
+    (?! \Z | (?<=[.:])[0-9a-z] | (?<=[གསནི])[^ ] )
+    (?: (?P<certain>(?:(?<=[。！？])”?|(?<=[一-鿿]\.))(?=[一-鿿])) | (?<=[a-z]{{3}}\.)(?P<after_word>\ )(?=[A-Z]) )?
+    """,
+    re.VERBOSE,
+)
+_NEXT = regex.compile(r"(?:<[^<>]*+>|&\w+;|[^\pL\pN,;:，、；：،؛%{$]){0,40}+(.?)", regex.DOTALL)
+_LAST_WORDS = regex.compile(r"(?r)(?:(?P<previous>\S+)\s+)?[^\w\s]*(?P<word>[\w.]*+)")
+_WORD = regex.compile(r"(\w+(?:\.\w+)*)(\.?)")
+_NUMBERING = regex.compile(r"(?<=\d|(?<![A-Za-z])[A-Z])")  # a list's number, or an initial
+# What goes on with the sentence: a Japanese particle after a quotation, and the rest of Khmer's `។ល។`.
+_GOES_ON = regex.compile(r"(?<=[」』）”)])(?:と(?!ころ|ても|もかく|にかく|はいえ)|って|など|[のをがはに])|ល។")
+_TIBETAN_CLAUSE = regex.compile(r"(?<=(?:དང་|་(?:ན|ནི|སྟེ|ཏེ|ཞིང་|ཅིང་)))")  # A shad is a comma too.
+# Initials, as in J. or Ph.D., and any word of Thai or Armenian, whose sentences do not end with a full stop.
+_INITIALS = regex.compile(
+    r"[\p{Cased}\p{Arabic}\p{Devanagari}\p{Tamil}]\pM*|[\pL\pM]{1,3}(?:\.[\pL\pM]{1,2})+|.*[\p{Thai}\p{Armenian}]"
+)
+_LIST_NUMBER = regex.compile(r"\W{0,8}\d{1,3}(?:\.\d{1,3})*")
+
+# The commonest abbreviations of some large languages. A model adds those of its training text.
 _ABBREVIATIONS = frozenset(
-    "approx art bspw bzw ca capt cf co col corp dept dr etc evtl fig fr ft gen ggf gov hr inc inkl jr lt ltd "
-    "mio mlle mme mr mrd mrs ms mt no nr pp prof rep rev sen sgt sog sr sra st str usw vgl vol vs "
-    "jan feb apr aug sept oct okt nov dec dez".split()
+    "approx capt cf col dept dr etc ft gen gov inc jr lt ltd co corp messrs mr mrs ms mt prof rep rev sen sgt sr st vs "
+    "bspw bzw ca evtl fr ggf hr inkl mio mrd sog usw vgl mlle mme mm av dra sra srta dott sig dhr mevr "
+    "doç yrd sn ing mgr např tzv sv np tzw św ul esim ún ул им проф акад гр св тов см напр тыс млн млрд вул".split()
 )
+_BEFORE_NUMBERS = frozenset(
+    "no nos nr art abs fig abb vol pp ch sec tel ст стр рис "
+    "jan feb mar apr jun jul aug sep sept oct okt nov dec dez".split()
+)
+# After these English words begin, an abbreviation before them has ended a sentence too, unless it introduces them.
+_STARTER = regex.compile(r"(?<!(?:e\.g|i\.e|vs?|cf)\.\s+)(?:The|He|She|It|They|We|This|But|However)\b")
+# German writes an ordinal with a full stop, and its nouns with a capital.
+_BEFORE_ORDINAL = regex.compile(r"(?i)am|im|vom|beim|zu[mr]|ins|d(?:e[mnrs]|ie|as)|(?:sein|ihr|unser|jede)e?[mnrs]?")
+AFTER_ORDINAL = (
+    r"(?:Januar|Jänner|Februar|März|April|Mai|Juni|Juli|August|September|Oktober|November|Dezember|Jahrhunderts?)\b"
+)
+_AFTER_ORDINAL = regex.compile(AFTER_ORDINAL)
+ORDINALS = "0"  # Among abbreviations, this stands for every number of up to three digits.
 
 
-def is_unspaced(character: str) -> bool:
-    """Return whether the character is Chinese or Japanese, which are written without spaces."""
-    return _UNSPACED.fullmatch(character) is not None
+def _as_listed(word: str) -> str:
+    return ORDINALS if word.isdecimal() and len(word) <= 3 else word
 
 
-def drop_spaces_before_unspaced(text: str) -> str:
-    return re.sub(f" (?={_UNSPACED.pattern})", "", text)
+def _is_plain_word(text: str, end: int, abbreviations: Collection[str]) -> bool:
+    word = text[max(0, end - 48) : end].rpartition(" ")[2]
+    listed = word in abbreviations or word.lower() in abbreviations or word.lower() in _ABBREVIATIONS
+    return word.isalpha() and not listed
 
 
-def _ends_sentence(text: str, end: re.Match[str], uncased: bool) -> bool:
-    following = _NEXT.match(text, end.end())
-    if following is None or following[1] in ",;:，、；：":
-        return False
-    marks, after = end["marks"], following[1]
-    before = text[max(0, end.start() - 24) : end.start()]
-    if any(mark in marks for mark in "。！？"):
+def _is_abbreviated(text: str, start: int, end: regex.Match, abbreviations: Collection[str]) -> bool:
+    """Return whether a full stop, in the sentence that begins at `start`, only marks an abbreviation or an ordinal."""
+    last = _LAST_WORDS.match(text, max(start, end.start() - 48), end.start())
+    word, lower = _as_listed(last["word"]), last["word"].lower()
+    if _LIST_NUMBER.fullmatch(text, start, end.start()):
         return True
-    if not end["space"]:  # Chinese written with ASCII marks ends here, but `3.14` and `example.com` do not
-        return marks[-1] not in "…" and ".." not in marks and is_unspaced(after) and not _NOT_AN_END.search(before)
-    if after.islower() and not uncased:
+    if _STARTER.match(text, end.end()):
         return False
-    if marks != "." or end["closers"]:
+    if word in abbreviations or lower in abbreviations:
         return True
-    word = _LAST_WORD.search(before)[0]  # type: ignore[index]
-    initial = len(word.rpartition(".")[2]) == 1 and word[-1].isalpha() and word[-1].lower() != word[-1].upper()
-    ordinal = word.isdigit() and len(word) <= 2  # German dates, numbered lists
-    return not (initial or ordinal or word.lower() in _ABBREVIATIONS)
+    if word == ORDINALS:
+        return bool(_BEFORE_ORDINAL.fullmatch(last["previous"] or "") or _AFTER_ORDINAL.match(text, end.end()))
+    if lower in _BEFORE_NUMBERS:
+        return text[end.end() : end.end() + 1].isdigit()
+    return lower in _ABBREVIATIONS or bool(_INITIALS.fullmatch(word))
 
 
-def split_sentences(text: str) -> list[str]:
-    """Return the sentences, each with its closing quotes and the white space after it. In doubt, there is no cut."""
+def _ends_sentence(text: str, start: int, end: regex.Match, uncased: bool, abbreviations: Collection[str]) -> bool:
+    marks, closers, space = end.group("marks", "closers", "space")
+    after = _NEXT.match(text, end.end())[1]
+    if "\n" in space:
+        return True
+    if not after or after in ",;:，、；：،؛" or _GOES_ON.match(text, end.end()):
+        return False
+    if marks[0] == "།":
+        return not _TIBETAN_CLAUSE.match(text, end.start())
+    ambiguous = marks.isascii() or marks[-1] in "…．۔"  # These also stand inside words, numbers and sentences.
+    if not ambiguous:
+        return True
+    if not (space or closers.endswith(">")):  # Chinese with ASCII marks ends here, but `3.14` and `example.com` do not.
+        ellipsis = marks[-1] == "…" or ".." in marks
+        return not ellipsis and is_cjk(after) and not _NUMBERING.match(text, end.start())
+    if not uncased and is_in(r"\p{Sentence_Break=Lower}", after) and marks != "۔":
+        return False
+    return marks != "." or bool(closers) or not _is_abbreviated(text, start, end, abbreviations)
+
+
+def inside_markup(text: str, patterns: Sequence[str] = (), pairs: bool = True) -> bytearray:
+    """Return a flag for each place in the text: whether it is inside markup, or with `pairs` between two tags."""
+    from seqsmith.text.markup import unbreakable  # Its patterns take a while to compile, and most text has no markup.
+
+    flags = bytearray(len(text) + 1)
+    for start, end in unbreakable(text, patterns, pairs):
+        flags[start + 1 : end] = b"\1" * (end - start - 1)
+    return flags
+
+
+def split_sentences(text: str, abbreviations: Collection[str] = (), patterns: Sequence[str] = ()) -> list[str]:
+    """Return the sentences, each with its closing quotes and the white space after it. In doubt, there is no cut.
+
+    A line feed ends a sentence too. `abbreviations` have no full stop, and `patterns` are the user's placeholders.
+    """
     uncased = text.islower()
     cuts = [0]
+    done = len(text) - len(text.lstrip())
     quotes = counted_to = 0
-    for end in _END.finditer(text):
-        if end.lastgroup == "certain":
-            cuts.append(end.end())
-        elif _ends_sentence(text, end, uncased):
-            cuts.append(end.end())
-            if end["closers"].endswith('"') and not end["space"]:
-                # No space shows which sentence the quote belongs to. An odd-numbered one opens the next.
-                quotes += text.count('"', counted_to, end.end())
-                counted_to = end.end()
-                cuts[-1] -= quotes % 2
-    return [text[start:stop] for start, stop in zip(cuts, [*cuts[1:], len(text)], strict=True) if stop > start]
+    for found in _CANDIDATE.finditer(text, done):
+        if found.start() < done:
+            continue
+        if found.lastgroup == "certain" or (found.lastgroup and _is_plain_word(text, found.start(), abbreviations)):
+            cuts.append(found.end())
+        elif end := _END.match(text, found.start()):
+            done = cut = end.end()
+            if not _ends_sentence(text, cuts[-1], end, uncased, abbreviations):
+                continue
+            attached, apart = end["closers"].endswith('"') and not end["space"], text.startswith('" ', cut)
+            if attached or apart:
+                # No space shows which sentence this quote belongs to. An odd-numbered one opens the next.
+                quotes += text.count('"', counted_to, cut)
+                counted_to = cut
+                if quotes % 2:
+                    cut += -1 if attached else 2
+            cuts.append(cut)
+    if len(cuts) > 1 and (patterns or "<" in text or "{" in text or "`" in text):
+        inside = inside_markup(text, patterns)
+        cuts = [cut for cut in cuts if not inside[cut]]
+    return [text[start:stop] for start, stop in pairwise([*cuts, len(text)]) if stop > start]
 
 
-def halve(text: str) -> tuple[str, str]:
-    """Cut near the middle: after a clause if one ends there, or else between words, or else anywhere."""
-    middle, reach = len(text) // 2, len(text) // 4
-    for boundary in (r"[,;:.!?]\s+|[，；：、]", r"(?<!@@)\s+"):
-        cuts = [match.end() for match in re.compile(boundary).finditer(text, middle - reach, middle + reach)]
-        if cuts:
-            middle = min(cuts, key=lambda cut: abs(cut - len(text) // 2))
-            break
-    return text[:middle], text[middle:]
+def learn_abbreviations(lines: Sequence[str]) -> list[str]:
+    """Return the short words that seem to end sentences inside these lines, but only because they are abbreviations.
+
+    Such a word seldom lacks its full stop. And a word that really ends sentences would also end lines.
+    """
+    cut = Counter(
+        _as_listed(_LAST_WORDS.match(sentence.rstrip()[-48:-1])["word"])
+        for line in lines
+        if ". " in line
+        for sentence in split_sentences(line)[:-1]
+        if sentence.endswith(". ")
+    )
+    inner_share = cut.total() / max(1, cut.total() + len(lines))
+    # By chance alone, a word would be inside a line so many times in fewer than one case in a hundred.
+    candidates = {word for word, count in cut.items() if 0 < len(word) <= 6 and count > 1 and inner_share**count < 0.01}
+    if not candidates:
+        return []
+    words = Counter((_as_listed(word), stop) for word, stop in _WORD.findall("\n".join(lines)))
+    last = Counter(_as_listed(_LAST_WORDS.match(line[-48:-1])["word"]) for line in lines if line.endswith("."))
+    return sorted(
+        word
+        for word in candidates
+        if 10 * last[word] <= cut[word] and (word == ORDINALS or 4 * words[word, ""] <= words[word, "."])
+    )

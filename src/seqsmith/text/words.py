@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from seqsmith.text.sentences import is_unspaced
+from seqsmith.text import first_release
+from seqsmith.text.scripts import JOINER, is_cjk, is_in, is_unspaced
 from seqsmith.utils import UserError
 from seqsmith.utils.lines import read_lines
 
@@ -17,8 +18,8 @@ Dictionary = tuple[tuple[str, int | None], ...]  # words, each with its frequenc
 
 _ENTRY = re.compile(r"(\S+)(?:\s+(\d{1,12}))?(?:\s+[a-zA-Z]+)?")  # jieba's format: word, frequency, part of speech
 _OTHER, _LETTER, _SPACE, _MARK = range(1, 5)
-# Each code point's kind, or 0 until it is first met. Classifying all of them would slow the start-up.
-_KINDS = np.zeros(0x110000, dtype=np.uint8)
+# Each code point's kind, by today's rules and the first release's, or 0 until it is met, so that the start-up is quick.
+_KINDS = np.zeros((2, 0x110000), dtype=np.uint8)
 
 
 def read_dictionary(path: Path | None) -> Dictionary:
@@ -56,27 +57,27 @@ def distinct_points(points: NDArray[np.uint32]) -> list[int]:
     return np.flatnonzero(np.bincount(points)).tolist()
 
 
-def _kind(character: str) -> int:
+def _kind(character: str, old_rules: bool) -> int:
     if character.isspace():
         return _SPACE
-    if unicodedata.category(character)[0] == "M":
+    if unicodedata.category(character)[0] == "M" or (is_in(JOINER, character) and not old_rules):
         return _MARK
     # Thai and its neighbours have no spaces either, and a whole clause must not pass for one word.
-    unspaced = is_unspaced(character) or "\u0e00" <= character <= "\u109f" or "\u1780" <= character <= "\u17ff"
+    unspaced = first_release.stands_alone(character) if old_rules else is_unspaced(character)
     return _LETTER if character.isalnum() and not unspaced else _OTHER
 
 
-def word_starts(text: str, dictionary: Dictionary = ()) -> NDArray[np.bool_]:
+def word_starts(text: str, dictionary: Dictionary = (), old_rules: bool = False) -> NDArray[np.bool_]:
     """Return for each character whether a word begins there."""
-    points = code_points(text)
-    for point in distinct_points(points[_KINDS[points] == 0]):
-        _KINDS[point] = _kind(chr(point))
+    points, known = code_points(text), _KINDS[int(old_rules)]
+    for point in distinct_points(points[known[points] == 0]):
+        known[point] = _kind(chr(point), old_rules)
     words = _segmenter(dictionary).cut(text)
     sizes = np.fromiter(map(len, words), np.int64, len(words))
     starts = np.zeros(len(text), dtype=bool)
     starts[sizes.cumsum() - sizes] = True
-    # jieba splits non-ASCII letters and combining marks from their words, so they are joined again.
-    kinds = _KINDS[points]
+    # jieba splits non-ASCII letters, combining marks and joiners from their words, so they are joined again.
+    kinds = known[points]
     before, after = kinds[:-1], kinds[1:]
     starts[1:] &= ~((after == _MARK) | ((after == _LETTER) & ((before == _LETTER) | (before == _MARK))))
     return starts
@@ -84,4 +85,4 @@ def word_starts(text: str, dictionary: Dictionary = ()) -> NDArray[np.bool_]:
 
 def count_words(text: str) -> int:
     """Count the words between spaces, and in Chinese those that jieba finds."""
-    return sum(len(_segmenter(()).cut(part)) if any(map(is_unspaced, part)) else 1 for part in text.split())
+    return sum(len(_segmenter(()).cut(part)) if any(map(is_cjk, part)) else 1 for part in text.split())

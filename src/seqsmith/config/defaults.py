@@ -20,6 +20,7 @@ REPLAY = 0.5  # the share of a continued run's tokens that come from the old cor
 Speed = Literal["slow", "medium", "fast"]
 # Further passes gain less and less, so after one pass a run stops at about this many tokens.
 _MOST_TOKENS = {"slow": 4_000_000, "medium": 400_000_000, "fast": math.inf}
+_FINE_TUNING_PASSES = 3  # over the new corpus, for a published model
 
 
 @dataclass(frozen=True)
@@ -67,7 +68,9 @@ def choose_defaults(
         _choose_architecture(chosen, stacks, corpus.target_tokens, speed)
     # A model that changes its task has nearly everything to learn about the new one.
     adapting = origin is not None and origin.task == settings.task
-    _choose_length(chosen, corpus, speed, adapting)
+    # A published model knows the language already, unless it has needed more pieces for it.
+    pretrained = origin is not None and origin.optimizer.lr is None and not settings.add_tokens
+    _choose_length(chosen, corpus, speed, adapting, pretrained)
     if chosen.get("optimizer.name") == "adam":  # Added to the gradient, the usual decay would be far too strong.
         chosen.setdefault("optimizer.weight_decay", 0.0)
     if origin:
@@ -107,13 +110,15 @@ def _choose_architecture(chosen: Flat, stacks: str, tokens: int, speed: Speed) -
         choose("model.init_std", 0.02)
 
 
-def _choose_length(chosen: Flat, corpus: CorpusFacts, speed: Speed, adapting: bool) -> None:
+def _choose_length(chosen: Flat, corpus: CorpusFacts, speed: Speed, adapting: bool, pretrained: bool) -> None:
     """Choose the batch size and the number of updates. A larger corpus gets larger batches and fewer passes."""
     choose, tokens = chosen.setdefault, corpus.target_tokens
     total = tokens * _clamp(10 * (500_000 / tokens) ** 0.1, 3, 20)
     total = min(total, max(_MOST_TOKENS[speed], tokens))
     if adapting:  # The run is shorter, and its larger batches disturb less of what the model knows.
         total = max(total / 2, tokens / (1 - chosen["replay"]))
+    if pretrained:
+        total = min(total, _FINE_TUNING_PASSES * tokens / (1 - chosen["replay"]))
     if "batch_examples" in chosen:
         average = math.ceil(chosen["batch_examples"] * tokens / corpus.examples)
         if choose("batch_tokens", average) != average:
@@ -122,7 +127,7 @@ def _choose_length(chosen: Flat, corpus: CorpusFacts, speed: Speed, adapting: bo
     choose("batch_tokens", 2 ** round(math.log2(_clamp(wanted, 512, 65_536))))
     if "epochs" in chosen:
         chosen["steps"] = min(chosen.get("steps", ENDLESS), updates_in(chosen["epochs"], chosen, corpus))
-    steps = choose("steps", int(_round(max(200, total / chosen["batch_tokens"]))))
+    steps = choose("steps", int(_round(max(100 if pretrained else 200, total / chosen["batch_tokens"]))))
     choose("micro_batch_tokens", 4096 if speed == "slow" else 16_384)
     choose("valid_every", int(_round(_clamp(steps / (4 if adapting else 8), 100, 5000))))
     choose("save_every", min(chosen["valid_every"], 1000))

@@ -17,6 +17,7 @@ import seqsmith
 from seqsmith.compat.flags import with_defaults
 from seqsmith.compat.marian import training as marian_training
 from seqsmith.compat.marian.flags import COMMON, hardware, read_flags
+from seqsmith.compat.marian.tables import TASKS
 from seqsmith.config.loading import read_yaml
 from seqsmith.inference.cache import KVCache
 from seqsmith.model.layers import JointProjection
@@ -203,6 +204,28 @@ def test_marian_refuses_by_name(marian, cli, changes, message):
     assert status == 2 and message in err and not Path("model").exists()
 
 
+@pytest.fixture
+def home():
+    """An environment with Marian itself."""
+    home = Path(os.environ.get("SEQSMITH_PEERS", Path(__file__).parents[2] / "benchmarks" / "peers")) / "marian"
+    if not (home / "bin" / "pymarian").exists():
+        subprocess.run([sys.executable, "-m", "venv", home], check=True)
+        subprocess.run([home / "bin" / "pip", "install", "--quiet", "pymarian==1.12.42"], check=True)
+    return home
+
+
+@pytest.mark.outside
+@pytest.mark.parametrize("task", TASKS)
+def test_real_marians_options_are_all_accepted_and_its_tasks_are_ours(cli, home, task):
+    for form in ("expand", "full"):
+        words = [home / "bin" / "pymarian", "train", "--task", task, "-t", "a", "b", "--dump-config", form]
+        Path(f"{form}.yml").write_bytes(subprocess.run(words, capture_output=True, check=True).stdout)
+    assert cli("marian", "-c", "full.yml", "--dump-config")[0] == 0
+    theirs = YAML().load(cli("marian", "-c", "expand.yml", "--dump-config")[1])
+    ours = YAML().load(cli("marian", "--task", task, "-t", "a", "b", "--dump-config")[1])
+    assert ours == theirs | {"task": [task]} and "task" not in theirs
+
+
 @pytest.mark.outside
 @pytest.mark.parametrize(
     "shape",
@@ -211,11 +234,7 @@ def test_marian_refuses_by_name(marian, cli, changes, message):
         "--transformer-preprocess n --transformer-postprocess da --transformer-postprocess-top n",
     ],
 )
-def test_real_marian_decodes_what_we_train(pairs, cli, shape, monkeypatch):
-    home = Path(os.environ.get("SEQSMITH_PEERS", Path(__file__).parents[2] / "benchmarks" / "peers")) / "marian"
-    if not (home / "bin" / "pymarian").exists():
-        subprocess.run([sys.executable, "-m", "venv", home], check=True)
-        subprocess.run([home / "bin" / "pip", "install", "--quiet", "pymarian==1.12.42"], check=True)
+def test_real_marian_decodes_what_we_train(pairs, cli, shape, monkeypatch, home):
     vocabs = (
         "en.yml de.yml --transformer-postprocess-emb nd"
         if shape

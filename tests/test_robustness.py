@@ -17,8 +17,8 @@ from hypothesis import strategies as st
 
 import seqsmith
 from seqsmith.config.loading import read_yaml
-from seqsmith.data.readers.documents import read_texts
-from seqsmith.data.readers.pairs import read_quoted
+from seqsmith.data.readers.formats import read_texts
+from seqsmith.data.readers.glossaries import read_term_pairs
 from seqsmith.data.readers.tfrecord import read_id_pairs
 from seqsmith.utils import UserError
 from seqsmith.vocab import load_vocabulary
@@ -31,6 +31,10 @@ def use_vocabulary(path):
     vocab.decode(vocab.encode(["the dog_ é 3"]))
 
 
+def use_pairs(path):
+    list(read_term_pairs(path))
+
+
 SUBWORDS = "".join(f"'{piece}'\n" for piece in ["<pad>_", "<EOS>_", "the_", *"\\_u;0123456789"])
 PARSERS = {
     "vocab.yml": (lambda: b'</s>: 0\n<unk>: 1\n"\\x85": 2\n? a\n: 3\n', use_vocabulary),
@@ -41,7 +45,14 @@ PARSERS = {
         lambda: b'[{"content": "a\\u597d", "n": [1]}\n{"text": "b"}, "c"]',
         lambda path: list(read_texts(path, "utf-8", None, None)),
     ),
-    "a.tsv": (lambda: b'a\tb\n"c""\t"\td\n', lambda path: list(read_quoted(path, "utf-8"))),
+    "a.tsv": (lambda: b'a\tb\n"c""\t"\td\n', use_pairs),
+    "a.csv": (lambda: b'Title,,\n,en,de\n0,"a, ""b""","c\nd"\n1,e,f\n', use_pairs),
+    "pairs.json": (lambda: b'{"d": [{"t": {"en": "a", "de": ["b", "c"]}}, {"t": {"en": "d", "de": 1}}]}', use_pairs),
+    "a.tmx": (
+        lambda: b'<tmx ><tu><tuv lang="en"><seg>a<ph>b</ph></seg></tuv><tuv lang="de"><seg>c</seg></tuv></tu></tmx>',
+        use_pairs,
+    ),
+    "a.po": (lambda: b'#, c-format\nmsgid "a"\nmsgid_plural "b"\nmsgstr[0] "c"\nmsgstr[1] ""\n"d"\n', use_pairs),
     "a.yaml": (lambda: b"model: {layers: 2}\ntrain: [a, b]\nseed: &s 3\nsteps: *s\n", read_yaml),
     "a.tfrecord": (
         lambda: gzip.decompress(shared("formats/bart/sample1.tfrecord").read_bytes()),

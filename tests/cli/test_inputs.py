@@ -13,7 +13,6 @@ from helpers import MICRO, TASKS, flags, write, write_pairs
 from xopen import xopen
 
 import seqsmith
-from seqsmith.data.readers.pairs import read_quoted
 
 # Neither a lone CR nor U+2028 ends a line, and a control token's name is text.
 ODD = [("a\rb <s>9</s>", "c\u2028d <unk>"), ("Café 好。", "ş 🙂 x² ½")]
@@ -167,19 +166,6 @@ def test_marian_vocab_reads_standard_input_as_others_read_files(cli, tmp_path):
     assert listed == ['</s>: 0\n<unk>: 1\n"a\\rb": 2\né: 3\n'] * 3
 
 
-@pytest.mark.parametrize(
-    ("rows", "warned"),
-    [
-        (['"a"\t"b"'] * 3, True),
-        (["a\tb", '"say ""a"""\tb'], True),
-        (['"a"\t"b"', '"c\td"', 'e ""\tf'], False),
-    ],
-)
-def test_a_spreadsheets_quotes_are_pointed_out(prepare, tmp_path, rows, warned):
-    file = write(tmp_path / "pairs.tsv", rows)
-    assert any("--quoted" in warning for warning in prepare([file]).audit["warnings"]) == warned
-
-
 def test_inspect_reads_what_continue_would(cli, models, tmp_path):
     data = "--train", write(tmp_path / "new.txt", [f"Pharmacokinetics {n}" for n in range(5)]), "--add-tokens", 4
     audit = json.loads(cli("inspect", "--origin", models["lm"], *data, "--json")[1])
@@ -195,22 +181,6 @@ def test_a_flag_that_greedy_search_does_not_use_is_pointed_out(command, idle):
 
 def test_evaluate_points_out_a_length_penalty_without_a_beam(command):
     assert "has no effect" in command("evaluate, translation", options=("--beam", 1, "--length-penalty", 2))[2]
-
-
-@pytest.mark.parametrize("quoted", [None, True])
-def test_a_header_is_known_after_a_title_and_must_put_the_source_first(prepare, tmp_path, quoted):
-    file = write(tmp_path / "pairs.tsv", ["Export", "", "source\ttarget\t", "a\tb\t", "en\tde"])
-    assert prepare([file], quoted=quoted).audit["dropped"] == {"columns": 1, "empty": 1, "header": 1}
-    with pytest.raises(seqsmith.UserError, match="line 2: the header puts the target first"):
-        prepare([write(file, ["", "target\tsource", "b\ta"])], quoted=quoted)
-
-
-def test_a_quoted_cell_may_span_lines_and_a_stray_quote_swallows_none(tmp_path):
-    file = write(tmp_path / "pairs.tsv", ["x\ty", '"a ""b""', 'c"\t"d', 'e"', "f\tg"])
-    assert [row.texts for row in read_quoted(file, "utf-8") if not row.fault] == [('a "b" c', "d e"), ("f", "g")]
-    for last in ('say "d"\te', "d\te"):
-        with pytest.raises(seqsmith.UserError, match="line 2: a quote opens a cell"):
-            list(read_quoted(write(file, ["x\ty", '"a\tb', last]), "utf-8"))
 
 
 def test_neither_unknown_words_nor_subword_marks_flatter_bits_per_byte(train, tmp_path, capsys):

@@ -11,10 +11,10 @@ from helpers import final_tensors, flip_byte, same_tensors, shared, stored, writ
 from xopen import xopen
 
 from seqsmith.data.alignment import AlignmentCheck
-from seqsmith.data.readers.pairs import read_pairs
 from seqsmith.data.readers.record import Record
 from seqsmith.data.text_sample import Sample
 from seqsmith.utils import UserError
+from seqsmith.utils.lines import read_lines
 
 
 def stored_texts(dataset):
@@ -105,7 +105,7 @@ def test_drift_is_reported_near_its_line(prepare, pairs, tmp_path, side, name):
 @pytest.mark.parametrize("name", ["multi30k", "it-ende", "medical-ende", "wmt-tok-ende", "news-ende"])
 def test_drift_in_real_corpora_and_no_false_alarm(name):
     files = [shared(f"{name}/train.{side}" + ".gz" * (name == "news-ende")) for side in ("en", "de")]
-    sources, targets = zip(*(pair.texts for pair in read_pairs(files, "utf-8")), strict=True)
+    sources, targets = ([line.strip() for line in read_lines(file)] for file in files)
 
     def found(sources, targets):
         check = AlignmentCheck()
@@ -143,7 +143,6 @@ def test_max_length_counts_eos(prepare, tmp_path):
         ([b"", b""], "语料 1: the corpus is empty"),
         ([b"one side\nonly\n"], "have too few or too many columns"),
         ([b"a\rb\rc\r", b"x\ry\rz\r"], "CR alone"),
-        ([b"Target\tSource\nb\ta\n"], "the header puts the target first"),
         ([b"a\n"] * 3, "a source and a target file, or"),
     ],
 )

@@ -11,8 +11,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from seqsmith.data.dataset import Loader
-from seqsmith.data.readers import documents
-from seqsmith.data.readers.documents import read_texts
+from seqsmith.data.readers import json_stream
+from seqsmith.data.readers.formats import read_texts
 from seqsmith.utils import UserError
 
 DOCUMENTS = ['First "line".\n  Indented, with ] and {.', "第二篇。", "Third."]
@@ -49,9 +49,9 @@ def test_streamed_json_is_what_the_json_module_reads(tmp_path_factory, records, 
     path = tmp_path_factory.getbasetemp() / "streamed.json"
     path.write_text(json.dumps(records, indent=indent or None))
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(documents, "_BLOCK", 3)
+        patch.setattr(json_stream, "CHUNK", 3)
         patch.setattr("seqsmith.utils.lines.MAX_LINE", 5)
-        assert [record for _, record in documents.read_json_records(path, "utf-8")] == records
+        assert [record for _, record in json_stream.read_json_records(path, "utf-8")] == records
 
 
 @pytest.mark.parametrize(

@@ -306,10 +306,10 @@ def test_how_test_files_are_read_does_not_depend_on_the_training_files(cli, trai
         write_pairs(tmp_path, test),
         [write(tmp_path / "a.tsv", map("\t".join, test))],
         [spreadsheet, "--quoted"],
+        [write(tmp_path / "headless.tsv", quoted[1:6])],
     ):
         status, out, said = cli("evaluate", run, "--json", "--test", *files)
         assert status == 0 and json.loads(out)["loss"] == expected, said
-    assert "Give --quoted" in cli("evaluate", run, "--test", spreadsheet)[2]
 
     bodies, texts = ([json.dumps({key: english}) for english, _ in pairs[:30]] for key in ("body", "text"))
     run = train("lm", task="lm", train=write(tmp_path / "bodies.jsonl", bodies), text_key="body")

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from seqsmith.config import Flat, Settings
-from seqsmith.data.readers.paths import file_kind
+from seqsmith.config import Flat, Settings, updated
+from seqsmith.data.readers.corpus import group_files
 from seqsmith.data.readers.record import Record
 from seqsmith.data.test_sets import read_test_records, reading_settings
 from seqsmith.tasks import is_paired
@@ -20,8 +20,8 @@ def read_test_set(paths: Sequence[Path], trained: Settings, reading: Flat, vocab
     def read(files: Sequence[Path]) -> list[Record]:
         return list(read_test_records(files, reading_settings(trained, reading, files), vocab, whole=False))
 
-    plain = len(paths) > 1 and all(file_kind(path) == "text" for path in paths) and not reading.get("quoted")
-    if not (plain and is_paired(trained)):
+    own = dict.fromkeys(("encoding", "columns", "quoted", "raw")) | reading
+    if len(paths) < 2 or not is_paired(trained) or len(group_files(paths[:2], updated(trained, own))[0]) < 2:
         return read(paths)
     first, *others = (_split_at_tabs(read([paths[0], reference])) for reference in paths[1:])
     more = [{record.line: record.texts[1:] for record in records} for records in others]
@@ -40,7 +40,7 @@ def with_references(source: str, *references: str) -> tuple[str, ...]:
 
 def _split_at_tabs(records: list[Record]) -> list[Record]:
     """Split the references at their tabs, if most of them have a tab that their source lacks."""
-    pairs = [record.texts for record in records if all(record.texts)]
+    pairs = [record.texts[:2] for record in records if all(record.texts)]
     if 2 * sum("\t" in reference and "\t" not in source for source, reference in pairs) < len(pairs):
         return records
-    return [record._replace(texts=(record.texts[0], *record.texts[1].split("\t"))) for record in records]
+    return [record._replace(texts=(record.texts[0], *"\t".join(record.texts[1:]).split("\t"))) for record in records]

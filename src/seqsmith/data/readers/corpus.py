@@ -1,97 +1,88 @@
-"""Chooses the reader for each file of a corpus."""
+"""Reads a corpus by a run's settings: which files go together, and the records that they hold."""
 
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-import numpy as np
-
 from seqsmith.config import Settings
-from seqsmith.data.readers.documents import DOCUMENT_END, read_texts
-from seqsmith.data.readers.hdf5 import read_masked_rows
-from seqsmith.data.readers.pairs import read_pairs, read_quoted, read_sides
+from seqsmith.data.readers.columns import language_of
+from seqsmith.data.readers.formats import WITH_COLUMNS, holds_pairs, own_languages, read_files, readable_kind
+from seqsmith.data.readers.ids import ID_FILES, read_ids
 from seqsmith.data.readers.paths import FileGroup, describe_files, expand_paths, file_kind
-from seqsmith.data.readers.record import Block, Record, in_blocks
-from seqsmith.data.readers.tfrecord import read_id_pairs
-from seqsmith.tasks import is_paired, task_of
-from seqsmith.tasks.mlm import LABEL
-from seqsmith.tasks.whole_words import NOTHING
+from seqsmith.data.readers.reading import Reading
+from seqsmith.data.readers.record import Block, Record, in_blocks, in_records
+from seqsmith.tasks import task_of
+from seqsmith.text.languages import parse
 from seqsmith.utils import UserError
 from seqsmith.utils.files import FORMAT_VERSION
-from seqsmith.utils.lines import line_lists
 from seqsmith.vocab import Vocabulary
 
-_ID_FILES = {
-    "tfrecord": "pairs: it needs --task denoising with --unit pair",
-    "hdf5": "masked rows: it needs --task mlm",
-}
 
-
-def group_files(paths: Sequence[Path], settings: Settings) -> list[FileGroup]:
+def group_files(paths: Sequence[Path], settings: Settings, version: int = FORMAT_VERSION) -> list[FileGroup]:
     """Return the files that are read together: each file alone, or the two sides of a parallel text."""
-    files, paired = expand_paths(paths), is_paired(settings)
-    for file in files:
-        suitable = {"tfrecord": paired, "hdf5": task_of(settings).id_files == "hdf5"}
-        if not suitable.get(file_kind(file), True):
-            raise UserError(f"{file} holds {_ID_FILES[file_kind(file)]}")
-    if not paired or settings.quoted or all(file_kind(file) in ("tsv", "tfrecord") for file in files):
+    files, reading = expand_paths(paths), Reading.of(settings, version)
+    kinds = [readable_kind(file, reading) for file in files]
+    suitable = {"tfrecord": reading.paired, "hdf5": task_of(settings).id_files == "hdf5"}
+    for file, kind in zip(files, kinds, strict=True):
+        if not suitable.get(kind, True):
+            raise UserError(f"{file} holds {ID_FILES[kind]}")
+    if not reading.paired or reading.quoted or len(files) == len(paths) <= 1:
         return [(file,) for file in files]
-    if any(file_kind(file) == "tfrecord" for file in files):
+    if len(paths) == 2 and "tfrecord" not in kinds and _are_sides(paths, files, kinds, reading):
+        return [tuple(paths)]  # as given, because their order says which is the source
+    if "text" in kinds and "tfrecord" in kinds:
         raise UserError(
             f"{describe_files(paths)}: TFRecords and the sides of a parallel text go under separate `corpora`"
         )
-    return [tuple(paths)]  # as given, because their order says which is the source
+    if "text" in kinds and len(files) > 1:
+        raise UserError(
+            f"pairs come from a source and a target file, or from files that each hold pairs, and "
+            f"{files[kinds.index('text')]} is plain text. Name the two sides one after the other. "
+            "Several corpora go under `corpora` in a YAML file."
+        )
+    return [(file,) for file in files]
+
+
+def _are_sides(paths: Sequence[Path], files: Sequence[Path], kinds: Sequence[str], reading: Reading) -> bool:
+    return "text" in kinds or (set(paths) == set(files) and not any(holds_pairs(file, reading) for file in files))
 
 
 def read_blocks(
     files: FileGroup, settings: Settings, vocab: Vocabulary | None, version: int = FORMAT_VERSION
 ) -> Iterator[Block]:
-    """Yield what `read_records` does, many records at a time."""
-    if len(files) == 2:
-        return read_sides(files, [line_lists(file, settings.encoding) for file in files])
-    return in_blocks(read_records(files, settings, vocab, version))
+    """Read by the rules of a format version, so that a run that began with an older one finds the same text."""
+    if (kind := file_kind(files[0], version)) in ID_FILES:
+        return in_blocks(read_ids(files[0], kind, vocab))
+    return read_files(files, Reading.of(settings, version))
 
 
 def read_records(
     files: FileGroup, settings: Settings, vocab: Vocabulary | None, version: int = FORMAT_VERSION
 ) -> Iterator[Record]:
-    """Read by the rules of a format version, so that a run that began with an older one finds the same text."""
-    path = files[0]
-    if file_kind(path) in _ID_FILES:
-        if vocab is None:
-            raise UserError(f"{path} holds ids: give the vocabulary that made them with --vocab.path")
-        return _from_tfrecord(path, vocab) if is_paired(settings) else _from_hdf5(path, vocab)
-    if is_paired(settings):
-        return read_quoted(path, settings.encoding) if settings.quoted else read_pairs(files, settings.encoding)
-    records = read_texts(path, settings.encoding, settings.unit, settings.text_key, task_of(settings).part_characters)
-    if version == 1 and settings.unit != "document" and file_kind(path) != "json":
-        return (Record(one.line, ("",), "empty") if one.texts == (DOCUMENT_END,) else one for one in records)
-    return records
+    """Yield the records of `read_blocks` one by one."""
+    return in_records(read_blocks(files, settings, vocab, version))
 
 
-def _unframed(tokens: list[int], vocab: Vocabulary, path: Path, number: int) -> list[int]:
-    """Return a file's ids without their BOS and EOS, after checking that this vocabulary can have made them."""
-    if tokens and not 0 <= min(tokens) <= max(tokens) < vocab.size:
-        odd = min(tokens) if min(tokens) < 0 else max(tokens)
-        problem = f"the id {odd} is outside the vocabulary, which has {vocab.size} entries"
-    elif tokens and (tokens[0], tokens[-1]) != (vocab.bos, vocab.eos):
-        problem = f"it runs from the id {tokens[0]} to {tokens[-1]}, not from BOS {vocab.bos} to EOS {vocab.eos}"
-    else:
-        return tokens[1:-1]
-    raise UserError(f"{path}, record {number}: {problem}. Is --vocab.path the one that made this file?")
+def file_languages(files: FileGroup, settings: Settings) -> list[str]:
+    """Return the codes of the source's and the target's language, or nothing unless the files name both."""
+    reading = Reading.of(settings)
+    if not reading.paired or file_kind(files[0]) in ID_FILES:
+        return []
+    codes = [language_of(name) or "" for name in own_languages(files, reading)]
+    if len(codes) != 2 or not all(codes):
+        return []
+    # A region is kept only to tell the sides apart, so that en-US in one file and en-GB in the next are both read.
+    first, second = map(parse, codes)
+    parts = slice(None) if first.code == second.code else slice(2)
+    return ["-".join(filter(None, language[parts])) for language in (first, second)]
 
 
-def _from_tfrecord(path: Path, vocab: Vocabulary) -> Iterator[Record]:
-    for number, pair in enumerate(read_id_pairs(path), 1):
-        sides = tuple(_unframed(side, vocab, path, number) for side in pair)
-        yield Record(number, tuple(vocab.decode(sides)), None if all(sides) else "empty", tokens=sides)
-
-
-def _from_hdf5(path: Path, vocab: Vocabulary) -> Iterator[Record]:
-    for number, (ids, labels) in enumerate(read_masked_rows(path), 1):
-        tokens, original = (
-            _unframed(row.tolist(), vocab, path, number) for row in (ids, np.where(labels < 0, ids, labels))
-        )
-        # The text only tells copies of a row apart from other rows, so it need not be decoded with care.
-        text = b"".join([vocab.surfaces[token] for token in original]).decode(errors="replace")
-        marks = np.where(labels < 0, NOTHING, labels + LABEL)[1:-1].tolist()
-        yield Record(number, (text,), None if tokens else "empty", tokens=(tokens, marks))
+def refuse_idle_settings(files: Sequence[Path], settings: Settings) -> None:
+    """Refuse settings about reading that contradict each other, or that none of these files has a use for."""
+    if settings.text_key and settings.columns:
+        raise UserError("--text-key and --columns both name the field that holds the text: give one of them")
+    if settings.raw and (settings.text_key or settings.columns or settings.quoted):
+        raise UserError("--raw reads plain lines, so --columns, --text-key and --quoted would have no effect")
+    lone_table = len(files) == 1 and Reading.of(settings).paired and file_kind(files[0]) == "text"
+    if (settings.text_key or settings.columns) and not (lone_table or WITH_COLUMNS.keys() & map(file_kind, files)):
+        name = "--text-key" if settings.text_key else "--columns"
+        raise UserError(f"{name} would have no effect, because no file is JSON or a table")

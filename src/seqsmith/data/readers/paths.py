@@ -1,4 +1,4 @@
-"""Expanding the paths that a user gives into files, and telling a file's kind from its name."""
+"""Expanding the paths that a user gives into files, and telling a file's kind from its name and its first bytes."""
 
 import glob
 import re
@@ -6,29 +6,61 @@ import stat
 from collections.abc import Sequence
 from pathlib import Path
 
+from seqsmith.data.readers.signatures import BINARY, kind_by_content
 from seqsmith.utils import UserError, log
-from seqsmith.utils.files import is_run, os_errors
+from seqsmith.utils.files import FORMAT_VERSION, is_run, os_errors
 
 FileGroup = tuple[Path, ...]  # one file, or the two sides of a parallel text
 
 STORE_NAME = re.compile(r"\.?[0-9a-f]{32}(\.\w+)?")  # the name of a token store, whether finished or half written
 
 _COMPRESSED = r"(\.(gz|xz|zst|bz2))?$"
-_KINDS = {
-    "json": re.compile(rf"\.(json|jsonl|ndjson){_COMPRESSED}", re.IGNORECASE),
-    "tsv": re.compile(rf"\.tsv{_COMPRESSED}", re.IGNORECASE),
-    "tfrecord": re.compile(r"\.tfrec", re.IGNORECASE),  # the name may go on, as in .tfrecord-00001-of-00010
-    "hdf5": re.compile(r"\.(h5|hdf5)$", re.IGNORECASE),
-    "text": re.compile(rf"(\.txt)?{_COMPRESSED}", re.IGNORECASE),
+_SHARD = r"([._-]\d+(-of-\d+)?)?"  # as in c4.json.00001
+# Other endings are left to the contents, because `.po` or `.ts` may as well be a language's code.
+_ENDINGS = {
+    "json": "json|jsonl|ndjson",
+    "tsv": "tsv",
+    "csv": "csv",
+    "parquet": "parquet",
+    "arrow": "arrow|feather",
+    "tmx": "tmx",
+    "xliff": "xlf|xliff|sdlxliff|mqxliff|mxliff",
+    "sgml": "sgm|sgml",
+    "xml": "xml",
+    "html": "html|htm|xhtml",
+    "office": "xlsx?|xlsm|docx?|pptx?|ods|odt|epub",
+}
+_KINDS = {kind: re.compile(rf"\.({ending}){_SHARD}{_COMPRESSED}", re.I) for kind, ending in _ENDINGS.items()} | {
+    "tfrecord": re.compile(r"\.tfrec", re.I),  # the name may go on, as in .tfrecord-00001-of-00010
+    "hdf5": re.compile(r"\.(h5|hdf5)$", re.I),
+    "text": re.compile(rf"(\.txt)?{_COMPRESSED}", re.I),
 }
 
 
-def file_kind(path: Path) -> str:
+def kind_by_name(path: Path) -> str:
     return next(name for name, ending in _KINDS.items() if ending.search(path.name))
 
 
+def file_kind(path: Path, version: int = FORMAT_VERSION, raw: bool = False) -> str:
+    """Return how a file is read, by the rules of a format version. With `raw`, every text file is plain text."""
+    named = kind_by_name(path)
+    if named in ("tfrecord", "hdf5"):
+        return named
+    if version == 1:
+        known = named in ("json", "tsv") and re.search(rf"\.({_ENDINGS[named]}){_COMPRESSED}", path.name, re.I)
+        return named if known else "text"
+    shown = kind_by_content(path)
+    if shown in BINARY:
+        return named if (shown, named) == ("archive", "office") else shown
+    if raw:
+        return "text"
+    if named == "office":  # `.doc` may also stand for documents, and what is saved as `.xls` is often a TSV.
+        return shown or "text"
+    return shown if shown and (named in ("text", "xml") or shown in ("tmx", "xliff", "wmt", "sgml")) else named
+
+
 def bare_name(path: Path) -> str:
-    return _KINDS[file_kind(path)].sub("", path.name, count=1)
+    return _KINDS[file_kind(path, version=1)].sub("", path.name, count=1)
 
 
 def describe_files(files: Sequence[Path]) -> str:
@@ -92,10 +124,10 @@ def _walk(path: Path, skipped: dict[Path, str]) -> list[Path]:
     return [file for entry in entries if not _skips(entry, skipped) for file in _walk(entry, skipped)]
 
 
-def check_files(paths: Sequence[Path], text_key: str | None) -> list[int]:
+def check_files(paths: Sequence[Path], text_key: str | None = None) -> list[int]:
     """Check that each path is a regular file, which can be read more than once, and return their sizes."""
-    if text_key and "json" not in map(file_kind, paths):
-        raise UserError("--text-key would have no effect, because no file is named .json or .jsonl")
+    if text_key and {"json", "parquet", "arrow", "csv", "tsv"}.isdisjoint(map(file_kind, paths)):
+        raise UserError("--text-key would have no effect, because no file is JSON or a table")
     sizes = []
     for path in paths:
         with os_errors("read", path):

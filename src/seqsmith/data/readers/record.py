@@ -19,6 +19,7 @@ class Record(NamedTuple):
     continued: bool = False  # whether it continues the record before it, whose text was too long to hold whole
     tokens: Tokens | None = None  # the ids, for a file that holds ids and not text
     corpus: int = 0  # in a validation set, the number of the corpus that it belongs to
+    languages: tuple[str, ...] = ()  # in a validation set, the pair's two languages by the model's own codes
 
 
 @dataclass

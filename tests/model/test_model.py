@@ -21,16 +21,22 @@ def with_gradients(output, inputs):
 
 @pytest.mark.parametrize("kind", ["encoder", "causal", "cross"])
 @pytest.mark.parametrize("shared", [False, True])
-def test_length_groups_match_attention_on_each_sequence(kind, shared):
+@pytest.mark.parametrize("group", [1, 2])
+def test_length_groups_match_attention_on_each_sequence(kind, shared, group):
     queries = Packed.of([[0] * q for q, _ in LENGTHS], CPU)
     keys = Packed.of([[0] * k for _, k in LENGTHS], CPU) if kind == "cross" else queries
-    inputs = [torch.randn(len(side.tokens), 3, 8, requires_grad=True) for side in (queries, keys, keys)]
-    fast = BinnedAttention(queries, keys, 3, kind == "causal", torch.float32, shared)(inputs[0], inputs[1:], 0.0)
+    inputs = [
+        torch.randn(len(side.tokens), heads, 8, requires_grad=True)
+        for side, heads in ((queries, 3 * group), (keys, 3), (keys, 3))
+    ]
+    attend = BinnedAttention(queries, keys, 3 * group, kind == "causal", torch.float32, shared, group=group)
+    fast = attend(inputs[0], inputs[1:], 0.0)
 
     sides = zip(inputs, (queries, keys, keys), strict=True)
     split = [x[: side.lengths.sum()].transpose(0, 1).split(side.lengths.tolist(), 1) for x, side in sides]
     parts = [
-        functional.scaled_dot_product_attention(*qkv, is_causal=kind == "causal") for qkv in zip(*split, strict=True)
+        functional.scaled_dot_product_attention(*qkv, is_causal=kind == "causal", enable_gqa=True)
+        for qkv in zip(*split, strict=True)
     ]
     plain = torch.cat(parts, 1).transpose(0, 1)
     assert_close(with_gradients(fast[: len(plain)], inputs), with_gradients(plain.contiguous(), inputs))

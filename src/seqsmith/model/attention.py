@@ -97,7 +97,7 @@ class VarlenAttention:
         return _flash(query, keys_values, self._bounds, rate, self._causal)
 
 
-class _Gather(torch.autograd.Function):
+class Gather(torch.autograd.Function):
     """Each vector moves to one place, so the backward pass is a gather too, and not autograd's slow scatter-add."""
 
     @staticmethod
@@ -132,11 +132,11 @@ class Padder:
 
     def pad(self, rows: Tensor) -> Tensor:
         """Turn [rows, heads, size] into [slots, size]. Padding is not zeroed, because it is masked or never read."""
-        return _Gather.apply(rows.flatten(0, 1), self._to_slots[0], None, self._to_rows)
+        return Gather.apply(rows.flatten(0, 1), self._to_slots[0], None, self._to_rows)
 
     def unpad(self, slots: Tensor) -> Tensor:
         """Turn [slots, size] into [rows * heads, size], with zeros in the filler rows."""
-        return _Gather.apply(slots, *self._to_rows, self._to_slots)
+        return Gather.apply(slots, *self._to_rows, self._to_slots)
 
 
 def _assign_bins(lengths: Ints, share_bins: bool) -> tuple[Ints, Ints]:
@@ -206,11 +206,13 @@ class BinnedAttention:
         dtype: torch.dtype,
         share_bins: bool,
         relative: RelativeBias | None = None,
+        group: int = 1,
     ) -> None:
+        """The `group` of query heads that share a key head attend as further rows of queries."""
         bins, widths = _assign_bins(np.maximum(queries.lengths, keys.lengths), share_bins)
         buckets = np.split(np.arange(len(widths)), np.flatnonzero(np.diff(widths)) + 1)
         self._queries = _Buckets(queries, bins, buckets, heads)
-        self._keys = self._queries if keys is queries else _Buckets(keys, bins, buckets, heads)
+        self._keys = self._queries if keys is queries and group == 1 else _Buckets(keys, bins, buckets, heads // group)
         self._biases = []
         for query_owners, key_owners in zip(self._queries.owners, self._keys.owners, strict=True):
             bias = key_owners.new_zeros(1, 1, 1, dtype=dtype)
@@ -224,11 +226,17 @@ class BinnedAttention:
             if relative is not None:  # A sequence's slots are adjacent, so their offsets are those of its positions.
                 slots = torch.arange(key_owners.shape[1], device=bias.device)
                 bias = relative.at(slots - slots[:, None], dtype).repeat(len(key_owners), 1, 1) + bias
+            if group > 1 and len(bias) == 1:
+                bias = bias.repeat(1, group, 1)
+            elif group > 1:
+                bias = bias.expand(-1, query_owners.shape[1], -1).unflatten(0, (-1, group)).flatten(1, 2)
             self._biases.append(bias)
 
     def __call__(self, query: Tensor, keys_values: KeysValues | None, rate: float) -> Tensor:
         assert keys_values is not None
-        keys, values = map(self._keys.pad, ungrouped(keys_values, query))
+        keys, values = map(self._keys.pad, keys_values)
         buckets = zip(self._queries.pad(query), keys, values, self._biases, strict=True)
-        outputs = [attention(q, k, v, bias, rate).flatten(0, 1) for q, k, v, bias in buckets]
+        outputs = [
+            attention(q.view(len(k), -1, k.shape[2]), k, v, bias, rate).flatten(0, 1) for q, k, v, bias in buckets
+        ]
         return self._queries.padder.unpad(torch.cat(outputs) if len(outputs) > 1 else outputs[0]).view_as(query)

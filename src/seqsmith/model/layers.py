@@ -35,10 +35,9 @@ class JointProjection:
 
     def _is_joint(self) -> bool:
         weight = self._layers[0].weight
-        # Under tensor parallelism each layer must be called, because its hooks do the communication.
-        return (
-            len(self._layers) > 1 and weight.device.type not in _SEPARATE_PRODUCTS and not hasattr(weight, "placements")
-        )
+        # A layer that has hooks must be called: they add LoRA's change, or communicate under tensor parallelism.
+        hooked = hasattr(weight, "placements") or any(hasattr(layer, "adapter") for layer in self._layers)
+        return len(self._layers) > 1 and weight.device.type not in _SEPARATE_PRODUCTS and not hooked
 
     def _joined(self) -> dict[str, Tensor]:
         names = ["weight"] if self._layers[0].bias is None else ["weight", "bias"]
@@ -86,10 +85,10 @@ class _RMSNorm(torch.autograd.Function):
         return unit * weight
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None]:
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor | None, None]:
         unit, scale, weight = ctx.saved_tensors
         product = grad * unit
-        grad_weight = product.sum(0)
+        grad_weight = product.sum(0) if ctx.needs_input_grad[1] else None
         along_unit = product.mul_(weight).sum(-1, keepdim=True).div_(-unit.shape[-1])
         grad_x = torch.mul(grad, weight, out=product).add_(unit * along_unit).mul_(scale)
         return grad_x, grad_weight, None

@@ -2,7 +2,9 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Self
+from itertools import pairwise
+from os.path import commonprefix
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
@@ -51,15 +53,44 @@ class Packed:
         return cls(tokens, positions, lengths)
 
 
+class SharedRows(NamedTuple):
+    """Which rows of packed sequences are distinct. A row repeats another if it and all before it have the same tokens."""
+
+    firsts: Tensor  # for each distinct row, where it first is in the packed rows; then filler
+    filler: Tensor  # the indices of that filler
+    places: Tensor  # for each packed row, the distinct row that it equals
+    repeats: Tensor  # the packed rows that are not among `firsts`
+
+    @classmethod
+    def of(cls, sequences: Sequence[Ids], rows: int, device: torch.device) -> Self | None:
+        """Return None if too little is shared to save any of the `rows` packed rows."""
+        tokens, lengths = concatenate(sequences)
+        starts, equal_to = starts_of(lengths), np.arange(rows)
+        lists = [part.tolist() for part in np.split(tokens, starts[1:])]
+        # In alphabetical order, a sequence shares most with the one before it.
+        for before, after in pairwise(sorted(range(len(lists)), key=lists.__getitem__)):
+            common = len(commonprefix([lists[before], lists[after]]))
+            equal_to[starts[after] :][:common] = equal_to[starts[before] :][:common]
+        is_first = (equal_to == np.arange(rows)) & (equal_to < len(tokens))
+        firsts = np.flatnonzero(is_first)
+        if (padded := round_up(len(firsts), ROW_MULTIPLE)) >= rows:
+            return None
+        arrays = np.pad(firsts, (0, padded - len(firsts))), np.arange(len(firsts), padded)
+        places = (is_first.cumsum() - 1)[equal_to]
+        return cls(*(to_device(array, device) for array in (*arrays, places, np.flatnonzero(~is_first))))
+
+
 @dataclass(frozen=True)
 class Batch:
     source: Packed | None  # the encoder's input, in an encoder-decoder
     target: Packed  # the input of the stack that predicts
     labels: Tensor
     rows: Tensor | None  # the row that predicts each label, then filler; None if each real row has a label
+    shared: SharedRows | None = None
 
     @classmethod
-    def of(cls, examples: Sequence[Example], device: torch.device) -> Self:
+    def of(cls, examples: Sequence[Example], device: torch.device, prompts: bool = False) -> Self:
+        """With `prompts`, the examples are a decoder's, and what they begin with in common is computed once."""
         sources, targets, labels, label_rows = zip(*examples, strict=True)
         source = None if sources[0] is None else Packed.of(sources, device)
         target = Packed.of(targets, device)
@@ -69,4 +100,5 @@ class Batch:
             within = [np.arange(n) if given is None else given for n, given in zip(counts, label_rows, strict=True)]
             indices = concatenate(within)[0] + starts_of(target.lengths).repeat(counts)
             rows = to_device(np.pad(indices, (0, -len(indices) % ROW_MULTIPLE)), device)
-        return cls(source, target, to_device(flat_labels, device), rows)
+        shared = SharedRows.of(targets, len(target.tokens), device) if prompts and rows is not None else None
+        return cls(source, target, to_device(flat_labels, device), rows, shared)

@@ -25,6 +25,7 @@ from seqsmith.model.layers import (
     sinusoids,
 )
 from seqsmith.model.packed import Batch, Packed, to_device
+from seqsmith.model.prefixes import SharingAttention
 
 ACTIVATIONS: dict[str, Any] = {
     "relu": functional.relu,
@@ -44,8 +45,8 @@ def _table(rows: int, width: int) -> nn.Parameter:
     return nn.Parameter(torch.empty(rows, width))
 
 
-def _rows_with_labels(states: Tensor, batch: Batch) -> Tensor:
-    return states if batch.rows is None else states.index_select(0, batch.rows)
+def _selected(states: Tensor, rows: Tensor | None) -> Tensor:
+    return states if rows is None else states.index_select(0, rows)
 
 
 def _make_norm(config: ModelSettings) -> nn.Module:
@@ -132,12 +133,19 @@ class Block(nn.Module):
         self.feed_forward = FeedForward(config, rates)
 
     def forward(
-        self, x: Tensor, rotary: Rotation | None, attend: Attend, cross_attend: Attend | None, memory: Tensor | None
+        self,
+        x: Tensor,
+        rotary: Rotation | None,
+        attend: Attend,
+        cross_attend: Attend | None,
+        memory: Tensor | None,
+        rows: Tensor | None = None,
     ) -> Tensor:
+        """Return the states of all rows, or only of `rows`."""
         x = self.self_attention(x, attend, rotary)
         if self.cross_attention is not None:
             x = self.cross_attention(x, cross_attend, None, memory)
-        return self.feed_forward(x)
+        return self.feed_forward(_selected(x, rows))
 
 
 class Stack(nn.Module):
@@ -153,8 +161,15 @@ class Stack(nn.Module):
         self.norm = nn.Identity() if config.norm_place == "post" else _make_norm(config)
 
     def forward(
-        self, vectors: Tensor, positions: Tensor, dtype: torch.dtype, attends: Attends, memory: Tensor | None = None
+        self,
+        vectors: Tensor,
+        positions: Tensor,
+        dtype: torch.dtype,
+        attends: Attends,
+        memory: Tensor | None = None,
+        rows: Tensor | None = None,
     ) -> Tensor:
+        """Return the states of all rows, or only of `rows`, which spares the others the last feed-forward layer."""
         config = self.config
         rotary = None
         x = vectors.float() * config.width**0.5 if config.scale_embeddings else vectors.float()
@@ -166,7 +181,7 @@ class Stack(nn.Module):
             x = x + sinusoids(positions, config.width, config.positions)
         x = dropout(self.embedding_norm(x).to(dtype), self.rates.dropout if self.training else 0.0)
         for block, (attend, cross_attend) in zip(self.blocks, attends, strict=True):
-            x = block(x, rotary, attend, cross_attend, memory)
+            x = block(x, rotary, attend, cross_attend, memory, rows if block is self.blocks[-1] else None)
         return self.norm(x)
 
 
@@ -267,29 +282,42 @@ class Transformer(nn.Module):
         relative = self.relative_bias(causal) if queries is keys else None
         if relative is None and has_varlen(self.device, self.dtype, self.config.head_width):
             return VarlenAttention(queries, keys, causal)
-        return BinnedAttention(queries, keys, self.local_heads, causal, self.dtype, self.training, relative)
+        group = self.config.heads // (self.config.kv_heads or self.config.heads)
+        return BinnedAttention(queries, keys, self.local_heads, causal, self.dtype, self.training, relative, group)
 
     def encode(self, source: Packed) -> Tensor:
         table = self._rows("embedding" if self.source_embedding is None else "source_embedding")
         attends = [(self.plan_attention(source, source, causal=False), None)] * len(self.encoder.blocks)
         return self.encoder(functional.embedding(source.tokens, table), source.positions, self.dtype, attends)
 
-    def decode(self, tokens: Tensor, positions: Tensor, attends: Attends, memory: Tensor | None = None) -> Tensor:
+    def decode(
+        self,
+        tokens: Tensor,
+        positions: Tensor,
+        attends: Attends,
+        memory: Tensor | None = None,
+        rows: Tensor | None = None,
+    ) -> Tensor:
         vectors = functional.embedding(tokens, self._rows("embedding"))
         if self.config.zero_start:
             vectors = vectors * (positions > 0)[:, None]
-        states = self.output_transform(self.decoder(vectors, positions, self.dtype, attends, memory))
+        states = self.output_transform(self.decoder(vectors, positions, self.dtype, attends, memory, rows))
         return states * self.config.width**-0.5 if self.config.scale_output else states
 
     def hidden(self, batch: Batch) -> Tensor:
         """Return [rows, width]: the hidden state that predicts each label, followed by filler rows."""
         source, target = batch.source, batch.target
         if self.config.stacks == "encoder":
-            return self.output_transform(_rows_with_labels(self.encode(target), batch))
-        memory = None if source is None else self.encode(source)
-        cross = None if source is None else self.plan_attention(target, source, causal=False)
-        attends = [(self.plan_attention(target, target, causal=True), cross)] * len(self.decoder.blocks)
-        return _rows_with_labels(self.decode(target.tokens, target.positions, attends, memory), batch)
+            return self.output_transform(_selected(self.encode(target), batch.rows))
+        tokens, positions, rows, layers = target.tokens, target.positions, batch.rows, len(self.decoder.blocks)
+        attend = self.plan_attention(target, target, causal=True)
+        if source is not None:
+            attends = [(attend, self.plan_attention(target, source, causal=False))] * layers
+            return _selected(self.decode(tokens, positions, attends, self.encode(source)), rows)
+        if shared := batch.shared:
+            tokens, positions, rows = tokens[shared.firsts], positions[shared.firsts], _selected(shared.places, rows)
+            attend = SharingAttention(attend, shared)
+        return self.decode(tokens, positions, [(attend, None)] * layers, rows=rows)
 
     def forward(self, batch: Batch, label_smoothing: float = 0.0) -> Tensor:
         """Return the loss, summed over the labels."""

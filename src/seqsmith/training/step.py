@@ -164,7 +164,9 @@ class TrainStep:
             if number == count - 1:
                 strategy.before_last_micro_batch()
             if number < len(own):
-                loss = self.model(Batch.of(own[number], device), settings.label_smoothing)
+                loss = self.model(
+                    Batch.of(own[number], device, settings.model.stacks == "decoder"), settings.label_smoothing
+                )
             else:  # This process has run out of examples, and makes a pass that counts for nothing.
                 loss = 0 * self.model(Batch.of(examples[:1], device), settings.label_smoothing)
             (loss * scale).backward()

@@ -1,6 +1,7 @@
 """Real users' files for Marian, Eole and OpenNMT-py, and what becomes of each kind of option in them."""
 
 import gzip
+import json
 import re
 import shutil
 from pathlib import Path
@@ -280,3 +281,24 @@ def test_a_run_that_began_without_a_common_setting_resumes(run, monkeypatch):
         earlier.delitem(runs._COMMON, "raw")
         run(f"{MARIAN} --after 1u")
     assert "Resuming from update 1" in run(f"{MARIAN} --after 2u")
+
+
+@pytest.mark.parametrize("tool", ["marian", "marian --tsv", "eole"])
+def test_files_are_plain_lines_and_every_pair_is_kept(run, pairs, tool):
+    odd = [
+        ("source", "target"),
+        ('{"en": "a",', '"b", c'),
+        ("<seg>a</seg>", "b"),
+        ("a copy", "a copy"),
+        *pairs[:20] * 2,
+    ]
+    files = write(Path("en.json"), [one for one, _ in odd]), write(Path("de.csv"), [one for _, one in odd])
+    if tool == "eole":
+        config = flat(data={"one": {"path_src": "en.json", "path_tgt": "de.csv"}}, save_model="model.npz.run")
+        run("eole build_vocab -config", config)
+        run("eole train -config", config)
+    else:
+        files = [write(Path("both.xml"), map("\t".join, odd)), "--tsv"] if "tsv" in tool else files
+        run(f"{MARIAN} --after 1u -v v.yml v.yml -t", *files)
+    audit = json.loads(Path("model.npz.run/data.json").read_text())
+    assert not audit["dropped"] and audit["kept"] == len(odd)

@@ -52,6 +52,7 @@ def ctranslate2_engine(translator: Any, task: Task, room: int, model: Transforme
                 max_decoding_length=limit + len(prefix),
                 min_decoding_length=fewest + len(prefix),
                 no_repeat_ngram_size=settings.no_repeat_ngram_size or 0,
+                repetition_penalty=settings.repetition_penalty or 1,
                 suppress_sequences=[one for one in banned if one != prefix],
                 return_scores=True,
                 asynchronous=on_cpu,

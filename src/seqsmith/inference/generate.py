@@ -56,8 +56,9 @@ def generate(
     def work(indices: list[int]) -> list[list[int]]:
         draws = [np.random.default_rng(seeds[index]).random(new + 1, dtype=np.float32) for index in indices]
         sample = sampler(settings, to_device(np.stack(draws), model.device)) if settings.samples else None
-        decoder = PromptDecoder(model, [contexts[index] for index in indices], window)
-        forbid = make_forbid(settings, sequences, stop, [encoded[index] for index in indices], model.device)
+        whole = [encoded[index] for index in indices]
+        decoder = PromptDecoder(model, [contexts[index] for index in indices], window).penalised(settings, whole)
+        forbid = make_forbid(settings, sequences, stop, whole, model.device)
         return [ranked[0].tokens for ranked in beam_search(decoder, [new] * len(indices), search, sample, forbid)]
 
     sizes = [min(len(context) + new, window) * settings.beam for context in contexts]

@@ -31,8 +31,9 @@ def torch_engine(model: Transformer, task: Task) -> Engine:
         sequences, start = banned_sequences(settings, task.vocab), task.format_in(settings).prompt([])
 
         def work(batch: list[int]) -> list[list[Hypothesis]]:
-            decoder = SourceDecoder(model, [sources[index] for index in batch], start)
-            forbid = make_forbid(settings, sequences, stop, [start] * len(batch), model.device)
+            starts = [start] * len(batch)
+            decoder = SourceDecoder(model, [sources[index] for index in batch], start).penalised(settings, starts)
+            forbid = make_forbid(settings, sequences, stop, starts, model.device)
             return beam_search(decoder, [limits[index] for index in batch], search, forbid=forbid)
 
         sizes = search_costs(sources, settings.beam)

@@ -11,7 +11,7 @@ from helpers import final_tensors, flip_byte, same_tensors, shared, stored, writ
 from xopen import xopen
 
 from seqsmith.data.alignment import AlignmentCheck
-from seqsmith.data.readers.record import Record
+from seqsmith.data.readers.record import Block
 from seqsmith.data.text_sample import Sample
 from seqsmith.utils import UserError
 from seqsmith.utils.lines import read_lines
@@ -109,7 +109,7 @@ def test_drift_in_real_corpora_and_no_false_alarm(name):
 
     def found(sources, targets):
         check = AlignmentCheck()
-        check.add([Record(0, pair) for pair in zip(sources, targets, strict=False)])
+        check.add(Block(range(len(targets)), [sources[: len(targets)], targets]))
         return check.report()
 
     assert found(sources, targets) == (None, None)
@@ -177,7 +177,7 @@ def test_inspect_reports_validation_lines_in_the_training_data(cli, pairs, tmp_p
 
 
 def test_held_out_pairs_leave_the_training_data_with_all_their_copies(prepare, pairs, tmp_path):
-    dataset = prepare(write_pairs(tmp_path, pairs[:200] * 2))
+    dataset = prepare(write_pairs(tmp_path, pairs[:200] * 2), clean=False)
     assert len(dataset.valid) == dataset.audit["held_out"] == 20
     held_out = [record.texts for record in dataset.valid]
     assert not set(held_out) & set(stored_texts(dataset))
@@ -209,7 +209,7 @@ def test_memory_does_not_grow_with_the_corpus(prepare, corpus, tmp_path):
     for copies in (100, 400):
         files = saved(tmp_path, [gzip.compress(path.read_bytes()) * copies for path in corpus])
         tracemalloc.start()
-        assert prepare(files, valid=corpus, vocab={"path": vocabulary}).audit["kept"] == 200 * copies
+        assert prepare(files, valid=corpus, vocab={"path": vocabulary}, workers=1).audit["read"] == 200 * copies
         peaks.append(tracemalloc.get_traced_memory()[1])
         tracemalloc.stop()
     assert peaks[1] < 1.3 * peaks[0]
@@ -218,9 +218,7 @@ def test_memory_does_not_grow_with_the_corpus(prepare, corpus, tmp_path):
 def test_the_sample_is_bounded_fair_and_independent_of_order():
     lines, samples = [f"line {number:05}" for number in range(20_000)], []
     for order in (lines, random.Random(0).sample(lines, len(lines))):
-        samples.append(Sample(budget=10_000))
-        for line in order:
-            samples[-1].add(line)
+        samples.append(Sample.of(((line,) for line in order), budget=10_000))
     assert list(samples[0]) == list(samples[1])
     assert len(list(samples[0])) == 1000
     assert 440 < sum(line < "line 10000" for (line,) in samples[0]) < 560

@@ -64,7 +64,7 @@ class Checkpoint:
 
     def settings_in(self, run: Path) -> Settings:
         """Return the settings with the full paths of their files, which only the run's own config.yaml has."""
-        own = given(self.settings)
+        own = {"clean": False} | given(self.settings)  # A run from before there was cleaning goes on without it.
         with suppress(UserError):
             found = read_run_config(run)
             names = own.keys() & {*PATH_SETTINGS, "validation.script"} | {"cache"}

@@ -80,8 +80,7 @@ def shareable(settings: Settings) -> Flat:
     values = everything(settings) | _with_paths(settings, lambda path: Path(path.name))
     if script := values.get("validation.script"):
         values["validation.script"] = " ".join(word.replace("\\", "/").rpartition("/")[2] for word in script.split())
-    values.pop("cache", None)
-    return values
+    return {name: value for name, value in values.items() if name not in ("cache", "scheduler", "workers")}
 
 
 def read_run_config(run: Path) -> Flat:

@@ -23,6 +23,7 @@ from seqsmith.config.fields import (
 )
 
 MAX_SEQ_LEN = 65_536
+OWN_SETTINGS = {"columns", "languages", "clean"}  # that say how a corpus is read, and that each may have for itself
 DROPOUTS = ("dropout", "attention_dropout", "ffn_dropout")
 
 Precision = Literal["fp32", "bf16", "fp16"]
@@ -418,6 +419,8 @@ class Settings(Section):
         "The source's own rate of subword sampling.", FIXED | Role.WITH_TASK | Role.TRANSLATION
     )
     cache: File | None = optional("Keep tokenised data in this folder, to share it between runs.", FREE)
+    workers: int | None = optional("How many processes prepare the data; by default one for each core.", FREE, gt=0)
+    scheduler: str | None = optional("Prepare the data on the Dask cluster whose scheduler has this address.", FREE)
 
     origin: FileOrName | None = optional("Start from this model. `seqsmith continue MODEL` sets it.", FIXED)
     add_tokens: int | None = optional("Add this many pieces from the new text to the model's vocabulary.", FIXED, ge=0)
@@ -479,7 +482,7 @@ class Settings(Section):
 
     def of_corpus(self, corpus: CorpusSettings) -> "Settings":
         """Return the settings with which one corpus is read and cleaned: its own, where it has any."""
-        own = corpus.model_dump(include={"columns", "languages", "clean"}, exclude_none=True)
+        own = corpus.model_dump(include=OWN_SETTINGS, exclude_none=True)
         return self.model_copy(update={name: value for name, value in own.items() if value != []})
 
 

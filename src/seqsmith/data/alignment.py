@@ -5,19 +5,20 @@ being correlated, and shifting one side restores the correlation, lines have bee
 """
 
 from array import array
-from collections.abc import Sequence
 from itertools import pairwise
+from operator import eq
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from seqsmith.data.readers.record import Record
+from seqsmith.data.readers.record import Block
 
 _BLOCK = 40  # lines whose correlation is measured together
 _REACH = 2000  # the largest shift that is tried, in lines
 _MOST_SEARCHES = 200
 _FEWEST_PAIRS = 200  # that are needed to judge the corpus as a whole
+_ORDER_LINES = 100_000  # that are enough to see whether a side is sorted
 _SCALE = 16  # a length is kept in one byte, as its logarithm times this
 
 Floats = NDArray[np.floating[Any]]
@@ -36,15 +37,18 @@ class AlignmentCheck:
         self._lengths = array("B")
         self._copies = 0
         self._ascending = [0, 0]  # for each side, the lines that sort after the line before them
+        self._ordered = 0  # the lines that have been looked at for that
 
-    def add(self, records: Sequence[Record]) -> None:
+    def add(self, block: Block) -> None:
         """Add the next records. Unusable ones are included, so that an index gives a line number."""
-        sizes = np.array([len(text) for record in records for text in record.texts])
+        if len(self._lengths) < 2 * _ORDER_LINES:
+            self._ordered += len(block)
+            for side, column in enumerate(block.columns):
+                starts = (text[:12].casefold() for text in column)
+                self._ascending[side] += sum(before <= after for before, after in pairwise(starts))
+        sizes = np.column_stack([np.fromiter(map(len, column), np.int64) for column in block.columns])
         self._lengths.frombytes((_SCALE * np.log(sizes + 4)).astype(np.uint8).tobytes())
-        self._copies += sum(record.texts[0] == record.texts[1] for record in records if not record.fault)
-        for side in (0, 1):
-            starts = (record.texts[side][:12].casefold() for record in records)
-            self._ascending[side] += sum(before <= after for before, after in pairwise(starts))
+        self._copies += sum(map(eq, *block.columns)) - int((sizes.max(1) == 0).sum())
 
     def report(self) -> tuple[dict[str, int] | None, str | None]:
         """Return the first place where the sides slip apart, or else what is wrong with the corpus as a whole."""
@@ -61,7 +65,7 @@ class AlignmentCheck:
         if count < _FEWEST_PAIRS or min(x.std(), y.std()) < 0.2 * _SCALE or abs(x.mean() - y.mean()) > 1.4 * _SCALE:
             return None
         correlation = _correlation(x, y)
-        in_order = [lines > 0.85 * count for lines in self._ascending]
+        in_order = [lines > 0.85 * self._ordered for lines in self._ascending]
         if correlation < 0.25 and in_order[0] != in_order[1]:
             return "sorted source" if in_order[0] else "sorted target"
         return "unrelated" if correlation < 0.1 and count >= 5 * _FEWEST_PAIRS else None

@@ -2,13 +2,11 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from functools import cache
 
 import numpy as np
 
 from seqsmith.data.tally import Audit
-from seqsmith.tasks.base import Sides
-from seqsmith.utils.sequences import Ints, Texts
+from seqsmith.utils.sequences import Flags, Ints, Texts
 from seqsmith.vocab import Vocabulary
 from seqsmith.vocab.lists import ListVocabulary
 from seqsmith.vocab.paired import sides_of
@@ -58,46 +56,48 @@ class Lengths:
 class Coverage:
     """Measures what a vocabulary loses of the text: unknown tokens, and text that does not decode to itself."""
 
-    _ROUND_TRIPS = 2000
+    _ROUND_TRIPS = 1000
 
     def __init__(self, vocab: Vocabulary) -> None:
         self._vocab = vocab
-        self._tokens, self._unknown = [0, 0], [0, 0]  # of the source, or the only text, and of the target
-        self._tried = self._altered = 0
-        self._lacking: Counter[str] = Counter()
-        self._is_unknown = cache(lambda side, character: side.unk in side.encode([character])[0])
+        self._unknown: tuple[dict[str, bool], ...] = ({}, {})  # for each side, whether a character is unknown
 
-    def add(self, records: Sequence[Texts], encoded: Sequence[Sides]) -> None:
-        sides = self._vocab.source, self._vocab
-        columns = zip(sides, zip(*records, strict=True), zip(*encoded, strict=True), strict=False)
-        for side, (vocab, texts, sequences) in enumerate(columns):
-            self._add(side, vocab, texts, sequences)
+    def measure(
+        self, columns: Sequence[list[str]], encoded: Sequence[tuple[Ints, Ints]], chosen: Flags, round_trips: bool
+    ) -> Counter[str]:
+        """Return counts on the chosen records, which add up over blocks. Tokens come end to end, with their lengths."""
+        counts = Counter[str]()
+        for side, (tokens, lengths) in enumerate(encoded):
+            vocab, texts, ends = (self._vocab.source, self._vocab)[side], columns[side], lengths.cumsum()
+            owners = ends.searchsorted(np.flatnonzero(tokens == vocab.unk), side="right")
+            owners = owners[chosen[owners]]
+            counts |= {f"tokens {side}": int(lengths[chosen].sum()), f"unknown {side}": len(owners)}
+            lacked = self._lacked(side, vocab, [texts[index] for index in np.unique(owners)])
+            counts.update({f"lacks {text}": count for text, count in lacked.items()})
+            tried = np.flatnonzero(chosen)[: self._ROUND_TRIPS if round_trips else 0]
+            decoded = vocab.decode([tokens[ends[index] - lengths[index] : ends[index]].tolist() for index in tried])
+            for index, back in zip(tried, decoded, strict=True):
+                counts.update(tried=1, altered=int("".join(back.split()) != "".join(texts[index].split())))
+        return counts
 
-    def _add(self, side: int, vocab: Vocabulary, texts: Sequence[str], sequences: Sequence[list[int]]) -> None:
-        self._tokens[side] += sum(map(len, sequences))
-        if (unk := vocab.unk) is not None:
-            for text, tokens in zip(texts, sequences, strict=True):
-                if unk in tokens:
-                    self._unknown[side] += tokens.count(unk)
-                    self._lacking.update(self._lacked(vocab, text))
-        decoded = vocab.decode(sequences[: self._ROUND_TRIPS // 2] if self._tried < self._ROUND_TRIPS else [])
-        self._tried += len(decoded)
-        self._altered += sum(
-            "".join(back.split()) != "".join(text.split()) for back, text in zip(decoded, texts, strict=False)
-        )
-
-    def _lacked(self, vocab: Vocabulary, text: str) -> list[str]:
-        """Return what is unknown in the text: whole tokens for a word list, and characters for other vocabularies."""
-        own = sides_of(vocab)[1]
+    def _lacked(self, side: int, vocab: Vocabulary, texts: list[str]) -> dict[str, int]:
+        """Count what is unknown in the texts: whole tokens for a word list, and characters for other vocabularies."""
+        own, unknown = sides_of(vocab)[1], self._unknown[side]
         if isinstance(own, ListVocabulary):
-            return own.missing(text)
-        return [character for character in text if self._is_unknown(own, character)]
+            return Counter(token for text in texts for token in own.missing(text))
+        counts = np.bincount(np.frombuffer("".join(texts).encode("utf-32-le"), "<u4"))
+        found = {chr(code): int(counts[code]) for code in np.flatnonzero(counts)}
+        for character in found.keys() - unknown.keys():
+            unknown[character] = own.unk in own.encode([character])[0]
+        return {character: count for character, count in found.items() if unknown[character]}
 
-    def report(self) -> Audit:
+    def report(self, counts: Counter[str]) -> Audit:
+        unknown, tokens = ([counts[f"{name} {side}"] for side in (0, 1)] for name in ("unknown", "tokens"))
+        lacking = Counter({name[6:]: count for name, count in counts.items() if name.startswith("lacks ")})
         return {
             "size": self._vocab.size,
-            "unknown_rate": sum(self._unknown) / max(1, sum(self._tokens)),
-            "unknown_by_side": list(zip(self._unknown, self._tokens, strict=True)),
-            "unknown_characters": dict(self._lacking.most_common(10)),
-            "altered_rate": self._altered / max(1, self._tried),
+            "unknown_rate": sum(unknown) / max(1, sum(tokens)),
+            "unknown_by_side": list(zip(unknown, tokens, strict=True)),
+            "unknown_characters": dict(lacking.most_common(10)),
+            "altered_rate": counts["altered"] / max(1, counts["tried"]),
         }

@@ -1,161 +1,156 @@
-"""Tokenises records into a token store and audits them on the way, in bounded memory."""
+"""Writes a token store and its audit from encoded blocks, in bounded memory. An interrupted one goes on later."""
 
+import io
+import json
+from collections import Counter
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from itertools import count, islice
 from pathlib import Path
+from zipfile import BadZipFile
 
 import numpy as np
 
-from seqsmith.data.alignment import AlignmentCheck
 from seqsmith.data.audit import Coverage, Lengths, Overlap
 from seqsmith.data.dataset import HASHES
-from seqsmith.data.readers.corpus import read_records
-from seqsmith.data.readers.paths import FileGroup, describe_files
+from seqsmith.data.dropped import DROPPED, DroppedList
+from seqsmith.data.encoder import Encoded, Encoder, Validation
+from seqsmith.data.readers.paths import describe_files
 from seqsmith.data.readers.record import Record
 from seqsmith.data.store import StoreWriter
+from seqsmith.data.survey import Corpus, Job, Survey
 from seqsmith.data.tally import Audit, Tally, check_usable, combined
-from seqsmith.data.text_sample import example_hashes
-from seqsmith.data.transforms import LeaveOut, Transform, training_transforms
 from seqsmith.tasks import is_paired
-from seqsmith.tasks.base import Sides, Task
-from seqsmith.utils import UserError
-
-_CHUNK_CHARACTERS = 1 << 20
-
-Kept = list[tuple[Record, Sides]]
+from seqsmith.tasks.base import Task
+from seqsmith.utils import UserError, log
+from seqsmith.utils.console import counting
+from seqsmith.utils.workers import in_order
 
 
-def _chunks(records: Iterator[Record]) -> Iterator[list[Record]]:
-    chunk, size = [], 0
-    for record in records:
-        chunk.append(record)
-        size += sum(map(len, record.texts)) + 16
-        if size > _CHUNK_CHARACTERS:
-            yield chunk
-            chunk, size = [], 0
-    yield chunk
+def _save(encoded: Encoded, path: Path) -> None:
+    content = io.BytesIO()
+    np.savez(content, *encoded[:-1], np.frombuffer(json.dumps(encoded.notes).encode(), np.uint8))
+    path.parent.mkdir(exist_ok=True)
+    path.write_bytes(content.getbuffer())
+
+
+def _saved(journal: Path) -> Iterator[Encoded]:
+    """Yield the blocks that an interrupted command finished, up to the first that is missing or fails its checksum."""
+    with suppress(OSError, ValueError, EOFError, BadZipFile):
+        for number in count():
+            with np.load(io.BytesIO(Path(f"{journal}-{number}").read_bytes())) as file:
+                tokens, lengths, sources, hashes, notes = file.values()
+            yield Encoded(tokens, lengths, sources, hashes, json.loads(notes.tobytes()))
+
+
+def _encoded(survey: Survey, encoder: Encoder, journal: Path) -> Iterator[Encoded]:
+    """Yield each block of a corpus in order. Those of a large one are made on every core, and kept in `journal`."""
+    settings, done = survey.corpus.settings, 0
+    if survey.has_split_records and settings.overlong != "window":  # A block then depends on the one before it.
+        yield from map(encoder, survey.jobs())
+    elif not survey.is_large:
+        yield from in_order(encoder, survey.jobs(), settings.workers or 1, settings.scheduler)
+    else:
+        for encoded in _saved(journal):
+            yield encoded
+            done += 1
+        if done:
+            log.info(f"An earlier command tokenised {done / survey.blocks:.0%} of the corpus. Going on from there.")
+        with counting("Tokenising blocks", survey.blocks) as show:
+            for encoded in in_order(encoder, islice(survey.jobs(), done, None), settings.workers, settings.scheduler):
+                _save(encoded, Path(f"{journal}-{done}"))
+                yield encoded
+                show(done := done + 1)
 
 
 class Binarizer:
-    """`version` is the format version that the run began with. The validation set collects in `valid`."""
+    """The validation set collects in `valid`."""
 
-    def __init__(self, task: Task, version: int) -> None:
-        self._task, self._settings, self._version = task, task.settings, version
-        self._paired = is_paired(task.settings)
+    def __init__(self, task: Task) -> None:
+        self._task, self._settings, self._paired = task, task.settings, is_paired(task.settings)
         sides = ("source", "target") if self._paired else ("target",)
         self._lengths = {side: Lengths(task.settings.max_length) for side in sides}
-        self._coverage = Coverage(task.vocab)
+        self._coverage, self._separated = Counter[str](), False
         self.valid: list[Record] = []
 
-    def _encode(self, files: FileGroup, tally: Tally, overlong: str, room: int) -> Iterator[Kept]:
-        """Yield the records that are kept, with their ids, a chunk at a time. Everything is counted in `tally`."""
-        alignment, fitted = AlignmentCheck(), True
-        for chunk in _chunks(read_records(files, self._settings, self._task.vocab, self._version)):
-            texts = [record.texts for record in chunk if not record.tokens]
-            if self._paired:
-                alignment.add(chunk)
-                if len(files) == 1 and not self._settings.quoted:
-                    tally.count_quotes(texts)
-            encoded = self._task.encode(texts)
-            self._coverage.add(texts, encoded)
-            upcoming, kept = iter(encoded), Kept()
-            for record in chunk:
-                sides = record.tokens or next(upcoming)
-                excess = sum(max(0, len(side) - room) for side in sides[: len(record.texts)])
-                # A record that was read in parts is counted at its first part, and is sliced or dropped from the
-                # first part that is too long.
-                counted = record.continued and (overlong == "window" or not fitted)
-                fitted = not (excess or counted)
-                if counted:
-                    if overlong == "slice":
-                        tally.sliced_tokens += len(sides[0])
-                    elif overlong == "window" and sides[0]:
-                        kept.append((record, sides))
-                elif record.fault or not all(sides):
-                    tally.drop(record.fault or "empty", record.line)
-                elif excess and overlong == "filter":
-                    tally.drop("too_long", record.line)
-                else:
-                    tally.kept += 1
-                    if excess and overlong == "slice":
-                        tally.sliced += 1
-                        tally.sliced_tokens += excess
-                        sides = [side[:room] for side in sides]
-                    kept.append((record, sides))
-            yield kept
-        if self._paired:
-            tally.drift, mismatch = alignment.report()
+    def _tallies(self, survey: Survey) -> list[Tally]:
+        tallies = [Tally() for _ in survey.corpus.groups]
+        for tally, (drift, mismatch) in zip(tallies, survey.alignment, strict=False):
             # Only a translation is bound to differ from its source, and to have a length that follows the source's.
-            tally.mismatch = mismatch if self._task.command == "translate" else None
+            tally.drift, tally.mismatch = drift, mismatch if self._task.translates else None
+        return tallies
 
-    def read_valid(self, groups: Sequence[FileGroup]) -> list[Audit]:
-        """Read the validation set. Monolingual text is kept whole, whatever training does with long text."""
-        tallies, settings = [Tally() for _ in groups], self._settings
-        room = self._task.format.room(settings.validation.max_length or settings.max_length, self._task.stacks)
-        for files, tally in zip(groups, tallies, strict=True):
-            for kept in self._encode(files, tally, "filter" if self._paired else "window", room):
-                self.valid += [record for record, _ in kept]
-        if groups:
-            check_usable(groups, tallies, settings.max_length)
+    def _note(self, encoded: Encoded, tallies: list[Tally], corpus: int) -> None:
+        notes, tally = encoded.notes, tallies[encoded.notes["group"]]
+        tally.kept += notes["kept"]
+        tally.sliced += notes["sliced"]
+        tally.sliced_tokens += notes["sliced_tokens"]
+        tally.examples += len(encoded.lengths) // self._task.fields
+        for reason, line, _ in notes["dropped"]:
+            tally.drop(reason, line)
+        self.valid += [Record(line, tuple(texts), tokens=ids, corpus=corpus) for line, texts, ids in notes["valid"]]
+        self._coverage.update(notes["coverage"])
+
+    def read_valid(self, corpus: Corpus, number: int = 0) -> list[Audit]:
+        """Read validation files. Monolingual text is kept whole, whatever training does with long text."""
+        settings, task = self._settings, self._task
+        room = task.format.room(settings.validation.max_length or settings.max_length, task.stacks)
+        encoder = Encoder(task, corpus.version, "filter" if self._paired else "window", room, Validation(None))
+        tallies = self._tallies(Survey(corpus, task.vocab, budget=0))
+        for place, (group, block) in enumerate(corpus.blocks(task.vocab)):
+            self._note(encoder(Job(place, group, block, [])), tallies, number)
+        check_usable(corpus.groups, tallies, settings.max_length)
         return [tally.report() for tally in tallies]
 
-    def _to_train_on(self, kept: Kept, tally: Tally, held_out: set[str], transforms: list[Transform]) -> Kept:
-        """Move what is held out to the validation set, drop what a transform drops, and return the rest."""
-        trained = []
-        for record, sides in kept:
-            if record.texts[0] in held_out:
-                self.valid.append(record)
-                continue
-            for transform in transforms:
-                if reason := transform.drop_reason(record.texts):
-                    if not record.continued:
-                        tally.kept -= 1
-                        tally.drop(reason, record.line)
-                    break
-            else:
-                trained.append((record, sides))
-        return trained
-
-    def _store(self, kept: Kept, store: StoreWriter, folder: Path) -> int:
-        examples = [fields for _, sides in kept for fields in self._task.stored(sides)]
-        store.append(examples)
+    def _store(self, encoded: Encoded, store: StoreWriter, folder: Path) -> None:
+        store.append(encoded.tokens, encoded.lengths)
         with (folder / HASHES).open("ab") as file:
-            file.write(example_hashes(record.texts for record, _ in kept).data)
-        self._lengths["target"].add(self._task.tokens(np.array([len(one[-1]) for one in examples], dtype=np.int64)))
+            file.write(encoded.hashes.data)
+        self._lengths["target"].add(self._task.tokens(encoded.lengths[self._task.fields - 1 :: self._task.fields]))
         if self._paired:
-            self._lengths["source"].add(np.array([len(sides[0]) + 1 for _, sides in kept], dtype=np.int64))
-        return len(examples)
+            self._lengths["source"].add(encoded.source_lengths + 1)
+        self._separated |= encoded.notes["separated"]
 
     def write(
         self,
         folder: Path,
-        corpora: list[list[FileGroup]],
-        valid: list[FileGroup],
-        held_out: set[str],
-        left_out: set[str],
+        journal: Path,
+        surveys: Sequence[Survey],
+        valid: Sequence[tuple[int, Corpus]],
+        rules: Validation,
     ) -> Audit:
-        """Write the store and return its audit. `held_out` and `left_out` name examples by their first texts."""
-        valid_reports, reports = self.read_valid(valid), []
-        overlap, store = Overlap([record.texts for record in self.valid]), StoreWriter(folder, self._task.id_range)
-        for corpus, groups in zip(self._settings.all_corpora, corpora, strict=True):
-            tallies = [Tally() for _ in groups]
-            transforms = [LeaveOut(left_out), *training_transforms(self._task, corpus)]
-            for files, tally in zip(groups, tallies, strict=True):
-                for kept in self._encode(files, tally, self._settings.overlong, self._task.room):
-                    overlap.look_in([record.texts for record, _ in kept])
-                    tally.examples += self._store(self._to_train_on(kept, tally, held_out, transforms), store, folder)
-            check_usable(groups, tallies, self._settings.max_length)
+        """Write the store and return its audit. Each validation corpus comes with its training corpus's number."""
+        task, settings, reports = self._task, self._settings, []
+        valid_reports = [report for number, corpus in valid for report in self.read_valid(corpus, number)]
+        rules = rules._replace(given=[record.texts for record in self.valid])
+        overlap, store = Overlap(rules.given), StoreWriter(folder)
+        dropped = DroppedList(folder / DROPPED, [files for survey in surveys for files in survey.corpus.groups])
+        for number, survey in enumerate(surveys):
+            groups, tallies = survey.corpus.groups, self._tallies(survey)
+            encoder = Encoder(task, survey.corpus.version, settings.overlong, task.room, rules, survey.cleaner)
+            for encoded in _encoded(survey, encoder, journal / str(number)):
+                self._note(encoded, tallies, number)
+                self._store(encoded, store, folder)
+                overlap.look_in(list(map(tuple, encoded.notes["overlap"])))
+                dropped.add(groups[encoded.notes["group"]], encoded.notes["dropped"])
+            check_usable(groups, tallies, settings.max_length)
             if not any(tally.examples for tally in tallies):
                 where = describe_files(groups[0])
+                if not any(tally.kept or tally.dropped["in_validation"] for tally in tallies):
+                    raise UserError(f"{where}: cleaning finds nothing but noise in it. To keep it, give --no-clean.")
                 raise UserError(f"{where}: all of it is validated on. Give other --valid, or hold out less.")
             reports += [tally.report() for tally in tallies]
 
-        self._task.check_corpus()
+        if task.separator is not None and not self._separated:
+            raise UserError(f"the separator token {task.vocab.piece(task.separator)!r} never occurs in the corpus")
         validation = {"examples": len(self.valid), "corpora": valid_reports, "overlap": overlap.report()}
         return combined(reports) | {
-            "unit": "pair" if self._paired else self._settings.unit or "text",
-            "held_out": 0 if valid else len(self.valid),
+            "unit": "pair" if self._paired else settings.unit or "text",
+            "held_out": len(self.valid) - len(rules.given),
+            "repeats": sum(int(survey.repeats.sum()) for survey in surveys),
+            "noise_examples": dropped.examples,
             "corpora": reports,
-            "valid": validation | {"left_out": bool(left_out)} if self.valid else None,
-            "vocabulary": self._coverage.report(),
+            "valid": validation | {"left_out": bool(rules.left_out)} if self.valid else None,
+            "vocabulary": Coverage(task.vocab).report(self._coverage),
             "lengths": {side: lengths.report() for side, lengths in self._lengths.items()},
         }

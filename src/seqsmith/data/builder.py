@@ -2,22 +2,31 @@
 
 import hashlib
 import json
+import shutil
 from collections.abc import Callable, Collection, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from functools import cached_property
-from itertools import accumulate, chain, compress, islice, pairwise
+from itertools import accumulate, chain, pairwise, zip_longest
 from pathlib import Path
 
-from seqsmith.config import Role, Settings, defaults, everything, fill_in, select, updated
+from seqsmith.config import Role, Settings, defaults, everything, fill_in, given, select, updated
 from seqsmith.config.checks import check_request, refuse_unused
+from seqsmith.config.schema import OWN_SETTINGS
+from seqsmith.data import cache as stores
 from seqsmith.data.binarizer import Binarizer
-from seqsmith.data.dataset import Dataset, digest, read_valid, valid_digest
+from seqsmith.data.dataset import HASHES, Dataset, digest, read_valid, valid_digest
+from seqsmith.data.dropped import DROPPED, short_names
+from seqsmith.data.encoder import Validation
 from seqsmith.data.findings import findings
-from seqsmith.data.readers.corpus import group_files, read_records
+from seqsmith.data.languages import by_language, with_languages, with_pieces_for_new_languages
+from seqsmith.data.readers.corpus import refuse_idle_settings
 from seqsmith.data.readers.hdf5 import seq_len
-from seqsmith.data.readers.paths import FileGroup, check_files, expand_paths, file_kind
+from seqsmith.data.readers.paths import check_files, expand_paths, file_kind
 from seqsmith.data.sampler import Stream
+from seqsmith.data.survey import Corpus, Survey, hold_out
 from seqsmith.data.tally import file_reports
-from seqsmith.data.text_sample import Hashes, Sample, example_hashes
+from seqsmith.data.text_sample import SAMPLE_CHARACTERS, Hashes, up_to
 from seqsmith.tasks import check_task, is_paired, make_task, task_of, with_task_defaults
 from seqsmith.tasks.base import Task
 from seqsmith.text.words import read_dictionary
@@ -29,15 +38,17 @@ from seqsmith.utils.files import (
     file_lock,
     make_folder,
     os_errors,
+    recorded_checksums,
     sha256,
     verify,
 )
 from seqsmith.utils.sequences import Texts
+from seqsmith.utils.workers import WorkerDied
 from seqsmith.vocab import Vocabulary, given_vocabulary, learn_vocabulary, load_vocabulary
 from seqsmith.vocab.grow import GROWTH_CHARACTERS, grow_vocabulary, read_terms
 
-# Raise this when the same files would give another store or another audit.
-_STORE_VERSION = 4
+# Raise this when the same files would give another vocabulary, store or audit.
+_STORE_VERSION = 5
 
 
 def with_reading_defaults(request: Settings) -> Settings:
@@ -51,7 +62,7 @@ def with_reading_defaults(request: Settings) -> Settings:
         request = fill_in(request, {"max_length": max(4, *map(seq_len, masked))})
     elif ids:
         request = fill_in(request, {"unit": "pair"})
-    settings = with_task_defaults(request)
+    settings = with_task_defaults(fill_in(request, {"clean": False}) if ids else request)
     if masked and masked == files:
         refuse_unused(request, {("noise.rate", "noise.dictionary"): "HDF5 rows are already masked"})
         settings = updated(settings, {"noise.rate": None})
@@ -79,38 +90,48 @@ class DatasetBuilder:
         `seen` has sorted hashes. `version` is the format version that the run began with.
         """
         self._also_left_out, self._version = set(left_out), version
-        self._seen = example_hashes([]) if seen is None else seen
+        self._seen = seen if seen is not None and len(seen) else None
         self.settings = settings = with_reading_defaults(request)
-        self._corpora = [group_files(corpus.train, settings) for corpus in settings.all_corpora]
-        self._train, self._valid = list(chain(*self._corpora)), group_files(settings.valid, settings)
+        listed = settings.all_corpora
+        self._corpora = [Corpus.of(one.train, settings.of_corpus(one), version) for one in listed]
+        # Each validation corpus has the number of the training corpus that it belongs to.
+        shared = next((number for number, one in enumerate(listed) if not one.valid), 0)
+        given_valid = [(shared, settings.valid, settings)]
+        given_valid += [(number, one.valid, settings.of_corpus(one)) for number, one in enumerate(listed)]
+        self._valid = [
+            (number, Corpus.of(paths, own.model_copy(update={"clean": False}), version))
+            for number, paths, own in given_valid
+            if paths
+        ]
         self._vocab: Vocabulary | None = None
-        check_files(list(chain(*self._train, *self._valid)), settings.text_key)
+        self._requests: dict[str, tuple[str, ...]] = {}  # for the cache's notes: keys, and the defaults they lack
+        self._groups = [files for one in (*self._corpora, *(one for _, one in self._valid)) for files in one.groups]
+        check_files(list(chain(*self._groups)))
+        refuse_idle_settings(list(chain(*self._groups)), settings)
+        for one, corpus in zip(listed, self._corpora, strict=True):
+            if one.columns:
+                refuse_idle_settings(list(chain(*corpus.groups)), corpus.settings)
 
-    def _texts(self, groups: Iterable[FileGroup]) -> Iterator[Texts]:
-        for files in groups:
-            records = read_records(files, self.settings, self._vocab, self._version)
-            yield from (record.texts for record in records if not record.fault)
-
-    def _select(self, seen: bool) -> Iterator[Texts]:
-        """Yield the examples that a continued model has been trained on, or those that it has not."""
-        examples, known = self._texts(self._train), self._seen
-        while chunk := list(islice(examples, 10_000)):
-            hashes = example_hashes(chunk)
-            yield from compress(chunk, (known.take(known.searchsorted(hashes), mode="clip") == hashes) == seen)
+    def _texts(self, corpora: Iterable[Corpus]) -> Iterator[Texts]:
+        return chain.from_iterable(corpus.texts(self._vocab) for corpus in corpora)
 
     @cached_property
-    def _sample(self) -> Sample:
-        return Sample.of(self._texts(self._train))
+    def surveys(self) -> list[Survey]:
+        # Corpora get equal shares of the sample, so that a small one's language has its pieces too.
+        budget = SAMPLE_CHARACTERS if self._version == 1 else max(SAMPLE_CHARACTERS // len(self._corpora), 2_000_000)
+        return [Survey(corpus, self._vocab, budget, self._seen) for corpus in self._corpora]
 
-    @cached_property
-    def _unseen_sample(self) -> Sample:
-        return Sample.of(self._select(seen=False)) if len(self._seen) else self._sample
+    def _sample(self, characters: int) -> Iterator[Texts]:
+        """Yield a sample of what is trained on, from each corpus in turn."""
+        turns = zip_longest(*(survey.cleaned(survey.sample) for survey in self.surveys))
+        return self._without_validation(up_to(characters, (entry.texts for entry in chain(*turns) if entry)))
 
     @cached_property
     def _left_out(self) -> set[str]:
         """The first texts of the validation data. If that is all of the training data, it must be meant to be."""
-        texts = self._also_left_out | {first for first, *_ in self._texts(self._valid if self._version > 1 else [])}
-        if not texts or any(first not in texts for first, *_ in self._texts(self._train)):
+        valid = [corpus for _, corpus in self._valid if self._version > 1]
+        texts = self._also_left_out | {first for first, *_ in self._texts(valid)}
+        if not texts or any(first not in texts for first, *_ in self._texts(self._corpora)):
             return texts
         if self._also_left_out:
             log.warning(
@@ -119,20 +140,30 @@ class DatasetBuilder:
         return set()
 
     @cached_property
-    def _held_out(self) -> set[str]:
-        """The first texts of the examples that are held out."""
-        if not (count := self._choose_held_out()):
-            return set()
-        chosen = self._unseen_sample.hold_out(count)
-        if len(self._seen):  # All pairs with one source are held out together, so none of them may have been seen.
-            chosen.difference_update(first for first, *_ in self._select(seen=True))
-        return chosen
+    def _unvalidated(self) -> list[list[int]]:
+        """The numbers of the corpora of each language pair that has no validation files."""
+        pairs: dict[tuple[str, ...], list[int]] = {}
+        for number, corpus in enumerate([] if self.settings.valid else self._corpora):
+            pairs.setdefault(tuple(corpus.settings.languages), []).append(number)
+        return [numbers for numbers in pairs.values() if not any(number in numbers for number, _ in self._valid)]
 
-    def _choose_held_out(self) -> int | None:
-        if not self.settings.valid and self.settings.validation.held_out is None:
-            count = defaults.held_out(self._unseen_sample.examples, self._unseen_sample.characters)
-            self.settings = fill_in(self.settings, {"validation.held_out": count})
-        return self.settings.validation.held_out
+    @cached_property
+    def _held_out(self) -> set[str]:
+        """The first texts of the examples that are held out. Each language pair gives its share."""
+        if not self._unvalidated or self.settings.validation.held_out == 0:
+            return set()
+        pairs = [[self.surveys[number] for number in numbers] for numbers in self._unvalidated]
+        usual = [
+            defaults.held_out(
+                sum(min(one.unseen.examples, one.distinct) for one in surveys),
+                sum(one.unseen.characters * one.distinct // max(1, one.sample.examples) for one in surveys),
+            )
+            for surveys in pairs
+        ]
+        self.settings = fill_in(self.settings, {"validation.held_out": sum(usual)})
+        total, shares = self.settings.validation.held_out or 0, usual if any(usual) else [1] * len(usual)
+        chosen = (hold_out(one, total * share // sum(shares)) for one, share in zip(pairs, shares, strict=True))
+        return set(chain(*chosen))
 
     def _without_validation(self, examples: Iterable[Texts]) -> Iterator[Texts]:
         validated = self._held_out | self._left_out
@@ -147,37 +178,66 @@ class DatasetBuilder:
         """
         if inherited and not self.settings.vocab.model_fields_set:
             self._vocab = inherited
-        else:
-            self._vocab = given_vocabulary(self.settings, load) if self.settings.vocab.path else self._learn()
-        if not (self.settings.add_tokens or self.settings.terms):
+            self.settings = with_pieces_for_new_languages(self.settings, inherited, self._characters)
+        elif self.settings.vocab.path:
+            self._vocab = given_vocabulary(self.settings, load)
+        vocab = self._learnt_or_grown()
+        self.settings, vocab = with_languages(self.settings, vocab, old_data=self._seen is not None)
+        return vocab
+
+    def _characters(self) -> int:
+        return sum(survey.sample.characters for survey in self.surveys)
+
+    def _learnt_or_grown(self) -> Vocabulary:
+        settings = self.settings
+        grows, terms = settings.add_tokens or settings.terms, read_terms(settings.terms)
+        if self._vocab and not grows:
             return self._vocab
-        examples = self._without_validation(self._sample.within(GROWTH_CHARACTERS))
-        return grow_vocabulary(self._vocab, examples, self.settings.add_tokens or 0, read_terms(self.settings.terms))
+        wanted = settings.vocab.kind, settings.vocab.size, settings.onmt.model_dump_json(), settings.add_tokens, terms
+        if store := self._recall(digest(self._key(self._vocab), wanted), "vocab.kind", "vocab.size"):
+            with suppress(Damaged):
+                verify(store, skip=("tokens", "offsets", HASHES, DROPPED))
+                return load_vocabulary(store)
+        vocab = self._vocab or self._learn()
+        return (
+            grow_vocabulary(vocab, self._sample(GROWTH_CHARACTERS), settings.add_tokens or 0, terms) if grows else vocab
+        )
+
+    def _recall(self, key: str, *chosen_names: str) -> Path | None:
+        """Return the store that an earlier command made for this request, and choose the defaults that it chose."""
+        self._requests[key] = (*chosen_names, "validation.held_out")
+        store, chosen = stores.recall(key, self.settings.cache) or (None, {})
+        self.settings = fill_in(self.settings, chosen)
+        return store
 
     def _learn(self) -> Vocabulary:
         chosen = self.settings.vocab.kind or "bpe"
-        size = self.settings.vocab.size or defaults.vocab_size(chosen, self._sample.characters)
+        size = self.settings.vocab.size or defaults.vocab_size(chosen, self._characters())
         self.settings = fill_in(self.settings, {"vocab.kind": chosen, "vocab.size": size})
         # A word list must see every word. Subwords are learnt just as well from a sample.
-        examples = self._without_validation(self._texts(self._train) if chosen == "words" else self._sample)
+        examples = (
+            self._without_validation(self._texts(self._corpora))
+            if chosen == "words"
+            else self._sample(SAMPLE_CHARACTERS)
+        )
         return learn_vocabulary(chain.from_iterable(examples), chosen, size, self.settings.onmt)
 
     def dataset(self, vocab: Vocabulary, cache: Path) -> Dataset:
-        """Return the dataset, whose token store is made in `cache` unless it is there already."""
+        """Return the dataset, whose token store is put in `cache` unless it is there already."""
         self._vocab = vocab
-        self._choose_held_out()
         expand_paths(self.settings.data_paths, say_skipped=True)
-        task, folder = make_task(self.settings, vocab), cache / self._key(vocab)
-        make_folder(cache)
-        with os_errors("write", cache), file_lock(cache / ".seqsmith-cache.lock"):
-            checksums = _checksums_if_intact(folder) or self._write(folder, task)
+        self._recall(self._key(vocab))
+        if self._unvalidated and self.settings.validation.held_out is None:
+            _ = self._held_out  # The store's key depends on how many that chooses.
+        task = make_task(self.settings, vocab)
+        folder, checksums = self._store(task, cache)
 
         audit, valid = json.loads((folder / "audit.json").read_bytes()), read_valid(folder)
-        for report, files in zip(file_reports(audit), (*self._train, *self._valid), strict=True):
+        for report, files in zip(file_reports(audit), self._groups, strict=True):
             report["files"] = list(map(str, files))
         audit["warnings"] = list(findings(audit))
         counts = [report["examples"] for report in audit["corpora"]]
-        bounds = pairwise(accumulate(map(len, self._corpora), initial=0))
+        bounds = pairwise(accumulate((len(corpus.groups) for corpus in self._corpora), initial=0))
         sizes = [sum(counts[start:end]) for start, end in bounds]
         if self.settings.mixing == "equal":
             streams = [Stream(count, 1) for count in counts if count]
@@ -186,32 +246,61 @@ class DatasetBuilder:
         else:
             streams = [Stream(size, one.weight or 1) for size, one in zip(sizes, self.settings.corpora, strict=True)]
         fingerprint = {"training data": digest(checksums["tokens"], checksums["offsets"], streams)}
-        return Dataset(
-            [folder], task, streams, valid, audit, fingerprint | {"validation data": valid_digest(valid)}, sizes
-        )
+        fingerprint["validation data"] = valid_digest(valid)
+        return by_language(Dataset([folder], task, streams, valid, audit, fingerprint, sizes))
 
-    def _key(self, vocab: Vocabulary) -> str:
-        """Return a digest of everything that the store depends on. A file's ending decides how it is read."""
-        groups = (*self._corpora, self._valid)
-        contents = [[[(sha256(path), path.suffixes) for path in files] for files in group] for group in groups]
-        options = select(everything(self.settings), Role.STORE), self.settings.encoding
+    def _store(self, task: Task, cache: Path) -> tuple[Path, dict[str, str]]:
+        """Find the token store, take it over from another command, or write it. Return it with its checksums."""
+        folder = cache / self._key(task.vocab)
+        make_folder(locks := cache / ".seqsmith-locks")
+        with os_errors("write", cache), file_lock(locks / folder.name):
+            checksums = stores.checksums_if_intact(folder)
+            found = None if checksums else self._recall(folder.name)
+            if found and found != folder and (checksums := stores.checksums_if_intact(found)):
+                if cache == stores.user_folder():  # A command without a run only reads the store.
+                    folder = found
+                else:
+                    stores.adopt(found, folder)
+            checksums = checksums or self._write(folder, task)
+        chosen = given(self.settings)
+        for key, names in ({folder.name: ()} | self._requests).items():
+            stores.remember(key, folder, {name: chosen.get(name) for name in names}, self.settings.cache)
+        return folder, checksums
+
+    @cached_property
+    def _contents(self) -> str:
+        """A digest of the files and of how they are read. Their names appear in the list of what was dropped."""
+        with ThreadPoolExecutor() as pool:
+            checksums = list(pool.map(sha256, chain(*self._groups)))
+        corpora = [
+            (number, list(map(len, one.groups)), one.settings.model_dump(include=OWN_SETTINGS))
+            for number, one in [*enumerate(self._corpora), *self._valid]
+        ]
+        kinds = [file_kind(path, self._version, self.settings.raw) for path in chain(*self._groups)]
+        names = short_names([files for corpus in self._corpora for files in corpus.groups])
+        return digest(checksums, kinds, corpora, list(names.values()), sorted(self._also_left_out))
+
+    def _key(self, vocab: Vocabulary | None) -> str:
+        """Return a digest of everything that the store depends on."""
+        options = select(everything(self.settings), Role.STORE), self.settings.encoding, self.settings.raw
         words = read_dictionary(self.settings.noise.dictionary)
-        blobs = [hashlib.sha256(blob).hexdigest() for blob in (vocab.data, self._seen.tobytes())]
-        return digest(_STORE_VERSION, self._version, contents, options, words, sorted(self._also_left_out), blobs)
+        blobs = vocab.data if vocab else b"", b"" if self._seen is None else self._seen.tobytes()
+        hashes = [hashlib.sha256(blob).hexdigest() for blob in blobs]
+        return digest(_STORE_VERSION, self._version, self._contents, options, words, hashes)
 
     def _write(self, folder: Path, task: Task) -> dict[str, str]:
+        journal, rules = folder.with_name(f".{folder.name}.blocks"), Validation(self._held_out, self._left_out)
         with atomic_folder(folder) as partial:
-            binarizer = Binarizer(task, self._version)
-            audit = binarizer.write(partial, self._corpora, self._valid, self._held_out, self._left_out)
+            binarizer = Binarizer(task)
+            try:
+                audit = binarizer.write(partial, journal, self.surveys, self._valid, rules)
+            except UserError as error:
+                if not isinstance(error, WorkerDied):  # The corpus is refused, so there is nothing to go on with.
+                    shutil.rmtree(journal, ignore_errors=True)
+                raise
+            rows = [(record.line, record.texts, record.tokens, record.corpus) for record in binarizer.valid]
             (partial / "audit.json").write_bytes(json.dumps(audit).encode())
-            rows = [(record.line, record.texts, record.tokens) for record in binarizer.valid]
             (partial / "valid.json").write_bytes(json.dumps(rows).encode())
-        return verify(folder)
-
-
-def _checksums_if_intact(folder: Path) -> dict[str, str] | None:
-    try:
-        return verify(folder) if folder.exists() else None
-    except Damaged as damage:
-        log.warning(f"{damage}. Tokenising again.")
-        return None
+            (partial / task.vocab.filename).write_bytes(task.vocab.data)
+        shutil.rmtree(journal, ignore_errors=True)
+        return recorded_checksums(folder)

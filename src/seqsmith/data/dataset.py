@@ -134,7 +134,7 @@ class Loader:
 def read_valid(store: Path) -> list[Record]:
     """Return the validation set that is kept with a token store."""
     rows = json.loads((store / "valid.json").read_bytes())
-    return [Record(line, tuple(texts), tokens=ids) for line, texts, ids in rows]
+    return [Record(line, tuple(texts), None, False, *rest) for line, texts, *rest in rows]
 
 
 def valid_digest(valid: list[Record]) -> str:

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from seqsmith.data.readers.paths import describe_files
-from seqsmith.data.tally import UNUSABLE, Audit, drops, file_reports, looks_quoted
+from seqsmith.data.tally import NOISE, UNUSABLE, Audit, drops, file_reports
 from seqsmith.utils import UserError
 
 _MISMATCHES = {
@@ -14,6 +14,7 @@ _MISMATCHES = {
 }
 # The shares of a file's lines, or of a side's tokens, past which a fault is more than noise.
 _MOST_SLIPPED, _MOST_UNREADABLE, _MOST_EMPTY, _MOST_UNKNOWN = 0.01, 0.1, 0.8, 0.25
+_MUCH_NOISE = 0.1  # past which a file gets a warning
 
 
 def summary(audit: Audit) -> Iterator[str]:
@@ -21,11 +22,23 @@ def summary(audit: Audit) -> Iterator[str]:
     blank = f" ({audit['dropped']['empty']:,} were blank)" if unit != "pair" and "empty" in audit["dropped"] else ""
     held_out = f"; {audit['held_out']:,} are held out for validation" if audit["held_out"] else ""
     yield f"Data: read {audit['read']:,} {unit}s and kept {audit['kept']:,}{blank}{held_out}."
+    yield from cleaning_summary(audit)
     for side, lengths in audit["lengths"].items():
         yield f"  {side}: {lengths['tokens']:,} tokens, median length {lengths['median']}, longest {lengths['max']}"
     yield f"  vocabulary: {audit['vocabulary']['size']:,} entries"
     if valid := audit["valid"]:
         yield f"  validation: {valid['examples']:,} {unit}s"
+
+
+def cleaning_summary(audit: Audit) -> Iterator[str]:
+    """Yield a line for each kind of noise that was found. The audit of a run of format version 1 has none."""
+    for reason, words in NOISE.items():
+        if count := audit["dropped"].get(reason):
+            yield f"  dropped {count:,} {words}"
+    if mended := audit.get("mended"):
+        yield f"  mended {mended:,} whose sides were swapped"
+    if kept := audit.get("repeats", 0) * ("repeat" not in audit["dropped"]):
+        yield f"  kept {kept:,} that repeat an earlier one, which --clean would drop"
 
 
 def findings(audit: Audit) -> Iterator[str]:
@@ -47,13 +60,14 @@ def findings(audit: Audit) -> Iterator[str]:
 
 
 def _in_files(report: Audit, paired: bool) -> Iterator[str]:
-    if not (report["kept"] or "in_validation" in report["dropped"]):
+    if not (report["kept"] or report["dropped"].keys() & {"in_validation", "repeat"}):
         yield "nothing in it can be used"
     yield from drops(report, paired)
+    noise = sum(report["dropped"].get(name, 0) for name in NOISE if name != "repeat")
+    if noise > _MUCH_NOISE * report["read"]:
+        yield f"cleaning dropped {noise / report['read']:.0%} of it. If those pairs are sound, give --no-clean."
     if report["sliced"]:
         yield f"sliced {report['sliced']:,} to --max-length, which leaves out {report['sliced_tokens']:,} tokens"
-    if looks_quoted(report):
-        yield "it has a spreadsheet's quotes around cells, which are kept as text. To drop them, give --quoted."
     if report["drift"] or report["mismatch"]:
         yield _misalignment(report)
 

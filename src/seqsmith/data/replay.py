@@ -19,9 +19,9 @@ from seqsmith.data.binarizer import Binarizer
 from seqsmith.data.builder import DatasetBuilder
 from seqsmith.data.dataset import HASHES, Dataset, Loader, Part, read_valid, valid_digest
 from seqsmith.data.languages import by_language, direction_of
-from seqsmith.data.readers.corpus import group_files, read_records
 from seqsmith.data.readers.record import Record
 from seqsmith.data.sampler import Stream
+from seqsmith.data.survey import Corpus
 from seqsmith.data.text_sample import Hashes, example_hashes
 from seqsmith.tasks import is_paired, make_task
 from seqsmith.tasks.languages import Direction
@@ -31,6 +31,7 @@ from seqsmith.utils.sequences import Texts
 from seqsmith.vocab import Vocabulary
 
 PREVIOUS = "previous"
+_HOW_TO_READ = ("encoding", "text_key", "quoted", "columns")
 _TOKENS_AT_ONCE = 1 << 16
 
 
@@ -59,11 +60,13 @@ class Previous:
         corpora = [{"train": named, "languages": settings.previous.languages}] if named else self._copies(name)
         if not corpora:
             return None
-        dropped = ("train", "corpora", "valid", "mixing", *(() if named else ("encoding", "text_key", "quoted")))
+        dropped = ("train", "corpora", "valid", "mixing", *(() if named else _HOW_TO_READ))
         dropped += ("languages",) if len(settings.model.language_pairs) > 1 else ()
         chosen = {key: value for key, value in given(settings).items() if not key.startswith(dropped)}
         if is_paired(settings):  # The old validation set stays whole, however short the new pairs are.
             chosen["validation.max_length"] = min(4096, settings.model.max_positions or 4096)
+        if not named:  # The copy is plain text, and has been cleaned if that was wanted.
+            chosen |= {"clean": False, "raw": is_paired(settings)}
         return build(chosen | {"corpora": corpora, "mixing": "size", "validation.held_out": 0})
 
     def _copies(self, name: str) -> list[dict[str, Any]]:
@@ -77,9 +80,7 @@ class Previous:
     def texts(self, name: str, vocab: Vocabulary) -> Iterator[Texts]:
         if reading := self._reading(name):
             for corpus in reading.corpora:
-                own = reading.of_corpus(corpus)
-                for files in group_files(corpus.train, own):
-                    yield from (record.texts for record in read_records(files, own, vocab) if not record.fault)
+                yield from Corpus.of(corpus.train, reading.of_corpus(corpus), self._version).texts(vocab)
 
     def write(self, old: Dataset | None, seen: Hashes, tokens: float) -> None:
         """Write the hashes, and the old data that the user has not named: its validation set and `tokens` to replay."""
@@ -116,9 +117,9 @@ class Previous:
         records, directions = list[Record](), {}
         for number, corpus in enumerate(reading.corpora):
             own = reading.of_corpus(corpus)
-            binarizer = Binarizer(make_task(own, dataset.vocab), self._version)
-            binarizer.read_valid(group_files(corpus.train, own))
-            records += (record._replace(corpus=number) for record in binarizer.valid)
+            binarizer = Binarizer(make_task(own, dataset.vocab))
+            binarizer.read_valid(Corpus.of(corpus.train, own, self._version), number)
+            records += binarizer.valid
             first = binarizer.valid[0].texts[0]
             directions[number] = direction_of(dataset.task, own.languages, first, "the old validation data")
         fingerprint = dataset.fingerprint | {"previous validation data": valid_digest(records)}

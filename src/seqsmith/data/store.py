@@ -5,7 +5,6 @@ end to end, and `offsets` where each begins. Both are little-endian.
 """
 
 from collections.abc import Iterator, Sequence
-from itertools import chain
 from pathlib import Path
 
 import numpy as np
@@ -13,22 +12,21 @@ import numpy as np
 from seqsmith.utils.sequences import Fields, Ints, starts_of
 
 
-def _token_type(vocab_size: int) -> str:
+def token_type(vocab_size: int) -> str:
     """Return the smallest type for the ids, leaving room for the few larger values that a task may store."""
     return "<u2" if vocab_size <= 65_000 else "<u4"
 
 
 class StoreWriter:
-    def __init__(self, folder: Path, vocab_size: int) -> None:
+    def __init__(self, folder: Path) -> None:
         self._tokens, self._offsets = folder / "tokens", folder / "offsets"
-        self._type, self._end = _token_type(vocab_size), 0
+        self._end = 0
         self._tokens.write_bytes(b"")
         self._offsets.write_bytes(bytes(8))
 
-    def append(self, examples: Sequence[Fields]) -> None:
-        fields = list(chain.from_iterable(examples))
-        tokens = np.fromiter(chain.from_iterable(fields), self._type)
-        offsets = np.fromiter(map(len, fields), "<i8").cumsum() + self._end
+    def append(self, tokens: Ints, lengths: Ints) -> None:
+        """Add fields, which are given as their tokens end to end, in `token_type`, and their lengths."""
+        offsets = lengths.cumsum(dtype="<i8") + self._end
         self._end += len(tokens)
         for path, array in ((self._tokens, tokens), (self._offsets, offsets)):
             with path.open("ab") as file:
@@ -38,7 +36,7 @@ class StoreWriter:
 class TokenStore:
     def __init__(self, folder: Path, vocab_size: int, fields: int) -> None:
         # The maps are viewed as plain arrays, because slicing an np.memmap is several times slower.
-        self._tokens = np.asarray(np.memmap(folder / "tokens", _token_type(vocab_size), "r"))
+        self._tokens = np.asarray(np.memmap(folder / "tokens", token_type(vocab_size), "r"))
         self._offsets = np.asarray(np.memmap(folder / "offsets", "<i8", "r"))
         self._fields = fields
 

@@ -1,12 +1,11 @@
 """Counts the records that each file kept and dropped, and refuses a corpus of which most is lost."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from seqsmith.data.readers.pairs import quoting_signs
 from seqsmith.data.readers.paths import FileGroup
 from seqsmith.data.readers.record import Record
 from seqsmith.utils import UserError, log
@@ -23,6 +22,16 @@ _REASONS = {
     "bad_unicode": "with an escape that is half a character",
     "in_validation": "that the validation data also holds",
 }
+# What cleaning drops. It is summed up for the whole corpus, and not warned of file by file.
+NOISE = {
+    "repeat": "that repeat an earlier one",
+    "untranslated": "whose two sides are the same text",
+    "wrong_language": "with a side in the wrong language or script",
+    "stub": "with a side that is only a stub",
+    "length_ratio": "whose sides differ too much in length",
+    "misaligned": "whose sides are not translations of each other",
+}
+SWAPPED = "swapped"  # the one verdict of cleaning that mends a pair, and does not drop it
 UNUSABLE = {
     "too_long": "are longer than --max-length. Raise it, or give shorter lines.",
     "columns": "have too few or too many columns. Give a table whose rows are alike, or a source and a target file.",
@@ -43,11 +52,12 @@ class Tally:
     examples: int = 0  # in the store, which has none that are held out, and one for each window of a long text
     drift: dict[str, int] | None = None
     mismatch: str | None = None
-    # In a TSV that is read as plain text: the rows with quotes around both cells, and those with doubled quotes.
-    wrapped: int = 0
-    doubled: int = 0
+    mended: int = 0  # of those that are kept
 
     def drop(self, reason: str, line: int) -> None:
+        if reason == SWAPPED:
+            self.mended += 1
+            return
         self.dropped[reason] += 1
         if self.dropped[reason] <= LINES_NAMED:
             self.first_dropped.setdefault(reason, []).append(line)
@@ -59,17 +69,12 @@ class Tally:
         elif not record.continued:
             self.kept += 1
 
-    def count_quotes(self, rows: Iterable[Sequence[str]]) -> None:
-        for wrapped, doubled in map(quoting_signs, rows):
-            self.wrapped += wrapped
-            self.doubled += doubled
-
     def report(self) -> Audit:
         return {"read": self.kept + self.dropped.total()} | vars(self)
 
 
 def combined(reports: Sequence[Audit]) -> Audit:
-    totals: Audit = {name: sum(report[name] for report in reports) for name in ("read", "kept")}
+    totals: Audit = {name: sum(report[name] for report in reports) for name in ("read", "kept", "mended")}
     return totals | {"dropped": sum((report["dropped"] for report in reports), Counter[str]())}
 
 
@@ -82,15 +87,11 @@ def file_reports(audit: Audit) -> list[Audit]:
     return [*audit["corpora"], *(audit["valid"]["corpora"] if audit["valid"] else [])]
 
 
-def looks_quoted(report: Audit) -> bool:
-    """Return whether a TSV that was read as plain text has a spreadsheet's quotes."""
-    return report["doubled"] > 0 or report["wrapped"] > 0.9 * report["read"]
-
-
 def check_usable(groups: Sequence[FileGroup], tallies: Sequence[Tally], max_length: int) -> None:
     """Refuse a corpus of which most is lost, which means a wrong file or setting. Blank lines are no loss."""
     totals, files = combined([tally.report() for tally in tallies]), [str(file) for one in groups for file in one]
-    where, usable = _first_few(files[:4], len(files)), totals["kept"] + totals["dropped"]["in_validation"]
+    where = _first_few(files[:4], len(files))
+    usable = totals["kept"] + sum(totals["dropped"][reason] for reason in ("in_validation", *NOISE))
     for reason, problem in UNUSABLE.items():
         if (count := totals["dropped"][reason]) > usable:
             problem = problem.replace("--max-length", f"--max-length {max_length} tokens")
@@ -110,6 +111,6 @@ def report_files(files: Sequence[Path], tallies: Sequence[Tally]) -> None:
 
 def drops(report: Audit, paired: bool) -> Iterator[str]:
     for reason, count in report["dropped"].items():
-        if paired or reason != "empty":  # a blank line of monolingual text is no loss
+        if reason in _REASONS and (paired or reason != "empty"):  # a blank line of monolingual text is no loss
             lines = _first_few(report["first_dropped"][reason], count)
             yield f"dropped {count:,} {_REASONS[reason]}, at {'lines' if count > 1 else 'line'} {lines}"

@@ -172,6 +172,10 @@ def _curves(runs: list[_Run]) -> Iterator[str]:
 def _data(run: _Run) -> Iterator[str]:
     yield "<pre>" + escape("\n".join(summary(run.audit))) + "</pre>"
     yield from (f'<p class="warning">Warning: {escape(warning)}</p>' for warning in run.audit["warnings"])
+    for reason, examples in run.audit.get("noise_examples", {}).items():
+        yield "<table>" + _row((f"Dropped: {reason.replace('_', ' ')}", *list(examples[0])[4:]), "th")
+        yield "".join(_row((f"{one['file']}, line {one['line']}", *list(one.values())[4:])) for one in examples)
+        yield "</table>"
     yield '<div class="charts">'
     for side, lengths in run.audit["lengths"].items():
         counts = lengths["histogram"]

@@ -48,6 +48,7 @@ def with_task_defaults(settings: Settings) -> Settings:
     chosen: Flat = {
         "max_length": 512,
         "label_smoothing": 0.0,
+        "clean": is_paired(settings),
         "overlong": "filter" if is_paired(settings) else "window",
     }
     chosen |= {"mixing": _usual_mixing(settings)} | task_of(settings).defaults(settings)

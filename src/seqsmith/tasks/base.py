@@ -41,7 +41,9 @@ class Task(ABC):
     source_bos: ClassVar[bool] = False  # whether the encoder's input always begins with BOS
     translates: ClassVar[bool] = False  # whether a target says what its source says, in another language
     from_corpus: ClassVar[tuple[str, ...]] = ()  # settings that follow the corpus, so a continued run chooses them anew
+    stores_sides: ClassVar[bool] = False  # whether it stores just each side's tokens, which can be done in bulk
 
+    separator: int | None = None  # a token that the settings rely on, and that the corpus must therefore have
     fields: int  # how many arrays a stored example has
 
     def __init__(self, settings: Settings, vocab: Vocabulary) -> None:
@@ -129,10 +131,6 @@ class Task(ABC):
     def samples(self, model: "TrainedModel", records: Sequence[Texts]) -> Iterable[tuple[str, str, str]]:
         """Return an input, a reference and the model's output for each of a few validation examples."""
         return []
-
-    def check_corpus(self) -> None:
-        """Refuse settings that turned out to have no effect. It is called once the whole corpus is stored."""
-        return
 
     def measure(self, stored: Sequence[Fields], examples: Sequence[Example]) -> dict[str, Any]:
         """Return figures that describe the noise in these examples."""

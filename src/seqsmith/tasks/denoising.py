@@ -101,18 +101,16 @@ class Denoising(Task):
         self.fields = 3 if settings.unit == "pair" else 2
         noise = settings.noise
         self.mask = mask_token(noise, vocab) if noise.infilling else None
-        self._separator = named_token("separator", noise.separator_token, noise.separator_id, vocab)
-        self._separated = False
-        if self._separator is not None and self._separator == self.mask:
+        self.separator = named_token("separator", noise.separator_token, noise.separator_id, vocab)
+        if self.separator is not None and self.separator == self.mask:
             raise UserError("the separator token is also the mask token")
 
     def stored(self, sides: Sides) -> list[Fields]:
         source = sides[0]
-        if self._separator is None:
+        if self.separator is None:
             ends = sentence_ends(source, self.vocab, self.settings.noise.old_boundaries)
         else:
-            ends = [end for end, token in enumerate(source[:-1], 1) if token == self._separator] + [len(source)]
-        self._separated = self._separated or self._separator in source
+            ends = [end for end, token in enumerate(source[:-1], 1) if token == self.separator] + [len(source)]
         sentences = [end - start for start, end in pairwise([0, *ends])]
         if len(sides) == 2:
             return [(sentences, *sides)]
@@ -128,10 +126,6 @@ class Denoising(Task):
         bounds = pairwise(accumulate(map(sum, windows), initial=0))
         return [(window, source[start:end]) for window, (start, end) in zip(windows, bounds, strict=True)]
 
-    def check_corpus(self) -> None:
-        if self._separator is not None and not self._separated:
-            raise UserError(f"the separator token {self.vocab.piece(self._separator)!r} never occurs in the corpus")
-
     def examples(self, stored: Sequence[Fields], random: np.random.Generator) -> list[Example]:
         noise = self.settings.noise
         sentences, sources, *paired = zip(*stored, strict=True)
@@ -139,7 +133,7 @@ class Denoising(Task):
         targets = concatenate(paired[0]) if paired else (tokens, lengths)
         # Permuting comes first, as in the paper: a span may then cross from one sentence into any other.
         if noise.permutation and len(tokens):
-            tokens = permute_sentences(tokens, *concatenate(sentences), self._separator, random)
+            tokens = permute_sentences(tokens, *concatenate(sentences), self.separator, random)
         if self.mask is not None:
             tokens, lengths = infill(tokens, lengths, noise.rate, noise.span, self.mask, self.room, random)
         return self.format.pairs((tokens, lengths), targets)

@@ -20,7 +20,7 @@ class Translation(Task):
 
     stacks, command, units, fields = "encoder-decoder", "translate", ("pair",), 2
     metrics = (*Task.metrics, "bleu", "chrf", "script")
-    translates = True
+    translates = stores_sides = True
     from_corpus: ClassVar[tuple[str, ...]] = ("decoding.split_sentences",)
 
     @classmethod

@@ -12,6 +12,7 @@ import torch
 from seqsmith.config import Settings, updated
 from seqsmith.config.defaults import ENDLESS
 from seqsmith.config.loading import to_yaml
+from seqsmith.data.cache import folder_without_run
 from seqsmith.data.dataset import Loader
 from seqsmith.distributed.group import ProcessGroup
 from seqsmith.distributed.launcher import process_count
@@ -57,11 +58,11 @@ def _estimates(plan: Plan, device: torch.device) -> list[str]:
 
 def describe_run(request: Settings, callbacks: Sequence[Callback]) -> str:
     """Return the resolved settings as YAML, under comments that give the estimates."""
-    with TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
+    with TemporaryDirectory(ignore_cleanup_errors=True) as scratch, folder_without_run() as cache:
         request = updated(request, {"out": request.out or "RUN", "processes": process_count(request)})
         run, elsewhere, origin = RunFolder(request.out), RunFolder(Path(scratch)), None
+        run.tokens = elsewhere.tokens = cache
         if checkpoint := run.newest():
-            run.tokens = elsewhere.tokens
             plan = plan_resumption(request, checkpoint, run, callbacks)
         else:
             origin = Origin(request) if request.origin else None

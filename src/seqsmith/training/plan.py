@@ -125,7 +125,7 @@ def plan_resumption(request: Settings, checkpoint: Checkpoint, run: RunFolder, c
         dataset = previous.added_to(dataset, cache)
     if changed := {name for name, _ in dataset.fingerprint.items() ^ state.fingerprint.items()}:
         for folder in set(dataset.folders) - stores:
-            if not settings.cache:
+            if folder.parent == run.tokens and not settings.cache:
                 remove_folder(folder)
         raise another_run(checkpoint, [f"its {name} is different" for name in sorted(changed)])
     chosen = select(_from_callbacks(callbacks, settings, dataset), Role.FREE)

@@ -10,6 +10,7 @@ from seqsmith.config import Flat, Settings, build, defaults, flag, flatten
 from seqsmith.config.checks import check_vocabulary
 from seqsmith.convert.locate import open_vocabulary
 from seqsmith.data.builder import DatasetBuilder
+from seqsmith.data.cache import folder_without_run
 from seqsmith.data.dataset import Dataset, Loader
 from seqsmith.data.readers.documents import read_texts
 from seqsmith.data.readers.paths import check_files, describe_files, expand_paths
@@ -29,7 +30,7 @@ _MEASURED_TOKENS = 200_000
 
 def inspect_data(request: Settings) -> dict[str, Any]:
     """Return the audit, with figures about the noise and three examples as the model would see them."""
-    with TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
+    with TemporaryDirectory(ignore_cleanup_errors=True) as scratch, folder_without_run() as cache:
         if request.origin:
             from seqsmith.training.continuing import Origin
 
@@ -37,7 +38,7 @@ def inspect_data(request: Settings) -> dict[str, Any]:
             builder, inherited = origin.builder(request, Path(scratch), Path(scratch)), origin.vocab
         else:
             builder, inherited = DatasetBuilder(request), None
-        dataset = builder.dataset(builder.vocabulary(open_vocabulary, inherited), request.cache or Path(scratch))
+        dataset = builder.dataset(builder.vocabulary(open_vocabulary, inherited), request.cache or cache)
         return dataset.audit | _batch_report(dataset, request.seed)
 
 

@@ -13,6 +13,7 @@ from seqsmith.checkpoint import Checkpoint, first_intact, read_state, saved_step
 from seqsmith.config import Settings
 from seqsmith.config.loading import CONFIG, to_yaml
 from seqsmith.data.dataset import Dataset
+from seqsmith.data.dropped import DROPPED
 from seqsmith.data.readers.paths import STORE_NAME, expand_paths
 from seqsmith.data.replay import PREVIOUS
 from seqsmith.utils import UserError, log
@@ -20,6 +21,7 @@ from seqsmith.utils.console import printable
 from seqsmith.utils.files import (
     LEDGER,
     RUN_FILES,
+    atomic_file,
     file_lock,
     is_run,
     link_atomic,
@@ -125,6 +127,10 @@ class RunFolder:
         log.addHandler(self._log_file)
         write_atomic(self.path / CONFIG, to_yaml(settings))
         write_atomic(self.path / "data.json", json.dumps(dataset.audit, indent=1, ensure_ascii=False))
+        dropped, listed = dataset.folders[0] / DROPPED, self.path / DROPPED
+        if dropped.stat().st_size or DROPPED in written_by_run(self.path):
+            with atomic_file(self.file(DROPPED), listed.with_name(f".{DROPPED}.partial")) as partial:
+                shutil.copyfile(dropped, partial)
         with os_errors("write", self.path):
             for name in written_by_run(self.path).intersection(FILENAMES) - {copy.name}:
                 (self.path / name).unlink(missing_ok=True)  # of an attempt that ended before its first save

@@ -66,7 +66,7 @@ def duration(seconds: float) -> str:
 
 
 @contextmanager
-def progress_bar(total: int) -> Iterator[Callable[[int, str], None]]:
+def progress_bar(total: int | None) -> Iterator[Callable[[int, str], None]]:
     """Yield a function that takes the amount done and a status text. The bar is drawn only on a terminal."""
     if not (sys.stderr.isatty() and _public.isEnabledFor(logging.INFO)):
         yield lambda done, status: None
@@ -84,3 +84,19 @@ def progress_bar(total: int) -> Iterator[Callable[[int, str], None]]:
     finally:
         with suppress(OSError):  # the terminal may have been closed
             bar.stop()
+
+
+@contextmanager
+def counting(what: str, total: int) -> Iterator[Callable[[int], None]]:
+    """Yield a function that shows how many are done: on a progress bar, and in a log line for each tenth."""
+    tenths = 0
+
+    def update(done: int) -> None:
+        nonlocal tenths
+        show(done, what)
+        if total and done * 10 // total > tenths:
+            tenths = done * 10 // total
+            log.info(f"{what}: {done}/{total}")
+
+    with progress_bar(total) as show:
+        yield update

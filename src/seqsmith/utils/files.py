@@ -21,7 +21,7 @@ CHECKSUMS = "SHA256SUMS"
 LEDGER = ".seqsmith"  # in a run folder: the names of the files and folders that the run wrote, one a line
 RUN_FILES = (
     *("config.yaml", "data.json", "metrics.jsonl", "train.log", "valid.output", "samples.jsonl", "report.html"),
-    *("checkpoints", "tensorboard", "previous"),
+    *("dropped.jsonl", "checkpoints", "tensorboard", "previous"),
 )
 
 
@@ -236,8 +236,8 @@ def atomic_folder(path: Path) -> Iterator[Path]:
         shutil.rmtree(partial, ignore_errors=True)
 
 
-def verify(folder: Path, skip: Collection[str] = ()) -> dict[str, str]:
-    """Check a folder's files, except those in `skip`, against its checksums. Return the checksums by file name."""
+def recorded_checksums(folder: Path) -> dict[str, str]:
+    """Return the checksums that `atomic_folder` wrote, by file name."""
     try:
         lines = (folder / CHECKSUMS).read_text(encoding="ascii").split("\n")
         recorded = {name: digest for digest, name in (line.split("  ") for line in lines if line)}
@@ -245,6 +245,12 @@ def verify(folder: Path, skip: Collection[str] = ()) -> dict[str, str]:
         recorded = {}
     if not recorded:
         raise Damaged(f"{folder} is damaged: {CHECKSUMS} is missing or unreadable")
+    return recorded
+
+
+def verify(folder: Path, skip: Collection[str] = ()) -> dict[str, str]:
+    """Check a folder's files, except those in `skip`, against its checksums, and return those."""
+    recorded = recorded_checksums(folder)
     present = {file.name for file in folder.iterdir() if file.is_file()}
     for name, digest in recorded.items():
         if name not in skip and (name not in present or sha256(folder / name) != digest):

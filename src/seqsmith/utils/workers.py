@@ -2,14 +2,16 @@
 
 import multiprocessing
 import os
+import pickle
 import signal
 import sys
 import threading
-from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import FIRST_EXCEPTION, BrokenExecutor, Executor, ProcessPoolExecutor, wait
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import FIRST_EXCEPTION, BrokenExecutor, Executor, Future, ProcessPoolExecutor, wait
 from contextlib import contextmanager
 from importlib.machinery import ModuleSpec
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from seqsmith.utils.errors import UserError, import_optional
 from seqsmith.utils.files import WINDOWS
@@ -17,10 +19,17 @@ from seqsmith.utils.files import WINDOWS
 Job = TypeVar("Job")
 Result = TypeVar("Result")
 
+_shared: Any = None  # in a pool's process, what `workers` was given to share
+
+
+class WorkerDied(UserError):
+    """A worker was killed, as for lack of memory, through no fault of the input."""
+
 
 class Workers(NamedTuple):
     size: int
     executor: Executor | None  # None runs the jobs in this process
+    shared: Any = None  # on a cluster, the handle of what every worker was sent
 
     def map(self, work: Callable[[Job], Result], jobs: Sequence[Job], watch: Callable[[int], None]) -> list[Result]:
         """Return the jobs' results in order. `watch` is called now and then with the number of finished jobs."""
@@ -30,7 +39,7 @@ class Workers(NamedTuple):
                 results.append(work(job))
                 watch(len(results))
             return results
-        try:
+        with _reporting_deaths():
             with _main_not_imported():  # A pool starts its processes as jobs are submitted.
                 futures = [self.executor.submit(work, job) for job in jobs]
             while True:
@@ -40,10 +49,38 @@ class Workers(NamedTuple):
                 watch(len(done))
                 if not pending:
                     return [future.result() for future in futures]
-        except Exception as error:
-            if isinstance(error, BrokenExecutor) or type(error).__name__ in ("KilledWorker", "CancelledError"):
-                raise UserError("a worker died. Finished shards are kept: run the same command again.") from error
-            raise
+
+
+def in_order(
+    work: Callable[[Job], Result], jobs: Iterable[Job], count: int | None, scheduler: str | None
+) -> Iterator[Result]:
+    """Yield the results of a stream of jobs, of which only a few are in memory. A worker is sent `work` only once."""
+    with workers(count, scheduler, work) as pool, _reporting_deaths():
+        if pool.executor is None:
+            yield from map(work, jobs)
+            return
+        pending: deque[Future[Result]] = deque()
+        for job in jobs:
+            with _main_not_imported():  # The job goes as bytes, because Dask would search all its lists for tasks.
+                pending.append(pool.executor.submit(_do_shared, pool.shared, pickle.dumps(job)))
+            if len(pending) > 3 * pool.size:
+                yield pending.popleft().result()
+        while pending:
+            yield pending.popleft().result()
+
+
+def _do_shared(work: Any, job: bytes) -> Any:
+    return (work or _shared)(pickle.loads(job))
+
+
+@contextmanager
+def _reporting_deaths() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        if isinstance(error, BrokenExecutor) or "KilledWorker" in (name := type(error).__name__) or "Cancelled" in name:
+            raise WorkerDied("a worker died. What was finished is kept: run the same command again.") from error
+        raise
 
 
 @contextmanager
@@ -63,7 +100,7 @@ def available_cores() -> int:
 
 
 @contextmanager
-def workers(count: int | None, scheduler: str | None) -> Iterator[Workers]:
+def workers(count: int | None, scheduler: str | None, shared: Any = None) -> Iterator[Workers]:
     if scheduler:
         dask = import_optional("distributed", "--scheduler needs Dask: install seqsmith with its extra [dask]")
         try:
@@ -71,8 +108,9 @@ def workers(count: int | None, scheduler: str | None) -> Iterator[Workers]:
         except (OSError, ValueError) as error:
             raise UserError(f"cannot reach a Dask scheduler at {scheduler}: {error}") from None
         with client:
-            yield Workers(max(1, sum(client.nthreads().values())), client.get_executor(pure=False))
-    elif (count := count or available_cores()) == 1:
+            handle = shared and client.scatter([shared], broadcast=True, hash=False)[0]
+            yield Workers(max(1, sum(client.nthreads().values())), client.get_executor(pure=False), handle)
+    elif (count := count or available_cores()) == 1 or multiprocessing.current_process().daemon:
         yield Workers(1, None)
     else:
         # Forking spares each worker the imports, but is not safe once other threads are running.
@@ -80,7 +118,7 @@ def workers(count: int | None, scheduler: str | None) -> Iterator[Workers]:
         context = multiprocessing.get_context("fork" if forks else "spawn")
         before = set(multiprocessing.active_children())
         count = min(count, 61) if WINDOWS else count  # Python refuses a larger pool there.
-        pool = ProcessPoolExecutor(count, context, initializer=_begin_worker)
+        pool = ProcessPoolExecutor(count, context, _begin_worker, (shared,))
         try:
             yield Workers(count, pool)
         except BaseException:
@@ -91,7 +129,9 @@ def workers(count: int | None, scheduler: str | None) -> Iterator[Workers]:
             pool.shutdown(cancel_futures=True)
 
 
-def _begin_worker() -> None:
+def _begin_worker(shared: Any) -> None:
+    global _shared
+    _shared = shared
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent handles Ctrl-C
     os.environ["TOKENIZERS_PARALLELISM"] = "false"  # each worker has one core
 

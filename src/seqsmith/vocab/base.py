@@ -9,7 +9,7 @@ from typing import ClassVar, NamedTuple, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from seqsmith.utils.sequences import Ints, concatenate, starts_of
+from seqsmith.utils.sequences import Ints, end_to_end, starts_of
 
 # The control tokens of vocabularies that we learn, in id order. Only the masking objectives need [MASK], and only other
 # libraries need <pad>. Both are always there, so that a model keeps its vocabulary when its use changes.
@@ -57,6 +57,10 @@ class Vocabulary(ABC):
 
     @abstractmethod
     def encode(self, texts: Sequence[str]) -> list[list[int]]: ...
+
+    def encode_end_to_end(self, texts: Sequence[str]) -> tuple[Ints, Ints]:
+        """Return the tokens of many texts in one array, and how many each text has. A corpus is encoded with this."""
+        return end_to_end(self.encode(texts))
 
     @abstractmethod
     def decode(self, sequences: Sequence[Sequence[int]]) -> list[str]: ...
@@ -121,8 +125,7 @@ class Vocabulary(ABC):
 
     def locate(self, texts: Sequence[str]) -> Located:
         """Encode texts and find where each token begins. The text is rebuilt from the tokens, so that the two agree."""
-        tokens, lengths = concatenate([*self.encode(texts), []])  # the empty sequence allows `texts` to be empty
-        lengths = lengths[:-1]
+        tokens, lengths = end_to_end(self.encode(texts))
         surfaces = [self.surfaces[token] for token in tokens.tolist()]
         starts = starts_of(np.fromiter(map(len, surfaces), np.int64)) + np.arange(len(texts)).repeat(lengths)
         bounds = zip(starts_of(lengths).tolist(), lengths.cumsum().tolist(), strict=True)

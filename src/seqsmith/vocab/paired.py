@@ -6,6 +6,7 @@ from base64 import b64decode, b64encode
 from collections.abc import Sequence
 from typing import Self
 
+from seqsmith.utils.sequences import Ints
 from seqsmith.vocab.base import SPACE_MARK, Vocabulary
 from seqsmith.vocab.lists import ListVocabulary, MarianVocabulary, PlainVocabulary
 from seqsmith.vocab.onmt import OnmtVocabulary
@@ -78,6 +79,9 @@ class PairedVocabulary(Vocabulary):
 
     def encode(self, texts: Sequence[str]) -> list[list[int]]:
         return self.target.encode(texts)
+
+    def encode_end_to_end(self, texts: Sequence[str]) -> tuple[Ints, Ints]:
+        return self.target.encode_end_to_end(texts)
 
     def decode(self, sequences: Sequence[Sequence[int]]) -> list[str]:
         return self.target.decode(sequences)

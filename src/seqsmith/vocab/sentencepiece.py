@@ -2,16 +2,49 @@
 
 import io
 import re
+from array import array
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property
 from typing import Any, Self
 
+import numpy as np
 from sentencepiece import SentencePieceProcessor, SentencePieceTrainer
 
+from seqsmith.utils.sequences import Ints
 from seqsmith.vocab.base import BYTE_OF, BYTE_PIECES, CONTROLS, RESERVED, SPACE_MARK, Vocabulary
 
 _LONGEST_SPAN = 512  # characters; the trainer is slow on long lines without spaces, and limits their length
+
+
+class _EncodedWords(dict[str, bytes]):
+    """The tokens of the words that have been seen, as bytes, because joining those is the quickest way to an array."""
+
+    _END = "\0"  # stands between two texts as a word of its own, whose token is -1
+    _MOST_CHARACTERS = 10_000_000  # of the words, which then take about 200 MB
+
+    def __init__(self, encode: Callable[[str], list[int]], empty_word: list[int]) -> None:
+        self._encode, self._characters = encode, 0
+        self._fixed = {self._END: array("i", [-1]).tobytes(), "": array("i", empty_word).tobytes()}
+        super().__init__(self._fixed)
+
+    def __missing__(self, word: str) -> bytes:
+        self._characters += len(word)
+        if self._characters > self._MOST_CHARACTERS:
+            self.clear()
+            self._characters = 0
+        self[word] = tokens = self._fixed[word] if word in self._fixed else array("i", self._encode(word)).tobytes()
+        return tokens
+
+    def encode(self, texts: Sequence[str]) -> tuple[Ints, Ints] | None:
+        """Return None if a text has the word that stands between texts."""
+        words = f" {self._END} ".join([*filter(None, texts), self._END]).split(" ")[:-1]
+        tokens = np.frombuffer(b"".join(map(self.__getitem__, words)), np.intc)
+        lengths, ends = np.fromiter(map(bool, texts), np.int64), np.flatnonzero(tokens < 0)
+        if len(ends) != lengths.sum():
+            return None
+        lengths[lengths > 0] = np.diff(ends, prepend=-1) - 1
+        return tokens[tokens >= 0].astype(np.int64), lengths
 
 
 class SentencePieceVocabulary(Vocabulary):
@@ -64,6 +97,25 @@ class SentencePieceVocabulary(Vocabulary):
             if SPACE_MARK in text and self._spelt_mark:
                 sequences[index] = self._encode_with_marks(text)
         return sequences
+
+    @cached_property
+    def _words(self) -> "_EncodedWords | None":
+        """None if a text's tokens are not simply those of its words, as when a piece has a space inside it."""
+        proto = self.proto()
+        rules = proto.normalizer_spec
+        usual = rules.add_dummy_prefix and rules.escape_whitespaces and not rules.normalization_rule_tsv
+        spaced = any(SPACE_MARK in one.piece[1:] or " " in one.piece for one in proto.pieces)
+        if not usual or spaced or proto.trainer_spec.treat_whitespace_as_suffix or self.find(SPACE_MARK) is None:
+            return None
+        # Between two spaces is an empty word, which is a token of its own unless the model drops extra spaces.
+        return _EncodedWords(self._encode_one, self._model.encode(" ")[:1])
+
+    def _encode_one(self, text: str) -> list[int]:
+        return self._encode_with_marks(text) if SPACE_MARK in text and self._spelt_mark else self._model.encode(text)
+
+    def encode_end_to_end(self, texts: Sequence[str]) -> tuple[Ints, Ints]:
+        """Most words recur, so each one's pieces are found once and then looked up."""
+        return (self._words is not None and self._words.encode(texts)) or super().encode_end_to_end(texts)
 
     @cached_property
     def _spelt_mark(self) -> list[int]:

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from seqsmith.compat.colossalai.shards import MaskSettings, counting, shard_folder, writing_shard
+from seqsmith.compat.colossalai.shards import MaskSettings, shard_folder, writing_shard
 from seqsmith.config import validate
 from seqsmith.convert.locate import open_vocabulary
 from seqsmith.data.readers.documents import read_texts
@@ -21,6 +21,7 @@ from seqsmith.tasks.mlm import RATE
 from seqsmith.tasks.whole_words import NOTHING, marked_tokens, masking, row_lengths
 from seqsmith.text.words import read_dictionary
 from seqsmith.utils import UserError, log
+from seqsmith.utils.console import counting
 from seqsmith.utils.files import sha256
 from seqsmith.utils.sequences import positions_within, starts_of
 from seqsmith.utils.workers import available_cores, workers

@@ -3,7 +3,7 @@
 import json
 import shutil
 import uuid
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import Any, Literal
@@ -14,7 +14,6 @@ from seqsmith.config.fields import Encoding, File, FileOrName, Section, optional
 from seqsmith.config.schema import MAX_SEQ_LEN
 from seqsmith.data.readers.paths import expand_paths
 from seqsmith.utils import UserError, log
-from seqsmith.utils.console import progress_bar
 from seqsmith.utils.files import atomic_file, file_lock, make_folder, write_atomic
 
 # Our own files stay in one hidden folder, because other tools take every file in the output folder for a shard.
@@ -86,19 +85,3 @@ def shard_folder(folder: Path, suffix: str, settings: dict[str, Any], origins: M
             yield origins.keys() - present
         finally:
             shutil.rmtree(private / "partial", ignore_errors=True)
-
-
-@contextmanager
-def counting(what: str, total: int) -> Iterator[Callable[[int], None]]:
-    """Yield a function that shows how many are done: on a progress bar, and in a log line for each tenth."""
-    tenths = 0
-
-    def update(done: int) -> None:
-        nonlocal tenths
-        show(done, what)
-        if total and done * 10 // total > tenths:
-            tenths = done * 10 // total
-            log.info(f"{what}: {done}/{total}")
-
-    with progress_bar(total) as show:
-        yield update

@@ -14,7 +14,7 @@ from itertools import groupby, islice, pairwise
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from seqsmith.compat.colossalai.shards import SplitSettings, counting, shard_folder, writing_shard
+from seqsmith.compat.colossalai.shards import SplitSettings, shard_folder, writing_shard
 from seqsmith.config import validate
 from seqsmith.data.readers.documents import DOCUMENT_END, read_texts
 from seqsmith.data.readers.paths import check_files
@@ -22,6 +22,7 @@ from seqsmith.data.readers.record import Record
 from seqsmith.data.tally import Tally, combined, report_files
 from seqsmith.text.sentences import split_sentences
 from seqsmith.utils import log
+from seqsmith.utils.console import counting
 from seqsmith.utils.workers import workers
 
 _CUTS_PER_SHARD = 256  # candidate places for a shard to begin; more of them give more even shards

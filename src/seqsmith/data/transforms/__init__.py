@@ -2,13 +2,13 @@
 
 from seqsmith.config import DecodingSettings
 from seqsmith.config.schema import CorpusSettings
-from seqsmith.data.transforms.base import LeaveOut, Transform, Translate, Translation
+from seqsmith.data.transforms.base import Transform, Translate, Translation
 from seqsmith.data.transforms.splitting import Splitting
 from seqsmith.data.transforms.subword_sampling import SubwordSampling
 from seqsmith.data.transforms.truncation import Truncation
 from seqsmith.tasks.base import Task
 
-__all__ = ["LeaveOut", "Transform", "Translate", "Translation", "decoding_transforms", "training_transforms"]
+__all__ = ["Transform", "Translate", "Translation", "decoding_transforms", "training_transforms"]
 
 
 def training_transforms(task: Task, corpus: CorpusSettings | None) -> list[Transform]:

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from seqsmith.utils.sequences import Fields, Texts
+from seqsmith.utils.sequences import Fields
 
 
 class Translation(NamedTuple):
@@ -22,9 +22,9 @@ Translate = Callable[[Sequence[str]], list[list[Translation]]]
 class Transform:
     """A subclass overrides the methods for the places where it acts."""
 
-    def drop_reason(self, texts: Texts) -> str | None:
-        """Return why an example is kept out of the token store, as a key of the audit's reasons, or None to keep it."""
-        return None
+    def drop_reasons(self, columns: Sequence[list[str]]) -> dict[int, str]:
+        """Given many examples by column, return why some are kept out of the token store, by their indices."""
+        return {}
 
     def augment(self, stored: list[Fields], random: np.random.Generator) -> list[Fields]:
         """Change one corpus's examples of an update. Draw only from `random`, so that resuming stays exact."""
@@ -33,13 +33,3 @@ class Transform:
     def around_decoding(self, translate: Translate, lines: Sequence[str]) -> list[list[Translation]]:
         """Prepare the lines, give them to `translate`, and finish its results."""
         return translate(lines)
-
-
-class LeaveOut(Transform):
-    """Drops the training examples whose source, or whose only text, is in the validation data."""
-
-    def __init__(self, first_texts: set[str]) -> None:
-        self._first_texts = first_texts
-
-    def drop_reason(self, texts: Texts) -> str | None:
-        return "in_validation" if texts[0] in self._first_texts else None

@@ -1,0 +1,46 @@
+"""Tells text that was left untranslated from a name or a code, which is rightly the same on both sides."""
+
+from collections import Counter
+from collections.abc import Iterable
+from itertools import repeat
+
+import regex
+
+from seqsmith.text.scripts import UNSPACED, share
+from seqsmith.utils.sequences import Texts
+
+_PUNCTUATION = ".,:;!?()\"'“”„«»¿¡…"
+_WORD = regex.compile(r"[\p{Letter}\p{Mark}]+(['’-][\p{Letter}\p{Mark}]+)*")
+_CODE = regex.compile(r"[=_|\\]| --?\w|\b[a-z]{1,3}[A-Z]")
+_LONGEST_NAME = 12  # in characters, for a script without spaces
+
+
+def _words(text: str) -> list[str]:
+    return list(map(str.strip, text.lower().split(), repeat(_PUNCTUATION)))
+
+
+class Copies:
+    def __init__(self, translations: Iterable[Texts]) -> None:
+        """Learn which words these pairs usually translate, and so seldom have on both sides."""
+        changed, kept = Counter[str](), Counter[str]()
+        for source, target in translations:
+            left, right = set(_words(source)), set(_words(target))
+            changed.update(left ^ right)
+            kept.update(left & right)
+        self._translated = {word for word, count in changed.items() if count > max(1, 2 * kept[word])}
+        self._kept = {word for word, count in kept.items() if 2 * count >= changed[word]}
+
+    def is_untranslated(self, text: str) -> bool:
+        """Judge a text that stands on both sides of a pair."""
+        if not text.isascii() and share(UNSPACED, text) > 0.5:
+            return len(text) > _LONGEST_NAME
+        words, lower_case = _words(text), [word[0].islower() for word in text.split()]
+        # A word that is too rare to be known is taken for a name only if it has a capital.
+        ordinary = sum(
+            word in self._translated or (lower and word not in self._kept)
+            for word, lower in zip(words, lower_case, strict=True)
+            if _WORD.fullmatch(word)
+        )
+        # One ordinary word does not make a sentence of New York, or of a line of code.
+        doubtful = (len(words) <= 3 and not any(lower_case)) or _CODE.search(text)
+        return ordinary > (0.5 if doubtful else 0.2) * len(words)

@@ -54,7 +54,7 @@ _DENOISING = _USAGE | Role.DENOISING
 _OPTIMIZER, _SCHEDULE = FIXED | Role.WITH_OPTIMIZER, FIXED | Role.WITH_SCHEDULE
 _TRANSLATING, _SAMPLING = FIXED | _USAGE | Role.TRANSLATION, FIXED | _USAGE | Role.LM
 _BY_SOURCES, _WRITING = FIXED | Role.EXPORTED | Role.TRANSLATION, _TRANSLATING | _SAMPLING | Role.SEQ2SEQ
-_LANGUAGES = STORE | Role.INHERITED | Role.EXPORTED | _PAIRS
+_LANGUAGES = STORE | Role.EXPORTED | _PAIRS
 _LORA = FIXED | Role.INHERITED
 _PROTECTING = FREE | _USAGE | Role.TRANSLATION
 _MACHINE, _INTERVAL = FREE | Role.HARDWARE, FREE | Role.BY_LENGTH
@@ -212,10 +212,12 @@ class ModelSettings(Section):
     )
     language_tags: LanguageTags | None = optional(
         "Whose way of naming languages the model has. A run with several target languages takes opus: `>>de<<`.",
-        _LANGUAGES,
+        _LANGUAGES | Role.INHERITED,
     )
     language_pairs: list[tuple[str, str]] = optional(
-        "The directions that the model has been trained on. A run adds those of its corpora.", _LANGUAGES, []
+        "The directions that the model has been trained on. A run adds those of its corpora.",
+        _LANGUAGES | Role.WITH_TASK,
+        [],
     )
     no_bos: bool = optional(
         "Begin a text without BOS, as the tokenizers of GPT-2 and Qwen do.", _IMPORTED ^ FIXED | STORE, False

@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file
+from tokenizers import ByteLevelBPETokenizer
 
 from seqsmith.api import read_request
 from seqsmith.checkpoint import find_checkpoint
@@ -20,6 +21,7 @@ from seqsmith.data.builder import DatasetBuilder
 from seqsmith.model.packed import Batch
 from seqsmith.model.transformer import Transformer
 from seqsmith.utils.sequences import Example
+from seqsmith.vocab.tokenizer_json import TokenizerVocabulary
 
 CPU = torch.device("cpu")
 TASKS = ("translation", "lm", "denoising", "mlm")
@@ -167,3 +169,16 @@ def other_domain(pairs):
         (f"{english} Pharmacokinetics ≥ {len(english)}", f"{german} Pharmakokinetik ≥ {len(english)}")
         for english, german in pairs
     ]
+
+
+CHATML = (
+    "{% for m in messages %}<|start|>{{ m.role }}{{ '\\n' }}{{ m.content }}<|end|>{{ '\\n' }}{% endfor %}"
+    "{% if add_generation_prompt %}<|start|>assistant{{ '\\n' }}{% endif %}"
+)
+
+
+def chat_vocabulary(pairs):
+    """A small byte-level vocabulary that has the markers of `CHATML`."""
+    tokenizer, markers = ByteLevelBPETokenizer(), ["<s>", "</s>", "<|start|>", "<|end|>"]
+    tokenizer.train_from_iterator(map(" ".join, pairs[:200]), 420, show_progress=False, special_tokens=markers)
+    return TokenizerVocabulary(tokenizer.to_str().encode())

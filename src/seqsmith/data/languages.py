@@ -92,7 +92,7 @@ def direction_of(task: Task, named: Sequence[str], first_source: str, what: str)
         return languages.direction(own[named[0]], own[named[1]])
     if len(languages.pairs) == 1:
         return languages.pairs[0]
-    if convention and (task.translates or languages.name != "t5"):
+    if languages.must_be_told and (task.translates or languages.name != "t5"):
         raise UserError(
             f"{what}: this model must be told the languages. Give them with --languages, for each of several corpora "
             "with its key `languages`, or for the old data with --previous.languages."

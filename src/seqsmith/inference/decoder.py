@@ -85,6 +85,23 @@ class _RepetitionPenalty:
         self._decoder.select(hypotheses, sentences)
 
 
+class AnyStop:
+    """Lets a search that knows only the first of several end tokens stop wherever the model would write any of them."""
+
+    def __init__(self, decoder: Decoder, stops: Sequence[int], device: torch.device) -> None:
+        self._decoder, self._stop, self._stops = decoder, stops[0], to_device(torch.tensor(stops), device)
+
+    def advance(self, tokens: Tensor | None) -> Tensor:
+        log_probs = self._decoder.advance(tokens)
+        if len(self._stops) > 1:
+            likeliest = log_probs.index_select(1, self._stops).amax(1)
+            log_probs.index_fill_(1, self._stops, -torch.inf)[:, self._stop] = likeliest
+        return log_probs
+
+    def select(self, hypotheses: Tensor, sentences: Tensor | None) -> None:
+        self._decoder.select(hypotheses, sentences)
+
+
 class SourceDecoder(ModelDecoder):
     """Decodes with an encoder-decoder. `start` has the tokens that the decoder is given first."""
 

@@ -59,10 +59,15 @@ class Search:
     free_cut: bool = False  # an EOS forced by the length limit adds nothing to the log-probability or the length
 
 
-def banned_tokens(vocab: Vocabulary, device: torch.device, one_line: bool) -> Tensor:
-    """Return the control tokens other than EOS. With `one_line`, add line breaks, which would misalign the output."""
+def banned_tokens(vocab: Vocabulary, device: torch.device, one_line: bool, stop: int | None = None) -> Tensor:
+    """Return the control tokens other than `stop`, which is EOS by default.
+
+    With `one_line`, add line breaks, which would misalign the output.
+    """
     breaks = (token for token, text in enumerate(vocab.surfaces) if one_line and (b"\n" in text or b"\r" in text))
-    return torch.tensor([*vocab.controls - {vocab.eos}, *breaks], dtype=torch.long, device=device)
+    return torch.tensor(
+        [*vocab.controls - {vocab.eos if stop is None else stop}, *breaks], dtype=torch.long, device=device
+    )
 
 
 def _read_finished(

@@ -5,12 +5,13 @@ from collections.abc import Callable, Sequence
 from seqsmith.config import DecodingSettings
 from seqsmith.data.transforms import Translation
 from seqsmith.inference.constraints import banned_sequences, make_forbid
-from seqsmith.inference.decoder import SourceDecoder
+from seqsmith.inference.decoder import AnyStop, Decoder, PromptDecoder, SourceDecoder
 from seqsmith.inference.search import Hypothesis, Search, banned_tokens, beam_search
 from seqsmith.model.batching import in_batches
 from seqsmith.model.transformer import Transformer
 from seqsmith.tasks.base import Task
 
+_NO_WINDOW = 1 << 30
 _BATCH_TOKENS = 8192  # source tokens times the beam
 
 # From sources with their special tokens, and the most tokens that each may get, to their ranked hypotheses.
@@ -23,17 +24,25 @@ def search_costs(sources: list[list[int]], beam: int) -> list[int]:
 
 
 def torch_engine(model: Transformer, task: Task) -> Engine:
-    banned, stop = banned_tokens(task.vocab, model.device, True), task.format.stop
+    stop = task.format.stop
+    banned = banned_tokens(task.vocab, model.device, True, stop)
+
+    def decoder_of(sources: list[list[int]], start: list[int], settings: DecodingSettings) -> Decoder:
+        starts = [start] * len(sources)
+        if task.stacks != "decoder":
+            return SourceDecoder(model, sources, start).penalised(settings, starts)
+        # A language model has the source as its prompt. The limits keep the two within any positions that it has.
+        decoder = PromptDecoder(model, sources, _NO_WINDOW).penalised(settings, starts)
+        return AnyStop(decoder, task.format.stops, model.device)
 
     def engine(sources: list[list[int]], limits: list[int], settings: DecodingSettings) -> list[list[Hypothesis]]:
         never = banned[banned != task.vocab.unk] if settings.allow_unknown and task.vocab.unk is not None else banned
         search = Search(stop, never, settings.beam, settings.length_penalty, free_cut=settings.strict_length)
-        sequences, start = banned_sequences(settings, task.vocab), task.format_in(settings).prompt([])
+        sequences, start = banned_sequences(settings, task.vocab), task.format_in(settings).prompt([]) or [stop]
 
         def work(batch: list[int]) -> list[list[Hypothesis]]:
-            starts = [start] * len(batch)
-            decoder = SourceDecoder(model, [sources[index] for index in batch], start).penalised(settings, starts)
-            forbid = make_forbid(settings, sequences, stop, starts, model.device)
+            decoder = decoder_of([sources[index] for index in batch], start, settings)
+            forbid = make_forbid(settings, sequences, stop, [start] * len(batch), model.device)
             return beam_search(decoder, [limits[index] for index in batch], search, forbid=forbid)
 
         sizes = search_costs(sources, settings.beam)

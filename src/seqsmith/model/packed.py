@@ -54,7 +54,7 @@ class Packed:
 
 
 class SharedRows(NamedTuple):
-    """Which rows of packed sequences are distinct. A row repeats another if it and all before it have the same tokens."""
+    """Which rows of packed sequences are distinct. One repeats another if the tokens up to it are the same."""
 
     firsts: Tensor  # for each distinct row, where it first is in the packed rows; then filler
     filler: Tensor  # the indices of that filler
@@ -69,7 +69,7 @@ class SharedRows(NamedTuple):
         lists = [part.tolist() for part in np.split(tokens, starts[1:])]
         # In alphabetical order, a sequence shares most with the one before it.
         for before, after in pairwise(sorted(range(len(lists)), key=lists.__getitem__)):
-            common = len(commonprefix([lists[before], lists[after]]))
+            common = len(commonprefix([lists[before], lists[after]]))  # noqa: RUF071  (They are not paths.)
             equal_to[starts[after] :][:common] = equal_to[starts[before] :][:common]
         is_first = (equal_to == np.arange(rows)) & (equal_to < len(tokens))
         firsts = np.flatnonzero(is_first)

@@ -63,6 +63,9 @@ class Languages:
         self.name, self._vocab = model.language_tags, vocab
         self.convention = CONVENTIONS.get(model.language_tags or "")
         self.pairs = [Direction(*pair) for pair in model.language_pairs]  # that it is known to have been trained on
+        # A language model has no tags, and is told the target's language in words.
+        in_words = model.stacks == "decoder" and len({pair.target for pair in self.pairs}) > 1
+        self.must_be_told = bool(self.convention) or in_words
         self.starts_decoder = self.name == "mbart"  # whether the target's tag is the first token that the decoder gets
 
     @cached_property
@@ -108,7 +111,7 @@ class Languages:
         target = target or _only({pair.target for pair in fitting or self.pairs})
         if not (required or target):
             return Direction()
-        if self.convention and not target:
+        if self.must_be_told and not target:
             raise UserError(f"give the language to translate into with --to. This model has {_listed(self.targets)}.")
         if self.convention and not source and (self.name == "t5" or not self.convention.as_text):
             raise UserError(f"give the source's language with --from. This model has {_listed(self.sources)}.")
@@ -121,7 +124,7 @@ class Languages:
             by_tags[tags][number] = text
         for tags, texts in by_tags.items():
             first, target = _TAG.match(tags), decoding.to
-            if first and first.lastindex and self.convention:
+            if first and first.lastindex and self.must_be_told:
                 target, tags = first[first.lastindex], tags[first.end() :]
             elif first and self.name == "t5":
                 yield Group(Direction(), tags, texts)

@@ -30,7 +30,8 @@ class LanguageModelling(Task):
         return [(text[start : end + 1],) for start, end in pairwise(even_cuts(len(text) - 1, self.settings.max_length))]
 
     def sides(self, fields: Fields) -> list[list[int]]:
-        return [[token for token in np.asarray(fields[0][1:]).tolist() if token != self.format.stop]]
+        tokens = np.asarray(fields[0][len(self.format.target_prefix) :]).tolist()
+        return [[token for token in tokens if token != self.format.stop]]
 
     def tokens(self, last_lengths: Ints) -> Ints:
         return last_lengths - 1
@@ -41,8 +42,12 @@ class LanguageModelling(Task):
     def scored(self, sides: Sides) -> list[Example]:
         """Slide the window on by half its length, so that every later token has at least that much context."""
         text, size = np.array(self.format.target(sides[0])), self.settings.max_length
-        count, examples = len(text) - 1, []
-        for done, end in pairwise([0, *range(size, count, size // 2), count]):
+        # A model whose texts have no BOS has nothing else from which to predict the first token.
+        count, examples = (
+            len(text) - 1,
+            [] if self.format.target_prefix else [Example(None, [self.vocab.bos], text[:1])],
+        )
+        for done, end in pairwise([0, *range(size, count, size // 2), count] if count else []):
             start = max(0, end - size)
             rows = np.arange(done - start, end - start) if start else None
             examples.append(Example(None, text[start:end], text[done + 1 : end + 1], rows))

@@ -1,12 +1,13 @@
 """The special tokens around a source and a target. Training, decoding and exports all take them from here."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
 import numpy as np
 
 from seqsmith.config import ModelSettings
+from seqsmith.utils import UserError
 from seqsmith.utils.sequences import Example, Ints
 from seqsmith.vocab import Vocabulary
 
@@ -19,13 +20,25 @@ class SequenceFormat:
     source_suffix: tuple[int, ...]
     target_prefix: tuple[int, ...]
     stop: int  # ends every target, and so stops decoding
+    other_stops: tuple[int, ...] = ()  # at which a language model's decoding stops too
 
     @classmethod
     def of(cls, model: ModelSettings, vocab: Vocabulary, source_bos: bool) -> Self:
         """Return the format that a model's saved settings and vocabulary define. `source_bos` is the task's own way."""
         source_prefix = (vocab.source.bos,) if source_bos or model.source_bos else ()
         target_prefix = (vocab.eos, vocab.bos) if model.eos_start else (vocab.bos,)
-        return cls(source_prefix, (vocab.source.eos,), target_prefix, vocab.eos)
+        if unknown := [piece for piece in model.stop_pieces if vocab.find(piece) is None]:
+            raise UserError(f"--model.stop-pieces {unknown[0]!r} is not a token of the vocabulary")
+        others = tuple(vocab.find(piece) or 0 for piece in model.stop_pieces)
+        return cls(source_prefix, (vocab.source.eos,), () if model.no_bos else target_prefix, vocab.eos, others)
+
+    @property
+    def stops(self) -> list[int]:
+        return list(dict.fromkeys([self.stop, *self.other_stops]))
+
+    def ending_with(self, stop: int) -> Self:
+        """Return this format with another token at the end of each target. Its own still stop decoding."""
+        return replace(self, stop=stop, other_stops=tuple(self.stops))
 
     def source(self, tokens: Iterable[int]) -> list[int]:
         return [*self.source_prefix, *tokens, *self.source_suffix]
@@ -56,6 +69,21 @@ class SequenceFormat:
         """Return how many tokens of text fit in the input of each of these stacks."""
         added = {"encoder": len(self.source_prefix) + len(self.source_suffix), "decoder": len(self.target_prefix)}
         return max_length - max(added[stack] for stack in stacks.split("-"))
+
+
+class PromptFormat(SequenceFormat):
+    """A language model's. The source with its prefix and suffix is a prompt, and the target follows in one sequence."""
+
+    def pairs(self, sources: tuple[Ints, Ints], targets: tuple[Ints, Ints]) -> list[Example]:
+        examples = []
+        for prompt, answer in zip(self.sources(*sources), _framed(*targets, (), (self.stop,)), strict=True):
+            tokens = np.concatenate([prompt, answer[:-1]])
+            examples.append(Example(None, tokens, answer, np.arange(len(prompt) - 1, len(tokens))))
+        return examples
+
+    def room(self, max_length: int, stacks: str) -> int:
+        """Return how many tokens of source and target fit together."""
+        return max_length - len(self.source_prefix) - len(self.source_suffix)
 
 
 def _framed(tokens: Ints, lengths: Ints, prefix: Sequence[int], suffix: Sequence[int]) -> list[Ints]:

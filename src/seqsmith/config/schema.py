@@ -76,8 +76,8 @@ class VocabSettings(Section):
     path: FileOrName | None = optional("Use this vocabulary file, or this model's vocabulary.", CONTENTS)
     source_path: FileOrName | None = optional("A separate vocabulary for the source.", CONTENTS | _PAIRS)
     kind: VocabKind | None = optional("What to learn; bpe by default. words suits text that is segmented.", FIXED)
-    size: int | None = optional("The most entries to learn, or to keep of an Eole list.", FIXED, gt=0)
-    source_size: int | None = optional("The most entries to keep of the source's own Eole list.", FIXED, gt=0)
+    size: int | None = optional("The most entries to learn, or to keep of a list.", FIXED, gt=0)
+    source_size: int | None = optional("The most entries to keep of the source's own list.", FIXED, gt=0)
 
 
 class PreviousSettings(Section):

@@ -92,6 +92,10 @@ def install_marian(peers: Path) -> Path:
     return _installed(peers / "marian" / "bin" / "pymarian", MARIAN)
 
 
+def install_opusfilter(peers: Path) -> Path:
+    return _installed(peers / "opusfilter" / "bin" / "opusfilter", ["opusfilter==3.3.1"]).with_name("python")
+
+
 def marian(program: Path, options: dict, folder: Path, steps: int, interval: int) -> Result:
     """It is slow and at once steady, so it makes a fifth of the updates."""
     (folder / "vocab.spm").symlink_to(options["vocabs"])

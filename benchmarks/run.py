@@ -9,6 +9,7 @@ import tempfile
 from functools import partial
 from pathlib import Path
 
+import cleaning
 import decoding
 import features
 import lm_quality
@@ -34,6 +35,9 @@ ROWS = {name: partial(throughput.beside_peers, name) for name in WORKLOADS} | {
     "features": features.main,
     "sizes": sizes.main,
     "prep": prep.main,
+    "cleaning": cleaning.found,
+    "noise": cleaning.effect,
+    "preparation": cleaning.speed,
     "loading": loading.main,
 }
 

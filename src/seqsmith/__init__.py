@@ -7,6 +7,7 @@ if TYPE_CHECKING:
     from seqsmith.api import (
         average,
         check,
+        clean,
         compare,
         continue_training,
         dry_run,
@@ -27,7 +28,7 @@ if TYPE_CHECKING:
 
 __all__ = ["Callback", "TrainedModel", "UserError", "average", "check", "continue_training", "dry_run", "export"]
 __all__ += ["compare", "grow_vocab", "inspect", "load", "mask", "report", "split", "split_sentences", "train"]
-__all__ += ["train_vocab"]
+__all__ += ["clean", "train_vocab"]
 __version__ = "0.1.0"
 
 

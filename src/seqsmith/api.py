@@ -75,6 +75,13 @@ def inspect(config: AnyPath | None = None, /, **settings: Any) -> dict[str, Any]
     return inspect_data(read_request(config, settings, training=False)[0])
 
 
+def clean(config: AnyPath | None = None, /, *, out: AnyPath | Sequence[AnyPath], **settings: Any) -> dict[str, Any]:
+    """Write what cleaning keeps of the data that `train` would read to one file or two, and return the counts."""
+    from seqsmith.data.cleaned import write_cleaned
+
+    return write_cleaned(read_request(config, {"clean": True} | settings, training=False)[0], _paths(out))
+
+
 def load(
     model: AnyPath,
     device: str | None = None,

@@ -49,6 +49,7 @@ _COMMANDS = {
     ],
     "Prepare data": [
         ("inspect", "training:inspect", "Audit the data of a training command."),
+        ("clean", "training:clean", "Write a corpus without its repeats and its noise."),
         ("vocab", "vocab:app", "Learn or grow a vocabulary, or turn text into ids and back."),
         ("split", "tools:split", "Write documents as shards of a sentence per line."),
         ("mask", "tools:mask", "Write shards as whole-word-masked HDF5."),

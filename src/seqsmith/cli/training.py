@@ -1,4 +1,4 @@
-"""train, continue and inspect."""
+"""train, continue, inspect and clean."""
 
 from json import dumps
 from pathlib import Path
@@ -65,3 +65,20 @@ def inspect(config: Config = None, /, *, json: Json = False, settings: Flat) -> 
         for side, pieces in example.items():
             lines.append(f"  {side:<7}{' '.join(pieces if len(pieces) <= 60 else [*pieces[:60], '...'])}")
     write_lines(map(printable, lines))
+
+
+@with_settings(*_READING_FLAGS, "workers", "scheduler")
+def clean(
+    config: Config = None,
+    /,
+    *,
+    out: Annotated[list[Path], Parameter(help="A .tsv, a .jsonl, or a source and a target file. May be compressed.")],
+    settings: Flat,
+) -> None:
+    """Write the pairs that training would keep, for other tools, and beside them a list of what was dropped.
+
+    With --task lm it drops the repeats from monolingual text.
+
+        seqsmith clean --train crawl.en crawl.de --out kept.tsv
+    """
+    seqsmith.clean(config, out=out, **settings)

@@ -73,13 +73,6 @@ class Binarizer:
         self._coverage, self._separated = Counter[str](), False
         self.valid: list[Record] = []
 
-    def _tallies(self, survey: Survey) -> list[Tally]:
-        tallies = [Tally() for _ in survey.corpus.groups]
-        for tally, (drift, mismatch) in zip(tallies, survey.alignment, strict=False):
-            # Only a translation is bound to differ from its source, and to have a length that follows the source's.
-            tally.drift, tally.mismatch = drift, mismatch if self._task.translates else None
-        return tallies
-
     def _note(self, encoded: Encoded, tallies: list[Tally], corpus: int) -> None:
         notes, tally = encoded.notes, tallies[encoded.notes["group"]]
         tally.kept += notes["kept"]
@@ -96,7 +89,7 @@ class Binarizer:
         settings, task = self._settings, self._task
         room = task.format.room(settings.validation.max_length or settings.max_length, task.stacks)
         encoder = Encoder(task, corpus.version, "filter" if self._paired else "window", room, Validation(None))
-        tallies = self._tallies(Survey(corpus, task.vocab, budget=0))
+        tallies = Survey(corpus, task.vocab, budget=0).tallies()
         for place, (group, block) in enumerate(corpus.blocks(task.vocab)):
             self._note(encoder(Job(place, group, block, [])), tallies, number)
         check_usable(corpus.groups, tallies, settings.max_length)
@@ -126,7 +119,7 @@ class Binarizer:
         overlap, store = Overlap(rules.given), StoreWriter(folder)
         dropped = DroppedList(folder / DROPPED, [files for survey in surveys for files in survey.corpus.groups])
         for number, survey in enumerate(surveys):
-            groups, tallies = survey.corpus.groups, self._tallies(survey)
+            groups, tallies = survey.corpus.groups, survey.tallies()
             encoder = Encoder(task, survey.corpus.version, settings.overlong, task.room, rules, survey.cleaner)
             for encoded in _encoded(survey, encoder, journal / str(number)):
                 self._note(encoded, tallies, number)

@@ -48,7 +48,7 @@ from seqsmith.vocab import Vocabulary, given_vocabulary, learn_vocabulary, load_
 from seqsmith.vocab.grow import GROWTH_CHARACTERS, grow_vocabulary, read_terms
 
 # Raise this when the same files would give another vocabulary, store or audit.
-_STORE_VERSION = 5
+_STORE_VERSION = 6
 
 
 def with_reading_defaults(request: Settings) -> Settings:
@@ -155,8 +155,8 @@ class DatasetBuilder:
         pairs = [[self.surveys[number] for number in numbers] for numbers in self._unvalidated]
         usual = [
             defaults.held_out(
-                sum(min(one.unseen.examples, one.distinct) for one in surveys),
-                sum(one.unseen.characters * one.distinct // max(1, one.sample.examples) for one in surveys),
+                round(sum(one.unseen.examples * one.kept_share for one in surveys)),
+                round(sum(one.unseen.characters * one.kept_share for one in surveys)),
             )
             for surveys in pairs
         ]
@@ -186,7 +186,7 @@ class DatasetBuilder:
         return vocab
 
     def _characters(self) -> int:
-        return sum(survey.sample.characters for survey in self.surveys)
+        return round(sum(survey.sample.characters * survey.kept_share for survey in self.surveys))
 
     def _learnt_or_grown(self) -> Vocabulary:
         settings = self.settings

@@ -1,6 +1,6 @@
 """Puts an audit into words, and refuses data that would give a poor model."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from seqsmith.data.readers.paths import describe_files
 from seqsmith.data.tally import NOISE, UNUSABLE, Audit, drops, file_reports
@@ -44,10 +44,7 @@ def cleaning_summary(audit: Audit) -> Iterator[str]:
 def findings(audit: Audit) -> Iterator[str]:
     """Yield a warning for each thing that the user should look at."""
     valid, vocabulary = audit["valid"], audit["vocabulary"]
-    for report in file_reports(audit):
-        yield from (
-            f"{describe_files(report['files'])}: {finding}" for finding in _in_files(report, audit["unit"] == "pair")
-        )
+    yield from file_findings(file_reports(audit), audit["unit"] == "pair")
     if not valid:
         yield "nothing is held out and there is no --valid, so the run is not validated"
     elif not valid["left_out"] and (shared := [f"{n} of its {kind}" for kind, n in valid["overlap"].items() if n]):
@@ -59,13 +56,18 @@ def findings(audit: Audit) -> Iterator[str]:
         yield f"the vocabulary changes more than white space in {vocabulary['altered_rate']:.1%} of sampled lines"
 
 
+def file_findings(reports: Iterable[Audit], paired: bool) -> Iterator[str]:
+    for report in reports:
+        yield from (f"{describe_files(report['files'])}: {finding}" for finding in _in_files(report, paired))
+
+
 def _in_files(report: Audit, paired: bool) -> Iterator[str]:
     if not (report["kept"] or report["dropped"].keys() & {"in_validation", "repeat"}):
         yield "nothing in it can be used"
     yield from drops(report, paired)
     noise = sum(report["dropped"].get(name, 0) for name in NOISE if name != "repeat")
     if noise > _MUCH_NOISE * report["read"]:
-        yield f"cleaning dropped {noise / report['read']:.0%} of it. If those pairs are sound, give --no-clean."
+        yield f"cleaning dropped {noise / report['read']:.0%} of it. If those pairs are sound, train with --no-clean."
     if report["sliced"]:
         yield f"sliced {report['sliced']:,} to --max-length, which leaves out {report['sliced_tokens']:,} tokens"
     if report["drift"] or report["mismatch"]:

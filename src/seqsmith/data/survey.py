@@ -18,7 +18,7 @@ from seqsmith.data.alignment import AlignmentCheck
 from seqsmith.data.readers.corpus import group_files, read_blocks
 from seqsmith.data.readers.paths import FileGroup
 from seqsmith.data.readers.record import Block
-from seqsmith.data.tally import SWAPPED
+from seqsmith.data.tally import SWAPPED, Tally
 from seqsmith.data.text_sample import SAMPLE_CHARACTERS, Entry, Hashes, Sample, example_hashes, text_hashes
 from seqsmith.tasks import is_paired, task_of
 from seqsmith.utils import log
@@ -99,7 +99,7 @@ class Survey:
                 show(len(self._keys), "records read")
                 if len(self._keys) % _LOGGED < len(block):
                     log.info(f"Read {len(self._keys) // _LOGGED * _LOGGED:,} records.")
-        self.alignment = [check.report() for check in checks]
+        self._alignment = [check.report() for check in checks]
 
     def _add(self, block: Block, seen: Hashes | None) -> None:
         self.blocks += 1
@@ -114,6 +114,14 @@ class Survey:
             known = seen.take(seen.searchsorted(hashes), mode="clip") == hashes
             self.unseen.add([list(compress(column, ~known)) for column in columns])
             self._seen_sources.frombytes(text_hashes(compress(columns[0], known)).tobytes())
+
+    def tallies(self) -> list[Tally]:
+        """Return a new tally for each group of files, with what is wrong with its alignment."""
+        tallies, translates = [Tally() for _ in self.corpus.groups], task_of(self.corpus.settings).translates
+        for tally, (drift, mismatch) in zip(tallies, self._alignment, strict=False):
+            # Only a translation is bound to differ from its source, and to have a length that follows the source's.
+            tally.drift, tally.mismatch = drift, mismatch if translates else None
+        return tallies
 
     @property
     def is_large(self) -> bool:
@@ -139,9 +147,10 @@ class Survey:
         return repeats
 
     @property
-    def distinct(self) -> int:
-        """How many examples there are, less the repeats if those are dropped."""
-        return self.sample.examples - (int(self.repeats.sum()) if self.corpus.settings.clean else 0)
+    def kept_share(self) -> float:
+        """About how much of the corpus cleaning keeps."""
+        repeats = int(self.repeats.sum()) if self.corpus.settings.clean else 0
+        return (1 - repeats / max(1, self.sample.examples)) * (self.cleaner.kept_share if self.cleaner else 1)
 
     def jobs(self) -> Iterator[Job]:
         """Read the corpus again."""

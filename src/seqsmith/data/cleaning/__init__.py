@@ -64,8 +64,9 @@ class Cleaner(Transform):
 
         # A stock answer, such as an error message, is mostly found to be wrong, and so is distrusted everywhere.
         self._stock: set[str] = set()
-        dropped = Counter(targets[index] for index in self.drop_reasons([sources[:], targets[:]]))
-        counts = Counter(targets)
+        verdicts = self.drop_reasons([sources[:], targets[:]])
+        dropped = Counter(targets[index] for index, reason in verdicts.items() if reason != SWAPPED)
+        counts, self.kept_share = Counter(targets), 1 - dropped.total() / len(targets)
         self._stock = {text for text, count in dropped.items() if count >= max(5, counts[text] / 2)}
 
     def _measure(self, pairs: Pairs) -> Figures:

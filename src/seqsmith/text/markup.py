@@ -23,7 +23,7 @@ _MARKUP = regex.compile(
     )
     | (?P<placeholder>
         %[A-Z][A-Z\d_]++%?(?![a-z]) | %[a-z_]{{3,}}% | %%
-        | (?!(?<=\d)%\pL\pL)                                    # `100%ig` is a word
+        | (?!(?<=\d)%\pL\pL|(?<=\d\ ?)%-\pL\pL)                 # `100%ig` and `5%-Marke` are words
           %(?:\d+\$|\([\w.-]+\))?[-+\#0]*+(?:\d+|\*(?:\d+\$)?)?(?:\.(?:\d+|\*(?:\d+\$)?))?
           (?:<PRI\w+>|(?:hh|ll|[hlLqjzt])?[A-Za-z@])            # printf and strftime
         | %[1-9](?!\d)                                          # Qt

@@ -1,0 +1,155 @@
+"""Guarantees that markup, numbers and terms come through a translation, with any model and any engine.
+
+The search is not constrained. Its outputs are checked, so plain text costs nothing more. Where all of them have faults,
+the source is written in another way and translated again, and what is then still missing is put in by alignment.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from functools import cache, partial
+from itertools import count
+
+import regex
+
+from seqsmith.config import DecodingSettings
+from seqsmith.data.transforms import Translation
+from seqsmith.data.transforms.normalising import token_cost
+from seqsmith.inference.protection.alignment import word_losses
+from seqsmith.inference.protection.drafts import Draft
+from seqsmith.inference.protection.marks import CONTENT, Mark, Source
+from seqsmith.model.transformer import Transformer
+from seqsmith.tasks.base import Task
+from seqsmith.text.glossary import Glossary
+from seqsmith.text.slots import CLOSERS, HINT, OPENERS, SINGLES, for_model
+
+# From settings, a count and texts to that many translations of each text.
+Search = Callable[[DecodingSettings, int, Sequence[str]], list[list[Translation]]]
+
+_DIGITS = regex.compile(rb"\d+")
+_NO_REPEAT = 4  # tokens, in a second search for a translation that looped
+_FAULT_PENALTY = 10.0  # what a score loses for each fault that a better translation does not have
+
+
+def _forms(source: Source, slots: bool) -> dict[Mark, list[str]]:
+    """Return the ways of writing each mark for the model, in the order in which they are tried."""
+    singles, pairs = iter(SINGLES if slots else ""), zip(OPENERS if slots else "", CLOSERS, strict=False)
+    # A model without slots is given something that it is likely to copy.
+    stand_ins = (name for number in count(1) if (name := f"X{number}") not in source.text)
+    forms = {}
+    for mark in sorted(source.promised, key=lambda one: one.kind in ("term", "number")):  # Markup gets slots first.
+        if mark.children:
+            pair = None if mark.silent else next(pairs, None)
+            forms[mark] = [CONTENT.join(pair) if pair else CONTENT]
+        elif mark.kind == "single":
+            slot = next(singles, None)
+            forms[mark] = [slot] if slot else [""] if mark.silent else [next(stand_ins), ""]
+        elif mark.kind == "number":
+            forms[mark] = [CONTENT, *next(singles, "")]
+        elif mark.is_kept:
+            forms[mark] = [CONTENT, next(singles, None) or next(stand_ins)]
+        else:
+            pair = next(pairs, None)
+            forms[mark] = [CONTENT, f"{CONTENT}{HINT} {mark.other}".join(pair) if pair else mark.other]
+    return forms
+
+
+class _Attempts:
+    """The translations of one source so far, and how it is to be translated next."""
+
+    def __init__(self, source: Source, slots: bool, count: int) -> None:
+        self.source, self._count, self._left = source, count, _forms(source, slots)
+        self.drafts: list[Draft] = []  # best first
+        self.without_repeats = False
+        self.allowed_digits: tuple[str, ...] | None = None  # None allows any
+
+    @property
+    def forms(self) -> dict[Mark, str]:
+        return {mark: forms[0] for mark, forms in self._left.items()}
+
+    @property
+    def text(self) -> str:
+        text = self.source.written(self.forms)
+        return for_model(text) if self._left else text
+
+    def add(self, outputs: list[Translation]) -> bool:
+        """Take the model's outputs, and return whether there is a reason and a way to try again."""
+        drafts: list[Draft] = []
+        for output in outputs:
+            if sum(not draft.faults for draft in drafts) < self._count:
+                drafts.append(Draft(self.source, self.forms, output))
+        self.drafts = sorted(self.drafts + drafts, key=lambda draft: draft.faults)
+        best = min(drafts, key=lambda draft: draft.faults)
+        changed = [self._left[mark].pop(0) for mark in best.failed if len(self._left[mark]) > 1]
+        before = self.without_repeats, self.allowed_digits
+        self.without_repeats |= best.overran
+        if best.invented or self.allowed_digits is not None:
+            self.allowed_digits = tuple(regex.findall(r"\d+", self.text))
+        return bool(changed) or before != (self.without_repeats, self.allowed_digits)
+
+    def best(self) -> list[Draft]:
+        distinct: dict[str, Draft] = {}
+        for draft in self.drafts:
+            distinct.setdefault(draft.text, draft)
+        return list(distinct.values())[: self._count]
+
+
+class Protection:
+    def __init__(self, model: Transformer, task: Task, settings: DecodingSettings, glossary: Glossary) -> None:
+        self._model, self._task, self._settings, self._glossary = model, task, settings, glossary
+
+    def translate(self, search: Search, count: int, texts: Sequence[str]) -> list[list[Translation]]:
+        """Return the best `count` translations of each text, which must be short enough for the model."""
+        cost = cache(partial(token_cost, self._task.vocab.source))
+        sources = {text: Source(text, self._settings.patterns, self._glossary, cost) for text in dict.fromkeys(texts)}
+        attempts = {text: _Attempts(one, self._task.settings.slots, count) for text, one in sources.items() if one.marks}
+        pending = list(attempts.values())
+        while pending:
+            pending = list(self._attempt(search, pending))
+
+        best = {text: one.best() for text, one in attempts.items()}
+        drafts = [draft for some in best.values() for draft in some if draft.unplaced]
+        if questions := [question for draft in drafts for question in draft.questions()]:
+            answers = iter(word_losses(self._model, self._task, questions))
+            for draft in drafts:
+                draft.place_the_rest(answers)
+        return [_translations(best[text]) if text in best else [Translation(text, 0.0)] for text in texts]
+
+    def _attempt(self, search: Search, pending: list[_Attempts]) -> Iterator[_Attempts]:
+        """Translate each source once, and yield those that need another attempt."""
+        alike = defaultdict[tuple[bool, tuple[str, ...] | None], list[_Attempts]](list)
+        for one in pending:
+            alike[one.without_repeats, one.allowed_digits].append(one)
+        for limits, group in alike.items():
+            found = search(self._stricter(*limits), self._settings.beam, list(map(self._fitting, group)))
+            yield from (one for one, outputs in zip(group, found, strict=True) if one.add(outputs))
+
+    def _fitting(self, attempts: _Attempts) -> str:
+        """Return the text to translate, without the slots and hints for which the model's positions have no room."""
+        text = attempts.text
+        room = self._task.position_room
+        too_long = len(text.encode()) >= room and len(self._task.vocab.source.encode([text])[0]) > room
+        return attempts.source.written({}) if too_long else text
+
+    def _stricter(self, without_repeats: bool, allowed_digits: tuple[str, ...] | None) -> DecodingSettings:
+        settings, vocab = self._settings, self._task.vocab
+        if without_repeats:
+            changes = {"no_repeat_ngram_size": min(_NO_REPEAT, settings.no_repeat_ngram_size or _NO_REPEAT)}
+            # The model's own limit is only a guard against loops. One that the user has set is kept.
+            if settings.length_ratio and settings.length_ratio == self._task.settings.decoding.length_ratio:
+                changes["length_ratio"] = 2 * settings.length_ratio
+            settings = settings.model_copy(update=changes)
+        if allowed_digits is not None:
+            allowed = " ".join(allowed_digits).encode()
+            digits = zip(vocab.pieces, map(_DIGITS.findall, vocab.surfaces), strict=True)
+            banned = [piece for piece, runs in digits if not all(run in allowed for run in runs)]
+            settings = settings.model_copy(update={"banned_pieces": settings.banned_pieces + banned})
+        return settings
+
+
+def _translations(drafts: list[Draft]) -> list[Translation]:
+    return [
+        one.output._replace(
+            text=one.finished(), score=one.output.score - _FAULT_PENALTY * (one.faults - drafts[0].faults)
+        )
+        for one in drafts
+    ]

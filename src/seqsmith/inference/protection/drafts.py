@@ -1,0 +1,189 @@
+"""Checks one of the model's outputs against its source, and finds a place in it for each mark that it lacks."""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping
+
+import numpy as np
+import regex
+
+from seqsmith.data.transforms import Translation
+from seqsmith.inference.protection.alignment import Losses, best_run
+from seqsmith.inference.protection.marks import CONTENT, Mark, Source, walk
+from seqsmith.inference.protection.placing import BLANK, Place, arranged, assembled, count_moved
+from seqsmith.text.glossary import find_translation
+from seqsmith.text.loops import find_loops
+from seqsmith.text.markup import find_markup
+from seqsmith.text.numbers import compare_numbers
+from seqsmith.text.slots import OPENERS, WORD, from_model
+
+_CONTROL = regex.compile(r"[\x00-\x08\x0e-\x1b\x7f]")
+_HERE = "\1"
+_ALIGNED = 2.0  # the loss, in nats, above which a word is taken for the model's own translation of a term or a number
+
+
+class Draft:
+    """`forms` says how each mark was written for the model."""
+
+    def __init__(self, source: Source, forms: Mapping[Mark, str], output: Translation) -> None:
+        self.source, self.forms, self.output = source, forms, output
+        self.text = from_model(output.text)
+        self.places: dict[Mark, Place] = {}
+        self.failed: list[Mark] = []  # the marks that the model was shown, and did not carry over
+        self._done: list[Mark] = []  # the terms and numbers that are right as the model wrote them
+        self.faults = 0.0
+        for mark, form in forms.items():
+            if form and form[0] in OPENERS:
+                self._read_pair(mark, form)
+            elif form and CONTENT not in form and form != mark.other:
+                self._read_stand_in(mark, form)
+        self.text = _CONTROL.sub(BLANK, self.text)
+        self._remove_invented_markup()
+        loops = find_loops(self.text, source.plain)
+        self._blank(loops)
+        self._read_terms()
+        self.invented = self._read_numbers()
+        self.overran = bool(loops) or output.cut
+        moved = count_moved(arranged(source.marks, self.places, (0, len(self.text))), self.places) if self.places else 0
+        self.faults += len(self.failed) + len(self.invented) + moved + 2 * self.overran
+
+    def _blank(self, places: Iterable[Place]) -> None:
+        for start, end in places:
+            self.text = self.text[:start] + BLANK * (end - start) + self.text[end:]
+
+    def _read_pair(self, mark: Mark, form: str) -> None:
+        found = regex.search(rf"{form[0]} *([^{form[0]}{form[-1]}]*[^ {form[0]}{form[-1]}]) *{form[-1]}", self.text)
+        if found:
+            self.places[mark] = found.span(1)
+        elif mark.kind != "term":
+            self.failed.append(mark)
+
+    def _read_stand_in(self, mark: Mark, form: str) -> None:
+        found = [one.span() for one in regex.finditer(form + r"(?!\d)" if form[-1].isdigit() else form, self.text)]
+        self._blank(found)
+        if found:
+            self.places[mark] = found[0]
+            self.faults += len(found) > 1
+        else:
+            self.failed.append(mark)
+
+    def _remove_invented_markup(self) -> None:
+        """Remove markup, and signs that would break the real markup, unless the source's own text has such signs."""
+        text, plain = self.text, self.source.plain
+        markup = "".join(self.source.text[span.start : span.end] for span in self.source.spans)
+        found = [span[:2] for span in find_markup(text.replace(BLANK, " ")) if span.kind != "entity" or "&" in markup]
+        found = [(start, end) for start, end in found if text[start].isalnum() or text[start] not in plain]
+        if strays := [sign for sign in "%{}<>" if sign in markup and sign not in plain]:
+            found += [(place, place + 1) for place, sign in enumerate(text) if sign in strays]
+        self._blank(found)
+        self.faults += bool(found)
+
+    def _read_terms(self) -> None:
+        unused = self.text
+        for mark in self.source.promised:
+            if mark.kind != "term" or (mark.is_kept and self.forms[mark] != CONTENT):
+                continue
+            start, end = self.places.get(mark, (0, 0))
+            inside = find_translation(mark.other, unused[start:end], loose=True)
+            found = [(start + one, start + other) for one, other in inside]
+            if found := found or find_translation(mark.other, unused, exact=mark.is_kept):
+                start, end = found[0]
+                unused = unused[:start] + BLANK * (end - start) + unused[end:]
+                if not mark.is_kept:
+                    self.places.pop(mark, None)
+                    self._done.append(mark)
+                    continue
+                self.places[mark] = start, end
+            elif mark in self.places:  # The model has shown where the term belongs, and misspelt it.
+                self.faults += 0.5
+            else:
+                self.failed.append(mark)
+            self._blank([(start, end)])
+
+    def _read_numbers(self) -> list[Place]:
+        """Return the places of invented numbers. One that stands for a lost number gives that its place."""
+        numbers = [mark for mark in self.source.promised if mark.kind == "number" and self.forms[mark] == CONTENT]
+        in_terms = [number for mark in self._done for number in regex.findall(r"\d+", mark.other)]
+        lost, invented = compare_numbers([mark.text for mark in numbers] + in_terms, self.source.plain, self.text)
+        missing = [numbers[index] for index in lost if index < len(numbers)]
+        self._blank(invented)
+        self.places |= zip(missing, invented, strict=False)
+        self.failed += missing
+        self._done += [mark for mark in numbers if mark not in missing]
+        return invented[len(missing) :]
+
+    @property
+    def unplaced(self) -> list[Mark]:
+        return [mark for mark in self.source.promised if mark not in self.places and mark not in self._done]
+
+    def _around(self, mark: Mark) -> tuple[str, str]:
+        left, _, right = self.source.written({mark: _HERE}).partition(_HERE)
+        return left, right
+
+    def questions(self) -> Iterator[tuple[str, str, str]]:
+        """Yield three questions for each mark without a place: about itself, the word before it and the word after."""
+        whole, target = self.source.written({}), " ".join(self.text.replace(BLANK, " ").split())
+        for mark in self.unplaced:
+            left, right = self._around(mark)
+            own = "" if mark.children else mark.text if mark.kind != "single" else " "
+            shorter = [left + right, whole, whole]
+            if own:
+                before, after = WORD.split(left), WORD.split(right, maxsplit=1)
+                shorter[1:] = "".join([*before[:-2], *before[-1:], own, right]), "".join([left, own, *after[::2]])
+            yield from ((whole, " ".join(source.split()), target) for source in shorter)
+
+    def place_the_rest(self, answers: Iterator[Losses]) -> None:
+        """Give each mark a place, from the answers to `questions`."""
+        words = np.array([word.span() for word in WORD.finditer(self.text)], dtype=int).reshape(-1, 2)
+        for mark in self.unplaced:
+            free = self._free(mark, words)
+            itself, before, after = (np.where(free, next(answers), -1) for _ in range(3))
+            left, right = self._around(mark)
+            expected = (len(left) + 1) / (len(left) + len(right) + 2)
+            if not free.any():
+                self.places[mark] = (round(expected) * len(self.text),) * 2
+                continue
+            length = len(WORD.findall(self.source.written({}))) - len(WORD.findall(f"{left} {right}"))
+            strength, first, last = best_run(itself, max(1, length), expected)
+            if mark.children or (mark.kind != "single" and strength > _ALIGNED):
+                self.places[mark] = int(words[first, 0]), int(words[last, 1])
+                self._blank([] if mark.children else [self.places[mark]])
+            else:
+                self.places[mark] = (self._between(mark, words, before, after, expected),) * 2
+
+    def _free(self, mark: Mark, words: Losses) -> Losses:
+        """Return which words are inside the marks that hold this one, and outside all that it is apart from."""
+        free = np.array([self.text[start] != BLANK for start in words[:, 0]], dtype=bool)
+        for other, (start, end) in self.places.items():
+            inside = (words[:, 0] < end) & (words[:, 1] > start)
+            if other not in walk(mark.children):
+                free &= inside if mark in walk(other.children) else ~inside
+        return free
+
+    def _between(self, mark: Mark, words: Losses, before: Losses, after: Losses, expected: float) -> int:
+        """Return the place beside the translation of a neighbouring word."""
+        left, right = self._around(mark)
+        if not WORD.search(left):
+            return int(words[0, 0]) if left.strip() else 0
+        if not WORD.search(right):
+            return int(words[-1, 1]) if right.strip() else len(self.text)
+        (left_strength, _, last), (right_strength, first, _) = (best_run(one, 1, expected) for one in (before, after))
+        follows, precedes = WORD.match(left.rstrip()[-1]), WORD.match(right.lstrip())
+        if follows and (not precedes or mark.glued[0] or left_strength > 2 * right_strength):
+            return int(words[last, 1])
+        return int(words[first, 0])
+
+    def finished(self) -> str:
+        source, text = self.source, self.text
+        if source.trail and not source.plain.endswith(".") and text.endswith("."):
+            text = text[:-1] + BLANK
+        if not (source.spans or source.capitals or self.places or BLANK in text):
+            return text
+        placed = arranged(source.marks, self.places, (0, len(text)))
+        result = source.lead + assembled(text, placed, source.capitals) + source.trail
+        if source.spans and _markup(source.text) - _markup(result):  # A word or a sign has become part of a URL, say.
+            return " ".join([source.lead, assembled(text, placed, source.capitals, spaced=True), source.trail]).strip()
+        return result
+
+
+def _markup(text: str) -> Counter[str]:
+    return Counter(text[span.start : span.end] for span in find_markup(text))

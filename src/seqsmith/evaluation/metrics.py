@@ -6,6 +6,7 @@ from itertools import zip_longest
 from typing import Any, Literal, get_args
 
 from seqsmith.evaluation.rouge import rouge_scores
+from seqsmith.text.invisible import visible
 from seqsmith.text.scripts import CJK, UNSPACED, share
 from seqsmith.utils import UserError
 
@@ -29,7 +30,7 @@ def bleu_tokenizer(references: Sequence[str]) -> Tokenizer:
 
 
 def _normal(texts: Sequence[str]) -> list[str]:
-    return [unicodedata.normalize("NFC", text) for text in texts]
+    return [unicodedata.normalize("NFC", visible(text)) for text in texts]
 
 
 def sacrebleu_metrics(references: References, tokenizer: Tokenizer | None = None) -> dict[str, Any]:

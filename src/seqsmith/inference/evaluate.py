@@ -8,8 +8,11 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from seqsmith.data.readers.record import Record
 from seqsmith.data.references import read_test_set
 from seqsmith.data.test_sets import TEST_SETTINGS
+from seqsmith.evaluation.kept import kept_shares
 from seqsmith.evaluation.likelihood import likelihood
 from seqsmith.evaluation.metrics import References, paired_bootstrap, sacrebleu_metrics, text_scores
+from seqsmith.inference.protection.glossaries import open_glossary
+from seqsmith.tasks.languages import split_tags
 from seqsmith.utils import UserError, log
 from seqsmith.utils.files import check_output, write_atomic
 
@@ -55,7 +58,11 @@ def evaluate(model: "TrainedModel", records: Iterable[Record], settings: dict[st
         upcoming = (text.replace("\n", " ") for text in translations)
         write_atomic(Path(output), "".join(f"{next(upcoming) if any(one.texts) else ''}\n" for one in every_line))
     outputs, references = to_be_scored(model, records, translations)
-    return Evaluation(scores | text_scores(outputs, references, model.task.metrics, tokenizer), outputs, references)
+    scores |= text_scores(outputs, references, model.task.metrics, tokenizer)
+    if model.task.translates:
+        used, sources = model.decoding(**decoding), [split_tags(record.texts[0])[1] for record in records]
+        scores |= kept_shares(sources, translations, used.patterns, open_glossary(used))
+    return Evaluation(scores, outputs, references)
 
 
 def to_be_scored(

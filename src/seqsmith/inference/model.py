@@ -19,12 +19,14 @@ from seqsmith.evaluation.likelihood import Scored, score_records
 from seqsmith.inference.evaluate import MANY_UNKNOWN, evaluate, evaluate_files
 from seqsmith.inference.fill import infill
 from seqsmith.inference.generate import generate
+from seqsmith.inference.protection import Protection
 from seqsmith.inference.translate import Engine, torch_engine, translate
 from seqsmith.inference.unmask import Candidate, candidates
 from seqsmith.model.transformer import Transformer
 from seqsmith.tasks import is_paired, make_task
 from seqsmith.tasks.base import MASK, mask_token
 from seqsmith.tasks.languages import Group
+from seqsmith.text.markup import without_markup
 from seqsmith.text.scripts import is_cjk
 from seqsmith.utils import UserError, log
 from seqsmith.vocab import Vocabulary
@@ -54,7 +56,10 @@ class TrainedModel:
         """Return the model's own decoding settings, with these changes."""
         changes = {name: value for name, value in changes.items() if value is not None}
         refuse_other_tasks((f"decoding.{name}" for name in changes), self.settings.task)
-        return self.settings.decoding.overridden(validate(DecodingSettings, changes))
+        settings = self.settings.decoding.overridden(validate(DecodingSettings, changes))
+        if not settings.protect and (idle := [name for name in ("glossary", "patterns") if changes.get(name)]):
+            raise UserError(f"--{idle[0]} would have no effect, because protection is switched off")
+        return settings
 
     def between(self, from_: str | None = None, to: str | None = None) -> Self:
         """Return this model with other languages as its defaults. The two share their weights and their engine."""
@@ -85,7 +90,7 @@ class TrainedModel:
         settings, lines = self.decoding(**decoding), _listed(lines, "lines")
         if not 1 <= n <= settings.beam:
             raise UserError(f"--n-best {n} must be between 1 and the beam size, {settings.beam}")
-        self._check_known(lines)
+        self._check_known(list(map(without_markup, lines)) if settings.protect and self.task.translates else lines)
         results = self.search(lines, settings, n)
         if cut := [line for line, ranked in zip(lines, results, strict=True) if ranked[0].cut]:
             limit = "--length-ratio" if self.task.translates else "--max-new-tokens"
@@ -108,10 +113,12 @@ class TrainedModel:
         changes = {"from_": source, "to": target, "piece_length": min(settings.piece_length, room)}
         settings = settings.model_copy(update=changes)
 
-        def with_tags(texts: Sequence[str]) -> list[list[Translation]]:
-            return translate(self.engine, task, settings, n, list(map(group.with_tags, texts)))
+        def with_tags(decoding: DecodingSettings, count: int, texts: Sequence[str]) -> list[list[Translation]]:
+            return translate(self.engine, task, decoding, count, list(map(group.with_tags, texts)))
 
-        route: Translate = with_tags
+        route: Translate = partial(with_tags, settings, n)
+        if task.translates and settings.protect:
+            route = partial(Protection(self.transformer, task, settings, with_tags).translate, n)
         for transform in reversed(decoding_transforms(task, settings, n)):
             route = partial(transform.around_decoding, route)
         return route(list(group.texts.values()))

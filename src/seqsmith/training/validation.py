@@ -53,7 +53,8 @@ def _scores(model: TrainedModel, records: Sequence[Record], group: ProcessGroup)
     if not math.isfinite(scores["loss"]):
         raise Diverged("the validation loss is not finite")
     if DECODED_METRICS.intersection(settings.metrics):
-        work = partial(model.search, settings=model.decoding(beam=settings.beam))
+        decoding = model.decoding(beam=settings.beam).model_copy(update={"protect": settings.protect})
+        work = partial(model.search, settings=decoding)
         outputs = [ranked[0].text for ranked in group.scatter_map(work, [record.texts[0] for record in records])]
         scores |= group.broadcast(lambda: text_scores(*to_be_scored(model, records, outputs), settings.metrics))
     return scores, outputs

@@ -8,7 +8,9 @@ from functools import partial
 from seqsmith.config import DecodingSettings
 from seqsmith.data.transforms.base import Transform, Translate, Translation
 from seqsmith.tasks.base import Task
+from seqsmith.text.case import is_title
 from seqsmith.text.layout import Parts, halve, refined, split_layout, unwrap_element, with_gaps
+from seqsmith.text.markup import find_markup
 from seqsmith.text.scripts import is_cjk
 from seqsmith.text.sentences import split_sentences
 
@@ -43,7 +45,17 @@ class Splitting(Transform):
         return refined(parts, inside_element) if "<" in text else parts
 
     def _lengths(self, texts: list[str]) -> dict[str, int]:
-        return dict(zip(texts, map(len, self._vocab.encode(texts)), strict=True))
+        lengths = dict(zip(texts, map(len, self._vocab.encode(texts)), strict=True))
+        if self._decoding.protect:
+            long = [text for text in texts if lengths[text] > self._longest]
+            lengths |= zip(long, map(len, self._vocab.encode(list(map(self._as_protected, long)))), strict=True)
+        return lengths
+
+    def _as_protected(self, text: str) -> str:
+        """Return about what the model will be given: a short stand-in for each piece of markup, and few capitals."""
+        for span in reversed(find_markup(text, self._decoding.patterns)):
+            text = f"{text[: span.start]}0{text[span.end :]}"
+        return text.capitalize() if text.isupper() or is_title(text) else text
 
     def _fitted(self, lengths: dict[str, int], text: str) -> Parts:
         """Return the text in pieces that are short enough, by halving it as often as that takes."""

@@ -16,10 +16,10 @@ from seqsmith.data.transforms import Translation
 from seqsmith.data.transforms.normalising import token_cost
 from seqsmith.inference.protection.alignment import word_losses
 from seqsmith.inference.protection.drafts import Draft
+from seqsmith.inference.protection.glossaries import open_glossary
 from seqsmith.inference.protection.marks import CONTENT, Mark, Source
 from seqsmith.model.transformer import Transformer
 from seqsmith.tasks.base import Task
-from seqsmith.text.glossary import Glossary
 from seqsmith.text.slots import CLOSERS, HINT, OPENERS, SINGLES, for_model
 
 # From settings, a count and texts to that many translations of each text.
@@ -94,17 +94,18 @@ class _Attempts:
 
 
 class Protection:
-    def __init__(self, model: Transformer, task: Task, settings: DecodingSettings, glossary: Glossary) -> None:
-        self._model, self._task, self._settings, self._glossary = model, task, settings, glossary
+    def __init__(self, model: Transformer, task: Task, settings: DecodingSettings, search: Search) -> None:
+        self._model, self._task, self._settings, self._search = model, task, settings, search
+        self._glossary = open_glossary(settings)
 
-    def translate(self, search: Search, count: int, texts: Sequence[str]) -> list[list[Translation]]:
+    def translate(self, count: int, texts: Sequence[str]) -> list[list[Translation]]:
         """Return the best `count` translations of each text, which must be short enough for the model."""
         cost = cache(partial(token_cost, self._task.vocab.source))
         sources = {text: Source(text, self._settings.patterns, self._glossary, cost) for text in dict.fromkeys(texts)}
         attempts = {text: _Attempts(one, self._task.settings.slots, count) for text, one in sources.items() if one.marks}
         pending = list(attempts.values())
         while pending:
-            pending = list(self._attempt(search, pending))
+            pending = list(self._attempt(pending))
 
         best = {text: one.best() for text, one in attempts.items()}
         drafts = [draft for some in best.values() for draft in some if draft.unplaced]
@@ -112,23 +113,25 @@ class Protection:
             answers = iter(word_losses(self._model, self._task, questions))
             for draft in drafts:
                 draft.place_the_rest(answers)
-        return [_translations(best[text]) if text in best else [Translation(text, 0.0)] for text in texts]
+        return [self._finished(best[text]) if text in best else [Translation(text, 0.0)] for text in texts]
 
-    def _attempt(self, search: Search, pending: list[_Attempts]) -> Iterator[_Attempts]:
+    def _attempt(self, pending: list[_Attempts]) -> Iterator[_Attempts]:
         """Translate each source once, and yield those that need another attempt."""
         alike = defaultdict[tuple[bool, tuple[str, ...] | None], list[_Attempts]](list)
         for one in pending:
             alike[one.without_repeats, one.allowed_digits].append(one)
         for limits, group in alike.items():
-            found = search(self._stricter(*limits), self._settings.beam, list(map(self._fitting, group)))
+            found = self._search(self._stricter(*limits), self._settings.beam, list(map(self._fitting, group)))
             yield from (one for one, outputs in zip(group, found, strict=True) if one.add(outputs))
 
     def _fitting(self, attempts: _Attempts) -> str:
         """Return the text to translate, without the slots and hints for which the model's positions have no room."""
         text = attempts.text
-        room = self._task.position_room
-        too_long = len(text.encode()) >= room and len(self._task.vocab.source.encode([text])[0]) > room
-        return attempts.source.written({}) if too_long else text
+        room, vocab = self._task.position_room, self._task.vocab.source
+        if len(text.encode()) < room or len(vocab.encode([text])[0]) <= room:
+            return text
+        bare = attempts.source.written({})
+        return bare if len(vocab.encode([bare])[0]) <= room else bare.capitalize()
 
     def _stricter(self, without_repeats: bool, allowed_digits: tuple[str, ...] | None) -> DecodingSettings:
         settings, vocab = self._settings, self._task.vocab
@@ -145,11 +148,10 @@ class Protection:
             settings = settings.model_copy(update={"banned_pieces": settings.banned_pieces + banned})
         return settings
 
-
-def _translations(drafts: list[Draft]) -> list[Translation]:
-    return [
-        one.output._replace(
-            text=one.finished(), score=one.output.score - _FAULT_PENALTY * (one.faults - drafts[0].faults)
-        )
-        for one in drafts
-    ]
+    def _finished(self, drafts: list[Draft]) -> list[Translation]:
+        translations = []
+        for draft in drafts:
+            score = draft.output.score - _FAULT_PENALTY * (draft.faults - drafts[0].faults)
+            text = draft.finished(partial(token_cost, self._task.vocab))
+            translations.append(draft.output._replace(text=text, score=score))
+        return translations

@@ -10,6 +10,7 @@ from seqsmith.data.transforms import Translation
 from seqsmith.inference.protection.alignment import Losses, best_run
 from seqsmith.inference.protection.marks import CONTENT, Mark, Source, walk
 from seqsmith.inference.protection.placing import BLANK, Place, arranged, assembled, count_moved
+from seqsmith.text.case import Cost
 from seqsmith.text.glossary import find_translation
 from seqsmith.text.loops import find_loops
 from seqsmith.text.markup import find_markup
@@ -172,8 +173,13 @@ class Draft:
             return int(words[last, 1])
         return int(words[first, 0])
 
-    def finished(self) -> str:
+    def finished(self, cost: Cost) -> str:
+        """Return the translation with all its marks. `cost` is the target vocabulary's."""
         source, text = self.source, self.text
+        if source.plain[0].islower() and source.marks[0].text[:1].isupper():  # The capital was only for the model.
+            first = text.partition(" ")[0].rstrip(",.:")
+            if source.plain.startswith(first.lower()) or cost(first.lower()) == 1:
+                text = text[:1].lower()[:1] + text[1:]
         if source.trail and not source.plain.endswith(".") and text.endswith("."):
             text = text[:-1] + BLANK
         if not (source.spans or source.capitals or self.places or BLANK in text):

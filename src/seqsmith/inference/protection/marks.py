@@ -117,7 +117,7 @@ class Source:
             if start >= done:
                 mark.text = text[start:end]
                 if mark.kind == "capitals":
-                    mark.text, mark.children = "", [Mark("text", mark.text.lower() if start else mark.text.title())]
+                    mark.text, mark.children = "", [Mark("text", mark.text.lower())]
                 marks += [Mark("text", text[done:start]), mark]
                 done = end
         return [mark for mark in [*marks, Mark("text", text[done:])] if mark.text or mark.children]

@@ -45,14 +45,16 @@ def compare_numbers(
     found = list(NUMBER.finditer(translation))
     wanted = [_values(NUMBER.match(number), scaled, afternoon) for number in numbers]
     written = [_values(number, scaled, afternoon) for number in found]
-    lost, invented = _unmatched(wanted, written), [found[index] for index in _unmatched(written, wanted)]
+    lost = _unmatched(wanted, written, whole=[number.count(".") == 1 for number in numbers])
+    kept = [number for index, number in enumerate(wanted) if index not in lost]
+    invented = [found[index] for index in _unmatched(written, kept, whole=[False] * len(written))]
     if not lost:
         invented = [one for one in invented if not (_NUMERAL.search(source) or _COUNTER.match(translation, one.end()))]
     return lost, [number.span() for number in invented]
 
 
-def _unmatched(numbers: list[Counter[str]], others: list[Counter[str]]) -> list[int]:
-    """Return the indices of the numbers whose digits are not among the others'."""
+def _unmatched(numbers: list[Counter[str]], others: list[Counter[str]], whole: list[bool]) -> list[int]:
+    """Return the indices of the numbers that the others lack. Unless one must stay `whole`, it may be there in parts."""
     unequal, spare = [], list(others)
     for index, number in enumerate(numbers):
         if number in spare:
@@ -61,7 +63,7 @@ def _unmatched(numbers: list[Counter[str]], others: list[Counter[str]]) -> list[
             unequal.append(index)
     unmatched, groups = [], sum(spare, Counter[str]())
     for index in unequal:
-        if numbers[index] <= groups:
+        if numbers[index] <= groups and not whole[index]:
             groups -= numbers[index]
         else:
             unmatched.append(index)

@@ -3,6 +3,7 @@
 from seqsmith.config import DecodingSettings
 from seqsmith.config.schema import CorpusSettings
 from seqsmith.data.transforms.base import Transform, Translate, Translation
+from seqsmith.data.transforms.normalising import Normalising
 from seqsmith.data.transforms.splitting import Splitting
 from seqsmith.data.transforms.subword_sampling import SubwordSampling
 from seqsmith.data.transforms.truncation import Truncation
@@ -23,4 +24,5 @@ def decoding_transforms(task: Task, decoding: DecodingSettings, count: int) -> l
     """Return the transforms around decoding, the outermost first. `count` is how many translations a line gets."""
     if not task.translates:
         return [Truncation(task, decoding)]
-    return [Splitting(task, decoding, count)]
+    normalising = [Normalising(task, decoding)] if decoding.protect else []
+    return [*normalising, Splitting(task, decoding, count)]

@@ -44,7 +44,9 @@ def markup(model, data: Path, count: int | None) -> None:
         kept, unprotected = (kept_shares(sources, found, (), Glossary([])) for found in (outputs, raw))
         shares = ", ".join(f"{what} {share:.1%} (unprotected {unprotected[what]:.1%})" for what, share in kept.items())
         chrf = [bare_chrf(found, references) for found in (outputs, bare, raw)]
-        print(f"{name}, {len(sources)} lines: {shares}; chrF {chrf[0]:.2f}, bare {chrf[1]:.2f}, unprotected {chrf[2]:.2f}")
+        print(
+            f"{name}, {len(sources)} lines: {shares}; chrF {chrf[0]:.2f}, bare {chrf[1]:.2f}, unprotected {chrf[2]:.2f}"
+        )
         if name.endswith("salesforce"):
             same = [tags(output) == tags(one) for output, one in zip(outputs, references, strict=True) if tags(one)]
             print(f"{name}: the reference's tag structure in {sum(same) / len(same):.1%} of {len(same)} lines")
@@ -90,7 +92,9 @@ def numbers(model, sources: list[str]) -> None:
     draw, pattern = random.Random(1), re.compile(r"(?i)\b(\d+|two|three|four|five|six)\b")
     sources = [pattern.sub(lambda _: str(int(10 ** draw.uniform(1, 7))), one) for one in sources if pattern.search(one)]
     for protect in (True, False):
-        outputs = [re.sub(r"(?<=\d)[. ](?=\d{3}\b)", "", one) + f" {one}" for one in model.translate(sources, protect=protect)]
+        outputs = [
+            re.sub(r"(?<=\d)[. ](?=\d{3}\b)", "", one) + f" {one}" for one in model.translate(sources, protect=protect)
+        ]
         kept = [
             number in re.findall(r"\d+", output)
             for source, output in zip(sources, outputs, strict=True)

@@ -35,9 +35,7 @@ def _values(number: regex.Match[str], scaled: bool, afternoon: bool) -> Counter[
     return Counter(groups[:1] + [group for group in groups[1:] if group != "00"])  # 7:00 is 7 o'clock
 
 
-def compare_numbers(
-    numbers: Sequence[str], source: str, translation: str
-) -> tuple[list[int], list[tuple[int, int]]]:
+def compare_numbers(numbers: Sequence[str], source: str, translation: str) -> tuple[list[int], list[tuple[int, int]]]:
     """Return the indices of those of a source's `numbers` that are lost, and the places of the invented ones."""
     if not numbers and not _DIGITS.search(translation):
         return [], []

@@ -29,11 +29,12 @@ class Normalising(Transform):
         return translate([line if line.isascii() else self._normal(line) for line in lines])
 
     def _normal(self, line: str) -> str:
-        bounds = [0, *(bound for span in find_markup(line, self._patterns) for bound in span[:2]), len(line)]
-        parts = [line[start:end] for start, end in pairwise(bounds)]
+        indent, text, end = line.partition(line.strip() or line)
+        bounds = [0, *(bound for span in find_markup(text, self._patterns) for bound in span[:2]), len(text)]
+        parts = [text[start:stop] for start, stop in pairwise(bounds)]
         if any(map(str.isalpha, "".join(parts[::2]))):
-            parts[::2] = (self._best_form(visible(text)) for text in parts[::2])
-        return "".join(parts)
+            parts[::2] = (self._best_form(visible(part)) for part in parts[::2])
+        return indent + "".join(parts) + end
 
     def _best_form(self, text: str) -> str:
         """Nearly all corpora have composed accents, but some do not, and in Bengali or Hindi many have neither form."""

@@ -102,7 +102,9 @@ class Protection:
         """Return the best `count` translations of each text, which must be short enough for the model."""
         cost = cache(partial(token_cost, self._task.vocab.source))
         sources = {text: Source(text, self._settings.patterns, self._glossary, cost) for text in dict.fromkeys(texts)}
-        attempts = {text: _Attempts(one, self._task.settings.slots, count) for text, one in sources.items() if one.marks}
+        attempts = {
+            text: _Attempts(one, self._task.settings.slots, count) for text, one in sources.items() if one.marks
+        }
         pending = list(attempts.values())
         while pending:
             pending = list(self._attempt(pending))

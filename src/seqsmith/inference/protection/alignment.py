@@ -4,6 +4,7 @@ The translation is scored with and without that part. The words that lose most o
 """
 
 from collections.abc import Sequence
+from itertools import combinations_with_replacement
 
 import numpy as np
 from numpy.typing import NDArray
@@ -31,7 +32,9 @@ def word_losses(model: Transformer, task: Task, questions: Sequence[tuple[str, s
     pairs = list(dict.fromkeys((source, target) for *sources, target in questions for source in sources))
     sides = [[side[: task.position_room] for side in pair] for pair in task.encode(pairs)]
     examples = [task.scored(pair)[0] for pair in sides]
-    scores = dict(zip(pairs, in_batches(work, examples, [one.length for one in examples], _BATCH_TOKENS, model), strict=True))
+    scores = dict(
+        zip(pairs, in_batches(work, examples, [one.length for one in examples], _BATCH_TOKENS, model), strict=True)
+    )
     tokens = {target: pair[1] for (_, target), pair in zip(pairs, sides, strict=True)}
 
     def losses(whole: str, partial: str, target: str) -> Losses:
@@ -52,12 +55,13 @@ def best_run(losses: Losses, length: int, expected: float) -> tuple[float, int, 
     """
     distances = np.abs((np.arange(len(losses)) + 0.5) / len(losses) - expected)
     weighed = np.where(losses < 0, -np.inf, (losses + 0.1) * (1 - 0.6 * distances))
-    # A word joins the run if it has a fair part of the highest loss, and more easily while the run is shorter than its source.
     top = weighed.max()
-    runs = (
-        (weighed[first:stop].sum() - top * (0.2 * (stop - first) + 0.45 * max(0, stop - first - length)), first, stop - 1)
-        for first in range(len(losses))
-        for stop in range(first + 1, min(len(losses), first + 2 * length + 1) + 1)
-    )
-    _, first, last = max(runs)
+
+    def worth(run: tuple[int, int]) -> float:
+        """A word joins a run if it has a fair part of the highest loss. A run longer than its source needs more."""
+        size = run[1] + 1 - run[0]
+        return weighed[run[0] : run[1] + 1].sum() - top * (0.2 * size + 0.45 * max(0, size - length))
+
+    runs = (run for run in combinations_with_replacement(range(len(losses)), 2) if run[1] - run[0] <= 2 * length)
+    first, last = max(runs, key=worth)
     return float(losses[first : last + 1].max()), first, last

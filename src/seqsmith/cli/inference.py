@@ -1,5 +1,6 @@
 """translate, generate, fill, score and evaluate."""
 
+import sys
 from collections.abc import Iterator
 from json import dumps
 from pathlib import Path
@@ -14,6 +15,7 @@ from seqsmith.config import Flat, build
 from seqsmith.config.schema import EngineName
 from seqsmith.config.values import FIELDS, tasks_of
 from seqsmith.evaluation.metrics import Tokenizer
+from seqsmith.utils import UserError
 
 Engine = Annotated[EngineName, Parameter(help="What translates. For ctranslate2 the model is converted once.")]
 Int8 = Annotated[bool, Parameter(negative=False, help="With ctranslate2: compute in 8-bit integers.")]
@@ -45,19 +47,34 @@ def _batches(
         done += len(lines)
 
 
-@with_settings(*_COMMON, *_decoding_flags("translation", "seq2seq"), within="decoding.")
+@with_settings(*_COMMON, "raw", *_decoding_flags("translation", "seq2seq"), within="decoding.")
 def translate(
     model: Model,
     /,
     *,
-    input: Input = None,
+    input: Annotated[Path | None, Parameter(help="Read this text, PO, XLIFF, HTML or subtitle file.")] = None,
+    output: Annotated[Path | None, Parameter(help="Write the translation of --input to this file, not stdout.")] = None,
     n_best: Annotated[int | None, Parameter(help="Print this many for each line: `line ||| text ||| score`.")] = None,
     engine: Engine = "torch",
     int8: Int8 = False,
     settings: Flat,
 ) -> None:
-    """Translate lines from stdin to stdout."""
+    """Translate lines from stdin to stdout, or a whole file, in which only the text changes."""
+    from seqsmith.inference.documents import document_kind, translated_bytes
+
+    if not input and (output or "raw" in settings):
+        raise UserError(f"{'--output' if output else '--raw'} needs --input. Without it, stdin goes to stdout.")
+    is_document = input and document_kind(input, settings.get("raw", False)) != "text"
+    if n_best is not None and (is_document or output):
+        raise UserError("--n-best prints to stdout, and takes only plain text")
     trained, keywords = _load(model, settings, engine, int8)
+    if input and output:
+        trained.translate_file(input, output, **keywords)
+        return
+    if input and is_document:
+        sys.stdout.buffer.writelines(translated_bytes(trained, input, keywords))
+        return
+    keywords.pop("raw", None)
     for first, lines in _batches(trained, "translate", input, keywords):
         if n_best is None:
             write_lines(trained.translate(lines, **keywords))

@@ -82,6 +82,13 @@ class TrainedModel:
         self._for_one_output(decoding)
         return [ranked[0].text for ranked in self.n_best(lines, 1, **decoding)]
 
+    def translate_file(self, input: str | PathLike[str], output: str | PathLike[str], **settings: Any) -> Path:
+        """Translate a PO, XLIFF, HTML, subtitle or text file. It takes `encoding`, `raw` and the decoding settings."""
+        from seqsmith.inference.documents import translate_file
+
+        translate_file(self, Path(input), Path(output), settings)
+        return Path(output)
+
     def n_best(self, lines: Iterable[str], n: int, **decoding: Any) -> list[list[Translation]]:
         """Return up to `n` translations of each line, best first, each with its `text` and its `score`."""
         self.require("translate")

@@ -1,6 +1,6 @@
 """Cleans and tokenises one block of records. This is the part of preparation that other processes can do."""
 
-from collections.abc import Container, Sequence
+from collections.abc import Container, Iterable, Sequence
 from itertools import chain, compress
 from typing import Any, NamedTuple
 
@@ -53,7 +53,8 @@ class Encoder:
         sides, flat = self._tokenise(block)
         lengths = np.array([some for _, some in flat])
         fitting = np.minimum(lengths, self._room)
-        excess = (lengths - fitting).sum(0)
+        # The sides of a prompted task share one sequence, so only the task can tell whether they fit.
+        excess = np.array([task.excess(one, self._room) for one in sides]) if task.prompted else (lengths - fitting).sum(0)
         measured = () if block.tokens else flat
         coverage = self._coverage.measure(block.columns, measured, _except(reasons, block), round_trips=not job.number)
 
@@ -118,8 +119,9 @@ class Encoder:
     ) -> tuple[Ints, Ints]:
         """Return the fields of the chosen records end to end, and their lengths. Each side is cut to `lengths`."""
         if sides:
-            cut = self._room if self._overlong == "slice" else None
-            records = ([side[:cut] for side in one] if cut else one for one in compress(sides, chosen.tolist()))
+            records: Iterable[Sides] = compress(sides, chosen.tolist())
+            if self._overlong == "slice":
+                records = (self._task.sliced(one, self._room) for one in records)
             return end_to_end(list(chain.from_iterable(chain.from_iterable(map(self._task.stored, records)))))
         tokens, whole = map(np.concatenate, zip(*flat, strict=True))
         starts, sizes = (some.reshape(len(flat), -1).T[chosen].ravel() for some in (starts_of(whole), lengths))

@@ -5,10 +5,12 @@ import math
 from seqsmith.config import Flat, Settings, fill_in
 from seqsmith.config.checks import check_architecture
 from seqsmith.config.defaults import CorpusFacts, Speed, choose_defaults
+from seqsmith.tasks.answering import Answering
 from seqsmith.tasks.base import Task
 from seqsmith.tasks.denoising import Denoising
 from seqsmith.tasks.lm import LanguageModelling
 from seqsmith.tasks.mlm import MaskedLanguageModelling
+from seqsmith.tasks.prompted import PromptedSequenceToSequence, PromptedTranslation
 from seqsmith.tasks.seq2seq import SequenceToSequence
 from seqsmith.tasks.translation import Translation
 from seqsmith.utils import UserError
@@ -21,10 +23,17 @@ _TASKS: dict[str, type[Task]] = {
     "denoising": Denoising,
     "mlm": MaskedLanguageModelling,
 }
+# What a task is when a language model learns it from pairs.
+_PROMPTED: dict[str, type[Task]] = {
+    "translation": PromptedTranslation,
+    "seq2seq": PromptedSequenceToSequence,
+    "lm": Answering,
+}
 
 
 def task_of(settings: Settings) -> type[Task]:
-    return _TASKS[settings.task]
+    prompted = settings.model.stacks == "decoder" if settings.task != "lm" else settings.unit == "pair"
+    return (_PROMPTED if prompted else _TASKS).get(settings.task, _TASKS[settings.task])
 
 
 def make_task(settings: Settings, vocab: Vocabulary) -> Task:

@@ -40,6 +40,7 @@ class Task(ABC):
     part_characters: ClassVar[int] = 100_000  # A longer text is read in parts.
     source_bos: ClassVar[bool] = False  # whether the encoder's input always begins with BOS
     translates: ClassVar[bool] = False  # whether a target says what its source says, in another language
+    prompted: ClassVar[bool] = False  # whether a pair is a language model's prompt and answer, in one sequence
     from_corpus: ClassVar[tuple[str, ...]] = ()  # settings that follow the corpus, so a continued run chooses them anew
     stores_sides: ClassVar[bool] = False  # whether it stores just each side's tokens, which can be done in bulk
 
@@ -107,6 +108,14 @@ class Task(ABC):
     @abstractmethod
     def sides(self, fields: Fields) -> list[list[int]]:
         """Undo `stored`: return the ids of an example's text, or of its source and its target."""
+
+    def excess(self, sides: Sides, room: int) -> int:
+        """Return by how many tokens a record is too long."""
+        return sum(max(0, len(side) - room) for side in sides[:2])
+
+    def sliced(self, sides: Sides, room: int) -> Sides:
+        """Return as much of a record's start as is not too long."""
+        return [side[:room] for side in sides]
 
     def tokens(self, last_lengths: Ints) -> Ints:
         """Return how many target tokens stored examples have, given the lengths of their last fields."""

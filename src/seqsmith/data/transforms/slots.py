@@ -91,7 +91,7 @@ class Slots(Transform):
         strangers = WORD.findall(" ".join(target for _, target in pairs))
         changed, stored = [self._changed(source, target, strangers, draw) for source, target in pairs], list(stored)
         for place, sides in zip(places, self._task.encode(changed), strict=True):
-            if all(0 < len(side) <= self._task.room for side in sides):
+            if all(sides) and not self._task.excess(sides, self._task.room):
                 stored[place] = tuple(map(np.array, sides))
         return stored
 

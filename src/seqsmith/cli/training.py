@@ -12,6 +12,7 @@ from seqsmith.cli.streams import write_lines
 from seqsmith.config import Flat
 from seqsmith.utils.console import printable
 
+_READING_FLAGS = ("train", "task", "columns", "languages", "encoding", "quoted", "raw", "text_key", "unit")
 DryRun = Annotated[
     bool, Parameter(negative=False, help="Print the plan and its estimates, and leave the run folder alone.")
 ]

@@ -195,11 +195,11 @@ def test_a_language_models_sampling_and_beam_are_its_defaults_and_flags_override
     [
         (
             "MarianMTModel",
-            {"repetition_penalty": 1.2, "do_sample": True, "forced_bos_token_id": 0, "max_length": 30},
-            "repetition_penalty, do_sample, forced_bos_token_id, max_length",
+            {"encoder_repetition_penalty": 1.2, "do_sample": True, "forced_bos_token_id": 0, "max_length": 30},
+            "encoder_repetition_penalty, do_sample, forced_bos_token_id, max_length",
         ),
         ("MarianMTModel", {"repetition_penalty": 1.0, "renormalize_logits": True, "max_length": 512}, None),
-        ("GPT2LMHeadModel", {"do_sample": True, "min_p": 0.1, "eos_token_id": [2, 7]}, "min_p, eos_token_id"),
+        ("GPT2LMHeadModel", {"do_sample": True, "min_p": 0.1, "eos_token_id": [2, 7]}, "min_p"),
         ("BartForConditionalGeneration", {"no_repeat_ngram_size": 3, "forced_bos_token_id": 0}, "no_repeat_ngram_size"),
     ],
 )

@@ -5,6 +5,7 @@ training.safetensors   only for resuming: the optimizer's state, and the raw wei
 checkpoint.json        the format version, and where training stood
 config.yaml            the run's settings, with files by their names alone
 vocab.model            or whichever file the vocabulary is
+original-*             if it descends from a Hugging Face model: what an export gives back besides the weights
 SHA256SUMS
 
 With LoRA, model.safetensors has only the adapters. The frozen weights are in the folder `base` beside the checkpoints.
@@ -14,7 +15,7 @@ import json
 import re
 from collections.abc import Collection, Iterator
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import chain
 from pathlib import Path
 from typing import Any, Self
@@ -36,8 +37,10 @@ from seqsmith.vocab import Vocabulary, load_vocabulary
 
 MODEL, TRAINING, MANIFEST = "model.safetensors", "training.safetensors", "checkpoint.json"
 BASE = "base"
+_ORIGINAL = "original-"
 
 Tensors = dict[str, Tensor]
+Files = dict[str, bytes]  # by name
 
 
 @dataclass(frozen=True)
@@ -47,6 +50,7 @@ class Checkpoint:
     vocab: Vocabulary
     state: dict[str, Any]
     imported: Tensors | None = None  # the weights of another tool's model, which has no files of ours
+    original: Files = field(default_factory=dict)  # of the imported model that this one is, or descends from
 
     @classmethod
     def open(cls, path: Path, for_training: bool = False) -> Self:
@@ -60,7 +64,9 @@ class Checkpoint:
         settings = build(read_yaml(path / CONFIG))
         if manifest["format_version"] == 1 and settings.task in tasks_of("noise.old_boundaries"):
             settings = updated(settings, {"noise.old_boundaries": True})
-        return cls(path, settings, load_vocabulary(path), manifest["state"])
+        kept = (file for file in path.glob(f"{_ORIGINAL}*") if file.name in checked)
+        original = {file.name.removeprefix(_ORIGINAL): file.read_bytes() for file in kept}
+        return cls(path, settings, load_vocabulary(path), manifest["state"], None, original)
 
     def settings_in(self, run: Path) -> Settings:
         """Return the settings with the full paths of their files, which only the run's own config.yaml has."""
@@ -79,6 +85,8 @@ class Checkpoint:
             (folder / MANIFEST).write_bytes(json.dumps(manifest, indent=1).encode())
             (folder / CONFIG).write_bytes(yaml_text(nested(shareable(self.settings))).encode())
             (folder / self.vocab.filename).write_bytes(self.vocab.data)
+            for name, content in self.original.items():
+                (folder / f"{_ORIGINAL}{name}").write_bytes(content)
             for name, tensors in ((MODEL, weights), (TRAINING, training)):
                 write_tensors(folder / name, tensors, values)
 

@@ -39,4 +39,4 @@ def write_mean(checkpoints: Iterator[Checkpoint], out: Path) -> None:
         count += 1
     means = {name: (total / count).float().contiguous() for name, total in sums.items()}
     settings = last.settings.model_copy(update={"lora": LoraSettings()})
-    Checkpoint(out.absolute(), settings, last.vocab, last.state | {"base": {}}).write(means, {})
+    Checkpoint(out.absolute(), settings, last.vocab, last.state | {"base": {}}, original=last.original).write(means, {})

@@ -9,7 +9,10 @@ from typing import Any
 import numpy as np
 import torch
 
+from seqsmith.checkpoint import Checkpoint
 from seqsmith.convert.ctranslate2 import library
+from seqsmith.convert.hf.conventions import special_tokens
+from seqsmith.convert.hf.original import Original
 from seqsmith.convert.hf.tokenizer import takes_raw_text
 from seqsmith.convert.marian.options import companion
 from seqsmith.inference.model import TrainedModel
@@ -41,55 +44,115 @@ def _examples(model: TrainedModel) -> list[Example]:
     return [example for sides in encoded if all(sides) for example in model.task.scored(sides)]
 
 
-def _verdict(ours: list[torch.Tensor], theirs: list[Any], what: str, exact: bool = True) -> str:
+def _verdict(ours: list[torch.Tensor], theirs: list[Any], what: str, exact: bool = True, of: str = "model") -> str:
     """Refuse values that differ by more than the tolerance, and otherwise say how close they are."""
     pairs = zip(ours, theirs, strict=True)
     gaps = torch.cat([(own - torch.as_tensor(other)).abs().flatten() for own, other in pairs])
     gap, how = (float(gaps.max()), "") if exact else (float(gaps.mean()), " on average")
     if not gap < (_TOLERANCE if exact else _QUANTISED_TOLERANCE):
-        raise UserError(f"the export's {what} differ from the model's by {gap:.3g}{how}, so it was not kept")
-    return f"its {what} are within {gap:.1g} of the model's{how}"
+        raise UserError(f"the export's {what} differ from the {of}'s by {gap:.3g}{how}, so it was not kept")
+    return f"its {what} are within {gap:.1g} of the {of}'s{how}"
 
 
 def _log_probabilities(model: TrainedModel, examples: list[Example]) -> list[torch.Tensor]:
     return [model.transformer.log_probabilities(Batch.of([example], _CPU))[0] for example in examples]
 
 
-@torch.inference_mode()
-def in_transformers(model: TrainedModel, folder: Path, class_name: str) -> str:
+def _stock(folder: Path, class_name: str) -> tuple[Any, Any, list[str]]:
+    """Return a folder's model and tokenizer as transformers loads them, and the weights that it misses."""
     import transformers
 
-    if not hasattr(transformers, class_name):
-        return ""
     bars = transformers.utils.logging
     shown = bars.is_progress_bar_enabled()
     bars.disable_progress_bar()
     try:
         with torch.random.fork_rng([]):
-            stock, loading = getattr(transformers, class_name).from_pretrained(folder, output_loading_info=True)
+            kind = getattr(transformers, class_name)
+            stock, loading = kind.from_pretrained(folder, output_loading_info=True, dtype=torch.float32)
     finally:
         if shown:
             bars.enable_progress_bar()
-    if loading["missing_keys"]:
-        raise UserError(f"transformers finds {min(loading['missing_keys'])} missing, so the export was not kept")
-    examples, theirs = _examples(model), []
+    return stock, transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False), loading["missing_keys"]
+
+
+def _stock_log_probabilities(stock: Any, examples: list[Example], zero_start: bool) -> list[torch.Tensor]:
+    found = []
     for example in examples:
         inputs = {"input_ids": torch.tensor(np.array([example.target]))}
         if example.source is not None:
             inputs = {"input_ids": torch.tensor(np.array([example.source])), "decoder_input_ids": inputs["input_ids"]}
-            inputs["decoder_input_ids"][0, 0] = stock.generation_config.decoder_start_token_id
+            if zero_start and stock.config.model_type == "marian":
+                inputs["decoder_input_ids"][0, 0] = stock.generation_config.decoder_start_token_id
         table = stock(**inputs, attention_mask=torch.ones_like(inputs["input_ids"])).logits[0].log_softmax(-1)
-        theirs.append(table[np.arange(len(table)) if example.rows is None else example.rows, np.array(example.labels)])
-    verdict = _verdict(_log_probabilities(model, examples), theirs, "log-probabilities")
-    if not takes_raw_text(model.vocab):
-        return verdict
-    lines, source = _lines(model.vocab.source), model.vocab.source
-    ids = transformers.AutoTokenizer.from_pretrained(folder)(lines, add_special_tokens=False)["input_ids"]
-    for line, own, other in zip(lines, source.encode(lines), ids, strict=True):
-        # The same pieces in another order, as `00 0` and `0 00`, are a tie that each library breaks in its own way.
-        if sorted(own) != sorted(other):
-            raise UserError(f"the exported tokenizer segments {line!r} differently, so the export was not kept")
-    return verdict + ", and its tokenizer gives the same pieces"
+        found.append(table[np.arange(len(table)) if example.rows is None else example.rows, np.array(example.labels)])
+    return found
+
+
+def _refuse_changes(found: dict[str, Any], expected: dict[str, Any]) -> None:
+    for name, value in expected.items():
+        if found[name] != value:
+            raise UserError(
+                f"the export's {name} is {found[name]!r:.60}, and the original's {value!r:.60}, so it was not kept"
+            )
+
+
+def _compare_with_record(stock: Any, tokenizer: Any, original: Original, template: str | None) -> None:
+    """Compare what transformers makes of the export with what the import recorded, which training does not change."""
+    expected: dict[str, Any] = special_tokens(original.tokenizer) | {"chat_template": template}
+    expected |= {name: original.tokenizer[name] for name in original.tokenizer.keys() & {"model_max_length"}}
+    found = {name: getattr(tokenizer, name, None) for name in expected}
+    if isinstance(found["chat_template"], dict):
+        found["chat_template"] = found["chat_template"].get("default")
+    if context := original.config.get("max_position_embeddings"):  # A run with longer examples may have raised it.
+        expected["context length"], found["context length"] = (
+            context,
+            min(context, stock.config.max_position_embeddings),
+        )
+    _refuse_changes(found, expected)
+
+
+def _behaviour(stock: Any, tokenizer: Any, original: Original) -> dict[str, Any]:
+    """Return the generation settings of a model in transformers, and the tokens that it puts around a text."""
+    found = {name: getattr(stock.generation_config, name, None) for name in original.generation.get("given", ())}
+    # Without a class of its own, a language model's tokenizer is whatever transformers guesses.
+    framed = original.tokenizer.get("tokenizer_class") or stock.config.is_encoder_decoder
+    return found | {"empty text": tokenizer("")["input_ids"] if framed else None}
+
+
+@torch.inference_mode()
+def in_transformers(model: TrainedModel, folder: Path, class_name: str, checkpoint: Checkpoint) -> str:
+    """Compare an export with the model here, and one of an imported model also with its original."""
+    import transformers
+
+    if not hasattr(transformers, class_name):
+        return ""
+    stock, tokenizer, missing = _stock(folder, class_name)
+    if missing:
+        raise UserError(f"transformers finds {min(missing)} missing, so the export was not kept")
+    examples, config, original = _examples(model), model.settings.model, Original(checkpoint.original)
+    exported = _stock_log_probabilities(stock, examples, config.zero_start)
+    verdicts = [_verdict(_log_probabilities(model, examples), exported, "log-probabilities")]
+    if takes_raw_text(model.vocab):
+        lines, source = _lines(model.vocab.source), model.vocab.source
+        ids = tokenizer(lines, add_special_tokens=False)["input_ids"]
+        for line, own, other in zip(lines, source.encode(lines), ids, strict=True):
+            # The same pieces in another order, as `00 0` and `0 00`, are a tie that each library breaks in its own way.
+            if sorted(own) != sorted(other):
+                raise UserError(f"the exported tokenizer segments {line!r} differently, so the export was not kept")
+        verdicts.append("its tokenizer gives the same pieces")
+    if original.tokenizer and "seqsmith" not in original.config:
+        _compare_with_record(stock, tokenizer, original, config.chat_template)
+        kept = "special tokens, chat template and context length"
+        if not checkpoint.state:  # Nothing has been trained, so the original must compute the same.
+            behaviour = _behaviour(stock, tokenizer, original)
+            del stock
+            stock, tokenizer, _ = _stock(checkpoint.path, class_name)
+            _refuse_changes(behaviour, _behaviour(stock, tokenizer, original))
+            before = _stock_log_probabilities(stock, examples, config.zero_start)
+            verdicts[0] = _verdict(before, exported, "log-probabilities", of="original")
+            kept = f"generation settings, {kept}"
+        verdicts.append(f"its {kept} are the original's")
+    return ", and ".join(verdicts)
 
 
 @torch.inference_mode()

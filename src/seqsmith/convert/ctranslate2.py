@@ -8,6 +8,7 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import IO, Any
 
+import numpy as np
 import torch
 from safetensors.torch import load_file, save_file
 
@@ -19,6 +20,7 @@ from seqsmith.convert.weight_map import Rename, Tensors, WeightMap
 from seqsmith.inference.ctranslate2 import ctranslate2_engine
 from seqsmith.inference.model import TrainedModel
 from seqsmith.inference.translate import Engine
+from seqsmith.model.layers import RELATIVE_DISTANCE
 from seqsmith.tasks.languages import Languages
 from seqsmith.utils import UserError, log
 from seqsmith.utils.files import atomic_folder, file_lock, is_intact, os_errors, verify
@@ -53,7 +55,9 @@ def _weight_map(config: ModelSettings) -> WeightMap:
         ("^output_embedding", "decoder.projection.weight"),
         ("^output_bias", "decoder.projection.bias"),
         ("position_embedding", "position_encodings.encodings"),
+        ("relative_positions", "layer_0.self_attention.relative_attention_bias"),
         (r"blocks\.", "layer_"),
+        (r"(q|k)[a-z]+_norm\.weight", r"\1_norm.gamma"),
         (r"norm\.weight", "norm.gamma"),
         (r"norm\.bias", "norm.beta"),
         *(sandwich if config.norm_place == "sandwich" else []),
@@ -74,6 +78,19 @@ def _weight_map(config: ModelSettings) -> WeightMap:
     return WeightMap(names)
 
 
+def _set_attention_options(stack: Any, model: PortableModel, name: str) -> None:
+    config = model.architecture
+    for layer in stack.layer:
+        attention = layer.self_attention
+        if config.unscaled_attention:
+            getattr(layer, "attention", attention).queries_scale = attention.queries_scale = 1.0
+        if config.positions == "relative":  # Each layer has the table, and the file holds it once.
+            attention.relative_attention_bias = model.weights[f"{name}.relative_positions"].numpy()
+            attention.relative_attention_max_distance = np.int32(RELATIVE_DISTANCE)
+        if config.rope_scaling:
+            attention.rotary_low_freq_factor, attention.rotary_high_freq_factor = config.rope_scaling[1:3]
+
+
 def _spec(model: PortableModel) -> Any:
     specs, config, sandwich = library().specs, model.architecture, model.architecture.norm_place == "sandwich"
     options = {
@@ -85,9 +102,15 @@ def _spec(model: PortableModel) -> Any:
         "layernorm_embedding": config.embedding_norm,
         "ffn_glu": config.gated,
         "rms_norm": config.norm == "rms",
+        "head_dim": config.head_size,
+        "qk_norm": config.qk_norm,
+        "relative_attention_bias": config.positions == "relative",
     }
     if config.positions == "rotary":
         options |= {"rotary_dim": 0, "rotary_interleave": False, "rotary_base": config.rope_base or 10_000}
+    if config.rope_scaling:
+        options["rotary_scaling_type"] = specs.attention_spec.RotaryScalingType.Llama3
+        options["rotary_scaling_factor"], *_, options["original_max_position_embeddings"] = config.rope_scaling
     stacks = [specs.TransformerEncoderSpec(config.layers, **options)] if "encoder" in model.stacks else []
     if "decoder" in model.stacks:
         options |= {
@@ -98,6 +121,11 @@ def _spec(model: PortableModel) -> Any:
         stacks[-1].start_from_zero_embedding = bool(config.zero_start)
     for stack in stacks:
         stack.scale_embeddings = config.scale_embeddings
+        _set_attention_options(
+            stack, model, "encoder" if stack is stacks[0] and "encoder" in model.stacks else "decoder"
+        )
+    if config.scale_output:
+        stacks[-1].scale_outputs = config.width**-0.5
     kinds = {"encoder": specs.TransformerEncoderModelSpec, "decoder": specs.TransformerDecoderModelSpec}
     spec, vocab = kinds.get(config.stacks, specs.TransformerSpec)(*stacks), model.vocab
     file, unknown = spec.config, vocab.eos if vocab.unk is None else vocab.unk
@@ -123,7 +151,8 @@ def write_model(original: PortableModel, folder: Path, quantization: Quantizatio
     if len(model.stacks) == 1:
         model.start_from_bos()
     fixed = {"output_transform": False} if "decoder" in model.stacks else {}
-    if misfits := model.misfits(fixed | ({"kv_heads": None} if "encoder" in model.stacks else {"zero_start": False})):
+    lacking = ["kv_heads", "rope_scaling"] if "encoder" in model.stacks else ["zero_start"]
+    if misfits := model.misfits(fixed | dict.fromkeys(lacking)):
         raise UserError(f"CTranslate2 cannot hold this model: {'; '.join(misfits)}")
     model.untie()
     weights, spec = {name: model.weights[name] for name in model.shapes()}, _spec(model)
@@ -242,5 +271,5 @@ def engine_for(model: PortableModel, ours: TrainedModel, compute_type: str | Non
             raise UserError(f"CTranslate2 cannot use {device}: {error}. {advice}") from None
         log.warning(f"CTranslate2 runs on the CPU, because it cannot use {device}: {error}. {advice}")
         translator = _translator(folder, torch.device("cpu"), compute_type or "float32", piece)
-    room = sys.maxsize if config.positions == "rotary" else config.max_positions or model.table_length
+    room = sys.maxsize if config.positions in ("rotary", "relative") else config.max_positions or model.table_length
     return ctranslate2_engine(translator, ours.task, room, ours.transformer)

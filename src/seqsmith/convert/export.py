@@ -8,6 +8,7 @@ from typing import get_args
 from seqsmith.config.schema import Format, Quantization
 from seqsmith.convert import checks
 from seqsmith.convert import ctranslate2 as ctranslate2
+from seqsmith.convert.card import write_card
 from seqsmith.convert.hf import writing as hf
 from seqsmith.convert.hf.tokenizer import takes_raw_text
 from seqsmith.convert.loading import as_portable, from_checkpoint, open_model
@@ -27,11 +28,13 @@ def export_model(model: str | PathLike[str], format: Format, out: Path, quantiza
         raise UserError(f"--quantization is for ctranslate2, and is one of {', '.join(get_args(Quantization))}")
     require_empty_folder(out)
     checkpoint, library = open_model(model), _LIBRARIES[format]
+    if format == "hf":
+        checkpoint = hf.with_languages_last(checkpoint)
     ours, portable = from_checkpoint(checkpoint, "cpu", "fp32"), as_portable(checkpoint)
     with atomic_folder(out) as folder:
         if format == "hf":
-            target, raw = hf.write_model(portable, folder), takes_raw_text(ours.vocab)
-            verdict = find_spec(library) and checks.in_transformers(ours, folder, target)
+            target, raw = hf.write_model(portable, folder, bool(checkpoint.state)), takes_raw_text(ours.vocab)
+            verdict = find_spec(library) and checks.in_transformers(ours, folder, target, checkpoint)
         elif format == "marian":
             marian.write_model(portable, folder)
             target, raw = "Marian", isinstance(ours.vocab.source, SentencePieceVocabulary)
@@ -40,6 +43,7 @@ def export_model(model: str | PathLike[str], format: Format, out: Path, quantiza
             ctranslate2.write_model(portable, folder, quantization)
             target, raw = "CTranslate2", False
             verdict = checks.in_ctranslate2(ours, folder, exact=quantization is None)
+        write_card(checkpoint, ours, format, folder, out.name)
     absent = "too old for it" if find_spec(library) else "not installed"
     log.info(f"Wrote {out}, for {target}.")
     log.info(f"Checked in {library}: {verdict}." if verdict else f"It was not checked, because {library} is {absent}.")

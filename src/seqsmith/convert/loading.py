@@ -20,7 +20,7 @@ from seqsmith.vocab import Vocabulary
 
 def as_portable(checkpoint: Checkpoint) -> PortableModel:
     weights = {name: weight.float() for name, weight in checkpoint.tensors(MODEL).items()}
-    return PortableModel(checkpoint.settings, checkpoint.vocab, weights)
+    return PortableModel(checkpoint.settings, checkpoint.vocab, weights, checkpoint.original)
 
 
 def open_model(name: str | PathLike[str], vocab: Vocabulary | None = None) -> Checkpoint:
@@ -35,7 +35,7 @@ def open_model(name: str | PathLike[str], vocab: Vocabulary | None = None) -> Ch
             model = hf.read_model(path) if kind == "hf" else ctranslate2.read_model(path)
     except UserError as error:
         raise UserError(f"{name}: {error}") from None
-    return Checkpoint(path, model.settings, model.vocab, {}, model.weights)
+    return Checkpoint(path, model.settings, model.vocab, {}, model.weights, model.original)
 
 
 def from_checkpoint(

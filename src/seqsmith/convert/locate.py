@@ -6,7 +6,7 @@ from pathlib import Path
 from seqsmith.config.fields import is_hub_name
 from seqsmith.config.schema import Format
 from seqsmith.convert.hf.config import read_json
-from seqsmith.convert.hf.tokenizer import read_vocabulary
+from seqsmith.convert.hf.tokenizer import read_tokenizer
 from seqsmith.convert.marian.options import read_vocabularies, vocabulary_files
 from seqsmith.utils import UserError, log
 from seqsmith.vocab import Vocabulary, load_vocabulary
@@ -53,4 +53,4 @@ def open_vocabulary(name: Path) -> Vocabulary:
     path, kind = locate(name, weights=False)
     if kind == "marian":
         return read_vocabularies(vocabulary_files(path), path.parent)
-    return read_vocabulary(path, read_json(path / "config.json")) if kind == "hf" else load_vocabulary(path)
+    return read_tokenizer(path, read_json(path / "config.json"))[0] if kind == "hf" else load_vocabulary(path)

@@ -8,13 +8,14 @@ from typing import Any
 import numpy as np
 import torch
 
-from seqsmith.checkpoint import MODEL, TRAINING, Checkpoint, Tensors
+from seqsmith.checkpoint import MODEL, TRAINING, Checkpoint, Files, Tensors
 from seqsmith.checkpoint.resize import resize_embeddings
 from seqsmith.config import Flat, Role, Settings, build, everything, fill_in, flag, given, select, updated
 from seqsmith.config.defaults import REPLAY
 from seqsmith.config.fields import is_hub_name
 from seqsmith.config.presets import differences
 from seqsmith.config.values import tasks_of
+from seqsmith.convert.hf.original import for_another_vocabulary
 from seqsmith.convert.loading import open_model
 from seqsmith.convert.locate import locate
 from seqsmith.data.builder import DatasetBuilder, with_reading_defaults
@@ -225,6 +226,11 @@ class Origin:
         if settings.lora.rank:
             weights = with_rows_to_train(weights, old, "embeddings" in settings.lora.targets)
         return weights, training
+
+    def original(self, vocab: Vocabulary) -> Files:
+        """Return what the new run's checkpoints carry of a model that was imported."""
+        files = self.checkpoint.original
+        return files if vocab.pieces[: self.vocab.size] == self.vocab.pieces else for_another_vocabulary(files)
 
     def describe(self, settings: Settings, vocab: Vocabulary, previous: bool) -> Iterator[str]:
         """Yield lines that say what is kept and what is reset."""

@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import Tensor
 
-from seqsmith.checkpoint import Checkpoint, Tensors
+from seqsmith.checkpoint import Checkpoint, Files, Tensors
 from seqsmith.config.defaults import ENDLESS
 from seqsmith.inference.model import TrainedModel
 from seqsmith.reporting.metrics import MetricsLog, scalars
@@ -25,8 +25,8 @@ _REPORT_SECONDS = 60
 
 
 class RunLogger:
-    def __init__(self, folder: RunFolder, plan: Plan, callbacks: Sequence[Callback]) -> None:
-        self._folder, self._callbacks = folder, callbacks
+    def __init__(self, folder: RunFolder, plan: Plan, callbacks: Sequence[Callback], original: Files) -> None:
+        self._folder, self._callbacks, self._original = folder, callbacks, original
         self._metrics = MetricsLog(folder.path, plan.state.step, plan.state.validated)
         self.run = Run(plan.settings, plan.dataset, plan.state, self._metrics.history)
         self._reported = time.monotonic()
@@ -85,7 +85,8 @@ class RunLogger:
         settings, state = self.run.settings, self.run.state
         self._metrics.sync()
         path = self._folder.checkpoints / f"step-{state.step}"
-        Checkpoint(path, settings, self.run.dataset.vocab, asdict(state)).write(weights, training, values)
+        checkpoint = Checkpoint(path, settings, self.run.dataset.vocab, asdict(state), original=self._original)
+        checkpoint.write(weights, training, values)
         self._folder.tidy(state.best_step, settings.keep_checkpoints)
         self.notify("on_save", path)
         self._report(always=state.step in (settings.steps, state.validated))

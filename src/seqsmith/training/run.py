@@ -102,7 +102,8 @@ def _train(
             if origin and saved and settings.lora.rank:
                 plan.state.base["sha256"] = write_base(run.checkpoints, saved[0])
             summary.log_plan(plan, origin)
-            logger = stack.enter_context(closing(RunLogger(run, plan, callbacks)))
+            original = origin.original(plan.dataset.vocab) if origin else plan.resumed.original if plan.resumed else {}
+            logger = stack.enter_context(closing(RunLogger(run, plan, callbacks, original)))
             logger.notify("on_start")
             if plan.resumed:  # The last process may have ended between the checkpoint and what follows it.
                 run.tidy(plan.state.best_step, settings.keep_checkpoints)

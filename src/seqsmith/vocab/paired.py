@@ -17,10 +17,12 @@ from seqsmith.vocab.tokenizer_json import TokenizerVocabulary
 from seqsmith.vocab.words import WordVocabulary
 
 _LANGUAGE = re.compile(r">>\S+<<")  # names the target language for a multilingual OPUS-MT model
+FAIRSEQ_SPECIALS = ("<s>", "<pad>", "</s>", "<unk>")
+_M2M_CONTROL = re.compile(r"__[a-z][\w-]+__|<unused row \d+>")
 
 
 class OpusVocabulary(ListVocabulary):
-    """As in OPUS-MT: a SentencePiece model segments, and a list that both sides share gives the ids."""
+    """As in OPUS-MT and M2M-100: a SentencePiece model segments, and a list that both sides share gives the ids."""
 
     filename = "listed.json"
     presegmented = False
@@ -28,7 +30,10 @@ class OpusVocabulary(ListVocabulary):
     def __init__(self, data: bytes) -> None:
         self.data, content = data, json.loads(data)
         self.segmenter = SentencePieceVocabulary(b64decode(content["segmenter"]))
-        self._set_tokens(content["tokens"], ("</s>", "<unk>", "<pad>"), bos="<pad>")
+        if tuple((tokens := content["tokens"])[:4]) == FAIRSEQ_SPECIALS:
+            self._set_tokens(tokens, (*FAIRSEQ_SPECIALS, *filter(_M2M_CONTROL.fullmatch, tokens)), bos="<s>")
+        else:
+            self._set_tokens(tokens, ("</s>", "<unk>", "<pad>"), bos="<pad>")
 
     @classmethod
     def of(cls, segmenter: Vocabulary, tokens: list[str]) -> Self:

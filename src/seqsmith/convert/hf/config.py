@@ -26,6 +26,20 @@ def read_json(path: Path) -> Config:
     return content
 
 
+def optional_json(path: Path) -> Config:
+    return read_json(path) if path.exists() else {}
+
+
+def write_json(path: Path, content: Config) -> None:
+    path.write_bytes(json.dumps(content, indent=1).encode())
+
+
+def tokenizer_options(folder: Path) -> Config:
+    """Return the options of a folder's tokenizer, which older folders spread over two files."""
+    tokens, options = (optional_json(folder / f"{name}.json") for name in ("special_tokens_map", "tokenizer_config"))
+    return options | tokens | {name: value for name, value in options.items() if value is not None}
+
+
 def family_of(config: Config) -> Family:
     if not isinstance(kind := config.get("model_type"), str) or kind not in FAMILIES:
         raise UserError(f"the model_type is {kind}, and those that are supported are {', '.join(sorted(FAMILIES))}")

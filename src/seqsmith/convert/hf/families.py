@@ -27,6 +27,7 @@ class Family:
     separate_embeddings: bool = (
         False  # the encoder's embedding is saved separately, and equals the decoder's only if tied
     )
+    always_shared: bool = False  # the two stacks share their embedding, even if the output layer has its own
     own_sinusoids: bool = False  # the class computes its position table, so the folder lacks it
     zero_padding: bool = False  # the decoder starts from the padding token, whose embedding is zero
     start_token: int | None = None  # the default of decoder_start_token_id
@@ -57,8 +58,8 @@ class Family:
 
 
 # The settings that only one family or two have. Every other family leaves them unset.
-_RARE = dict.fromkeys(("qk_norm", "qkv_bias", "unscaled_attention", "scale_output", "rope_scaling"))
-_PLAIN = _RARE | dict.fromkeys(("embedding_norm", "output_transform", "output_bias", "zero_start"), False)
+RARE = dict.fromkeys(("qk_norm", "qkv_bias", "unscaled_attention", "scale_output", "rope_scaling"))
+_PLAIN = RARE | dict.fromkeys(("embedding_norm", "output_transform", "output_bias", "zero_start"), False)
 _CLASSIC = _PLAIN | {"gated": False, "norm": "layer", "bias": True, "positions": "learned"}
 _CLASSIC |= dict.fromkeys(("kv_heads", "head_size"))
 _MODERN = _PLAIN | {"gated": True, "norm": "rms", "bias": False, "positions": "rotary"}
@@ -236,6 +237,7 @@ _T5 = Family(  # Flan-T5 and MADLAD are of this class too.
     WeightMap(_T5_NAMES),
     shared="shared.weight",
     prefix="",
+    always_shared=True,
     start_token=0,
     unsupported=_only_defaults(relative_attention_num_buckets=32, relative_attention_max_distance=128),
 )

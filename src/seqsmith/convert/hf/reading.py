@@ -8,12 +8,14 @@ from zipfile import is_zipfile
 import torch
 from safetensors import SafetensorError
 from safetensors.torch import load_file
+from tokenizers import Encoding
 
 from seqsmith.config import Role, flatten, select
+from seqsmith.convert.hf import conventions, original
 from seqsmith.convert.hf.config import Config, family_of, read_json, to_settings
 from seqsmith.convert.hf.families import Family
 from seqsmith.convert.hf.generation import read_generation
-from seqsmith.convert.hf.tokenizer import read_conventions, read_vocabulary
+from seqsmith.convert.hf.tokenizer import read_tokenizer
 from seqsmith.convert.portable import PortableModel, imported_settings
 from seqsmith.convert.weight_map import Tensors
 from seqsmith.model.layers import sinusoids
@@ -22,7 +24,8 @@ from seqsmith.utils import UserError
 
 # Buffers, copies, and the heads of other tasks.
 _IGNORED = r"position_ids|inv_freq|\.attn\.(masked_)?bias|decoder\.bias|shared|embed_positions\.weights"
-_IGNORED += r"|EncDecAttention\.relative_attention_bias|pooler|seq_relationship|classification_head"
+_OTHER_HEADS = "pooler|seq_relationship|classification_head"
+_IGNORED += rf"|EncDecAttention\.relative_attention_bias|{_OTHER_HEADS}"
 
 
 def _weight_files(folder: Path) -> list[Path]:
@@ -85,14 +88,30 @@ def _drop_added_padding(tensors: Tensors, family: Family, size: int) -> None:
         tensors[name] = tensors[name][:, :size] if name.endswith("bias") else tensors[name][:size]
 
 
+def _unused(tensors: Tensors, model: PortableModel, family: Family) -> Tensors:
+    """Return what an export must give back, although the model does not compute with it here."""
+    unused = {name: one for name, one in tensors.items() if re.search(_OTHER_HEADS, name) and one.ndim}
+    if family.segments and family.segment_table in tensors:
+        unused[family.segment_table] = tensors[family.segment_table]
+    for table in (family.weights.name(f"{stack}.position_embedding") for stack in model.stacks):
+        if family.weights.first_position and table in tensors:
+            unused[table] = tensors[table][: family.weights.first_position]
+    return unused
+
+
 def read_model(folder: Path) -> PortableModel:
     config = read_json(folder / "config.json")
-    family, vocab = family_of(config), read_vocabulary(folder, config)
+    family, (vocab, post_processor) = family_of(config), read_tokenizer(folder, config)
     chosen, tensors = to_settings(config, family), _tensors(folder, family)
     if isinstance(own := config.get("seqsmith"), dict):
         chosen |= {"model.context_length": None} | select(flatten(own), Role.EXPORTED)
     else:
-        chosen |= {"task": family.task} | read_conventions(folder, config, vocab)
+        chosen["task"] = family.task
+        if chosen["model.stacks"] == "decoder":
+            added = post_processor.process(Encoding()).ids if post_processor else []
+            chosen |= conventions.of_language_model(folder, config, vocab, adds_bos=added[:1] == [vocab.bos])
+        elif chosen["model.stacks"] == "encoder-decoder":
+            chosen |= conventions.of_translator(folder, config, vocab)
         if family.own_sinusoids:
             chosen["model.context_length"] = chosen["model.max_positions"]
     start = config.get("decoder_start_token_id", family.start_token)
@@ -102,6 +121,8 @@ def read_model(folder: Path) -> PortableModel:
         _drop_added_padding(tensors, family, vocab.size)
         chosen["model.zero_start"] = True
     model = PortableModel(imported_settings(chosen | {"model.tied": "none"}), vocab, {})
+    unused = _unused(tensors, model, family)
+    types = {one.dtype for name, one in tensors.items() if name.endswith(".weight")}
     _add_implied(tensors, model, family, config)
     model.weights = family.weights_of(model.architecture).to_ours(tensors, model.shapes(), _IGNORED)
     if family.zero_padding and not model.weights["embedding"][vocab.bos].any():
@@ -109,6 +130,7 @@ def read_model(folder: Path) -> PortableModel:
     model.tie_equal()
     model.drop_zero_output_bias()
     model.recognise_sinusoids()
-    if "decoder" in model.stacks:
-        read_generation(folder, config, model)
+    generation = read_generation(folder, config, model) if "decoder" in model.stacks else {}
+    dtype = str(types.pop() if len(types) == 1 else torch.float32).removeprefix("torch.")
+    model.original = original.files_of(folder, config, post_processor, generation, unused, dtype)
     return model

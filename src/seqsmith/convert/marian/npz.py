@@ -9,6 +9,7 @@ import torch
 
 from seqsmith.config import Flat, ModelSettings
 from seqsmith.config.loading import parse_mapping, yaml_text
+from seqsmith.convert.hf.families import RARE
 from seqsmith.convert.marian import options
 from seqsmith.convert.portable import PortableModel, imported_settings
 from seqsmith.convert.weight_map import Rename, WeightMap
@@ -100,7 +101,10 @@ def npz_bytes(original: PortableModel) -> bytes:
     if model.command != "translate":
         raise UserError(f"Marian cannot hold this model: it translates, and the task is {model.settings.task}")
     model.add_biases(layers=True, output=True)
-    fixed = options.FIXED | ({} if model.architecture.norm_place == "pre" else {"norm_place": "post"})
+    if model.architecture.tied == "input":
+        model.untie()
+    fixed = options.FIXED | RARE | {"head_size": None}
+    fixed |= {} if model.architecture.norm_place == "pre" else {"norm_place": "post"}
     fixed |= {} if model.architecture.activation == "relu" else {"activation": "swish"}
     if misfits := model.misfits(fixed):
         raise UserError(

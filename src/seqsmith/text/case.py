@@ -61,7 +61,5 @@ def usual_case(text: str, cost: Cost) -> str:
 
 def stressed_words(text: str, cost: Cost) -> list[tuple[int, int]]:
     """Return the places of the common words that are in capitals, and that a model could only read letter by letter."""
-    words = _CAPITALS.finditer(text)
-    return [
-        word.span() for word in words if cost(word[0].lower()) == 1 and cost(word[0]) >= max(2, 0.75 * len(word[0]))
-    ]
+    common = (word for word in _CAPITALS.finditer(text) if cost(word[0].lower()) == 1)
+    return [word.span() for word in common if cost(word[0]) >= max(2, 0.75 * len(word[0]))]

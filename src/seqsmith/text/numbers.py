@@ -52,7 +52,7 @@ def compare_numbers(numbers: Sequence[str], source: str, translation: str) -> tu
 
 
 def _unmatched(numbers: list[Counter[str]], others: list[Counter[str]], whole: list[bool]) -> list[int]:
-    """Return the indices of the numbers that the others lack. Unless one must stay `whole`, it may be there in parts."""
+    """Return the indices of the numbers that the others lack. Unless one must stay `whole`, it may be in parts."""
     unequal, spare = [], list(others)
     for index, number in enumerate(numbers):
         if number in spare:

@@ -69,7 +69,7 @@ def plan_start(request: Settings, origin: Origin | None, run: RunFolder, callbac
         if request.strict:
             refuse_unsound(dataset.audit, length_chosen=bool(request.max_length))
         settings = _for_dataset(builder.settings, dataset, device)
-        settings = with_slots(settings, dataset.task, origin.settings if origin else None)
+        settings = with_slots(settings, dataset.task, dataset.sample, origin.settings if origin else None)
         settings = updated(settings, _from_callbacks(callbacks, settings, dataset))
         speed = "slow" if device.type == "cpu" else speed_of(matrix_rate(device, DTYPES[settings.precision]))
         choose = partial(resolve, corpus=dataset.facts, speed=speed, weight_scale=origin.weight_scale if origin else 0)

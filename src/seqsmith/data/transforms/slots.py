@@ -9,17 +9,19 @@ from typing import NamedTuple
 
 import numpy as np
 
-from seqsmith.config import Settings, fill_in
+from seqsmith.config import Settings, fill_in, given
 from seqsmith.data.lexicon import Lexicon
 from seqsmith.data.transforms.base import Transform
 from seqsmith.tasks.base import Task
 from seqsmith.tasks.languages import split_tags
 from seqsmith.text.markup import find_markup
+from seqsmith.text.numbers import NUMBER, compare_numbers
 from seqsmith.text.slots import CLOSERS, HINT, OPENERS, SINGLES, SLOTS, WORD, for_model
-from seqsmith.utils import UserError
+from seqsmith.utils import UserError, log
 from seqsmith.utils.sequences import Fields, Texts, concatenate
 from seqsmith.vocab import Vocabulary
 
+Sample = Callable[[int], list[Texts]]  # returns up to this many training pairs
 Dictionary = dict[str, dict[str, float]]  # each lower-case word's translations, with their probabilities
 
 _DICTIONARY_PAIRS = 16_000
@@ -38,17 +40,30 @@ def has_slots(vocab: Vocabulary) -> bool:
     return all(side.decode(side.encode([text])) == [text] for side in (vocab.source, vocab))
 
 
-def with_slots(settings: Settings, task: Task, origin: Settings | None) -> Settings:
+def with_slots(settings: Settings, task: Task, sample: Sample, origin: Settings | None) -> Settings:
     """Choose whether a new run learns slots, and validates with protection. `origin` is a continued model's."""
     if not task.translates:
         return settings
     if settings.slots and not has_slots(task.vocab):
         raise UserError("slots need a vocabulary with a token for each byte, and this one has none: give --no-slots")
+    if "decoding.protect" not in given(settings) and _rewrites_numbers(sample(500), task.vocab):
+        log.info("Most pairs change their numbers or have no letters, so decoding.protect is off for this model.")
+        settings = fill_in(settings, {"decoding.protect": False})
     # A translator that has never seen a slot would not learn them well in the short run that adapts it.
     adapting, protect = origin is not None and origin.task == settings.task, settings.decoding.protect
-    return fill_in(
-        settings, {"slots": protect and not adapting and has_slots(task.vocab), "validation.protect": protect}
-    )
+    slots = protect and not adapting and has_slots(task.vocab)
+    return fill_in(settings, {"slots": slots, "validation.protect": protect})
+
+
+def _rewrites_numbers(pairs: Sequence[Texts], vocab: Vocabulary) -> bool:
+    """Return whether protection would undo what most pairs teach, such as spelling numbers out."""
+
+    def is_undone(source: str, target: str) -> bool:
+        if not any(map(str.isalpha, source)):
+            return source != target
+        return any(compare_numbers([number[0] for number in NUMBER.finditer(source)], source, target))
+
+    return 2 * sum(is_undone(*map(vocab.desegment, pair)) for pair in pairs) > len(pairs)
 
 
 def learn_dictionary(pairs: Sequence[Texts]) -> Dictionary:
@@ -76,8 +91,7 @@ class Slots(Transform):
     Most pairs are left as they are, so the model still takes markup as ordinary text where nothing replaces it.
     """
 
-    def __init__(self, task: Task, batch_tokens: int, sample: Callable[[int], list[Texts]]) -> None:
-        """`sample` returns up to a given number of training pairs."""
+    def __init__(self, task: Task, batch_tokens: int, sample: Sample) -> None:
         self._task, self._dictionary = task, learn_dictionary(sample(_DICTIONARY_PAIRS))
         self._share = min(_MOST_SHARE, max(_LEAST_SHARE, _CHANGED_TOKENS / batch_tokens))
 

@@ -138,7 +138,8 @@ class Protection:
     def _stricter(self, without_repeats: bool, allowed_digits: tuple[str, ...] | None) -> DecodingSettings:
         settings, vocab = self._settings, self._task.vocab
         if without_repeats:
-            changes = {"no_repeat_ngram_size": min(_NO_REPEAT, settings.no_repeat_ngram_size or _NO_REPEAT)}
+            size = min(_NO_REPEAT, settings.no_repeat_ngram_size or _NO_REPEAT)
+            changes: dict[str, float] = {"no_repeat_ngram_size": size}
             # The model's own limit is only a guard against loops. One that the user has set is kept.
             if settings.length_ratio and settings.length_ratio == self._task.settings.decoding.length_ratio:
                 changes["length_ratio"] = 2 * settings.length_ratio

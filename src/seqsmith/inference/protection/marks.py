@@ -110,7 +110,7 @@ class Source:
     def _in_text(self, text: str) -> list[Mark]:
         found = [(one.start, one.end, Mark("term", "", one.translation)) for one in self._glossary.find(text)]
         if _MAY_HAVE_MARKS.search(text):
-            found += [(*number.span(), Mark("number", "")) for number in NUMBER.finditer(text)]
+            found += [(one.start(), one.end(), Mark("number", "")) for one in NUMBER.finditer(text)]
             found += [(*word, Mark("capitals", "")) for word in stressed_words(text, self._cost) if not self.capitals]
         marks, done = [], 0
         for start, end, mark in sorted(found, key=lambda one: one[0]):

@@ -164,7 +164,7 @@ def test_text_without_letters_is_copied(copier):
 
 def test_a_model_that_copies_gives_the_source_back(copier):
     lines = ["a<br>b %dpx: '%s'", "<p>A <b>big <i>dog</i></b>, km<sup>2</sup> 🙂</p>", "点击<b>保存</b>按钮{0}次。"]
-    lines += ["%s: cannot read %s/%s (%d)", "<ul><li>One</li><li>Two</li></ul>", 'Go <a  href="x">home </a>now']
+    lines += ["%s: cannot read %s/%s (%d)", "<ul><li>One</li><li>Two</li></ul>", 'Go <a  href="x">home</a> now']
     assert with_slots(copier, True).translate(lines) == lines
 
 

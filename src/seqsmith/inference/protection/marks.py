@@ -27,6 +27,7 @@ _LEAD = regex.compile(r"(?:\s|\x02\x00*|\x01\x00*:\s)*")
 _TRAIL = regex.compile(rf"(?r)(?:\s|\x02\x00*|:\s{_QUOTED.replace('*+', '*')}\.?)*")
 _LETTER, _SIGNIFICANT = regex.compile(r"\pL"), regex.compile(r"[\pL\x01\x03\x04]")
 _IN_WORD = regex.compile(rf"[\w--{UNSPACED}]", regex.V1)
+_AFTER_ELEMENT = regex.compile(r"(?<=[^\s\x00\x04](?:\x04\x00*)+)")
 _MAY_HAVE_MARKS = regex.compile(r"\d|\p{Lu}\p{Lu}")
 
 
@@ -40,7 +41,7 @@ class Mark:
     children: list["Mark"] = field(default_factory=list)
     ordered: bool = False  # whether it must keep its place among the other such marks, as %s must
     silent: bool = False
-    glued: tuple[bool, bool] = (False, False)  # whether it touches a word on its left, and on its right
+    glued: tuple[bool, bool] = (False, False)  # whether it touches a word or an element on its left, and its right
 
     @property
     def is_kept(self) -> bool:
@@ -95,7 +96,8 @@ class Source:
                 pair.other, pair.ordered = text, any(mark.ordered for mark in pair.children)
                 pair.silent |= left and right
             elif unit[0][0] == _OPENING:  # A tag inside a word is hidden from the model, which would see two words.
-                open_marks[-1].children.append(Mark("pair", text, silent=left and right))
+                abuts = right and bool(_AFTER_ELEMENT.match(self._skeleton, unit.start()))
+                open_marks[-1].children.append(Mark("pair", text, silent=left and right, glued=(abuts, False)))
                 open_marks.append(open_marks[-1].children[-1])
             else:
                 inside = [span for span in self.spans if unit.start() <= span.start < unit.end()]
@@ -137,14 +139,13 @@ class Source:
 
 
 def _written(marks: list[Mark], forms: Mapping[Mark, str]) -> str:
-    text, previous = "", ""
+    text = ""
     for mark in marks:
         content = _written(mark.children, forms) if mark.children else "" if mark.kind == "single" else mark.text
         form = forms.get(mark, CONTENT).replace(CONTENT, content.strip())
-        left = mark.glued[0] or content[:1].isspace() or previous == mark.kind == "pair"
+        left = mark.glued[0] or content[:1].isspace()
         right = mark.glued[1] or content[-1:].isspace()
         text += f"{' ' if left else ''}{form}{' ' if right else ''}"
-        previous = mark.kind
     return text
 
 

@@ -66,6 +66,8 @@ def assembled(text: str, placed: list[Placed], capitals: bool, spaced: bool = Fa
                 result += part(inner, (start, end), True)
             elif mark.kind == "pair":
                 inserted.append(mark.text)
+                if mark.glued[0] and result.rstrip(f" {BLANK}").endswith(_TAG):
+                    result += _JOINED
                 result += _TAG + part(inner, (start, end), capitals) + _TAG
                 inserted.append(mark.other)
             else:

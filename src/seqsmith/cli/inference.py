@@ -2,7 +2,8 @@
 
 import sys
 from collections.abc import Iterator
-from json import dumps
+from itertools import starmap
+from json import dumps, loads
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -84,12 +85,34 @@ def translate(
 
 
 @with_settings(*_COMMON, "seed", *_decoding_flags("lm"), within="decoding.")
-def generate(model: Model, /, *, input: Input = None, settings: Flat) -> None:
-    """Continue each line of stdin, and print it with its continuation."""
+def generate(
+    model: Model,
+    /,
+    *,
+    input: Input = None,
+    chat: Annotated[bool | None, Parameter(help="Answer by the chat template. On after training on answers.")] = None,
+    system: Annotated[str | None, Parameter(help="A system message to put before each prompt.")] = None,
+    json: Annotated[bool, Parameter(negative=False, help="Each line is JSON: a text, messages or a record.")] = False,
+    settings: Flat,
+) -> None:
+    """Continue each line of stdin and print it with its continuation, or answer it."""
     trained, keywords = _load(model, settings)
     for first, lines in _batches(trained, "generate", input, keywords):
-        texts = trained.generate(lines, first_line=first, **keywords)
-        write_lines(text.replace("\n", "\\n").replace("\r", "\\r") for text in texts)
+        prompts = list(starmap(_parsed, enumerate(lines, first + 1))) if json else lines
+        texts = trained.generate(prompts, first_line=first, chat=chat, system=system, **keywords)
+        write_lines(
+            dumps(text, ensure_ascii=False) if json else text.replace("\n", "\\n").replace("\r", "\\r")
+            for text in texts
+        )
+
+
+def _parsed(number: int, line: str) -> Any:
+    try:
+        value = loads(line) if line.strip() else ""
+        dumps(value, ensure_ascii=False).encode()  # An escape may be half of a character.
+    except (ValueError, RecursionError) as error:
+        raise UserError(f"line {number} is not one JSON value: {error}") from None
+    return value
 
 
 @with_settings(*_COMMON, *_decoding_flags("denoising"), within="decoding.")

@@ -149,10 +149,11 @@ def _choose_safe_rate(chosen: Flat, origin: Settings, adapting: bool, weight_sca
     chosen.setdefault("schedule.warmup", min(500, max(1, chosen["steps"] // 15)))
     if chosen.get("schedule.name") == "noam" or "schedule.factor" in chosen:
         return
-    if rank:
-        safe = 0.8 * math.sqrt(weight_scale / chosen["model.width"] / chosen["lora.alpha"])
-    elif origin.optimizer.lr is None:  # an imported model, whose large weights want far less than a new one
-        safe = (0.2 if name == "muon" else 0.04) / chosen["model.width"]
+    if origin.optimizer.lr is None:
+        # Adam moves a weight by about the rate, so the rate follows the weights' size. An adapter is a product of two.
+        size = 0.8 * math.sqrt(weight_scale / chosen["lora.alpha"]) if rank else 0.04 * weight_scale
+        safe = size / math.sqrt(chosen["model.width"]) * min(1, 20 / chosen["steps"]) ** 0.125
+        safe *= 4 if name == "muon" else 1  # whose updates are that much smaller
     else:
         safe = _peak_from_scratch(chosen) * (0.2 if adapting else 0.6)
         safe = min(safe, origin.optimizer.lr) if name == origin.optimizer.name else safe

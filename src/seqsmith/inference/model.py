@@ -18,7 +18,7 @@ from seqsmith.data.transforms import Translate, Translation, decoding_transforms
 from seqsmith.evaluation.likelihood import Scored, score_records
 from seqsmith.inference.evaluate import MANY_UNKNOWN, evaluate, evaluate_files
 from seqsmith.inference.fill import infill
-from seqsmith.inference.generate import generate
+from seqsmith.inference.generate import Seeds, answer, generate
 from seqsmith.inference.protection import Protection
 from seqsmith.inference.translate import Engine, torch_engine, translate
 from seqsmith.inference.unmask import Candidate, candidates
@@ -27,6 +27,7 @@ from seqsmith.tasks import is_paired, make_task
 from seqsmith.tasks.base import MASK, mask_token
 from seqsmith.tasks.languages import Group
 from seqsmith.text.markup import without_markup
+from seqsmith.text.conversations import Conversation, question_in
 from seqsmith.text.scripts import is_cjk
 from seqsmith.utils import UserError, log
 from seqsmith.vocab import Vocabulary
@@ -131,21 +132,43 @@ class TrainedModel:
         return route(list(group.texts.values()))
 
     def generate(
-        self, prompts: Iterable[str], seed: int | None = None, first_line: int = 0, **decoding: Any
+        self,
+        prompts: Iterable[Any],
+        seed: int | None = None,
+        first_line: int = 0,
+        *,
+        chat: bool | None = None,
+        system: str | None = None,
+        **decoding: Any,
     ) -> list[str]:
-        """Return each prompt with its continuation.
+        """Return each prompt with its continuation, or with `chat` the answer to it, by the model's chat template.
 
+        `chat` is the default for a model that was trained here on prompts and answers, for prompts that are lists of
+        messages or records, and with a `system` message.
         A sample depends on the seed, which is 1 by default, and on the prompt's number, counted from `first_line`.
         """
         self.require("generate")
-        prompts, settings = _stripped(prompts, "prompts"), self._for_one_output(decoding)
+        prompts, settings = _listed(prompts, "prompts"), self._for_one_output(decoding)
         if seed is not None and not settings.samples:
             self._warn_once("--seed has no effect, because nothing is sampled. Give --temperature, --top-k or --top-p.")
-        self._check_known(prompts)
+        self._check_known([prompt for prompt in prompts if isinstance(prompt, str)])
         seed = build({"seed": seed}).seed
-        return generate(
-            self.transformer, self.task, prompts, settings, [(seed, first_line + n) for n in range(len(prompts))]
-        )
+        seeds = [(seed, first_line + number) for number in range(len(prompts))]
+        conversing = bool(system) or not all(isinstance(prompt, str) for prompt in prompts)
+        if chat is False and conversing:
+            raise UserError("--no-chat continues plain text, and so takes neither messages nor --system")
+        if not (conversing or self.task.prompted if chat is None else chat):
+            return generate(self.transformer, self.task, _stripped(prompts, "prompts"), settings, seeds)
+        if not self.settings.model.chat_template:
+            raise UserError("this model has no chat template, and can only continue text. Train it on answers first.")
+        answers = self.answer(_questions(prompts, system, first_line), settings, seeds)
+        if cut := sum(one.cut for one in answers):
+            log.warning(f"{cut} answer(s) were stopped at the limit that --max-new-tokens sets")
+        return [one.text for one in answers]
+
+    def answer(self, questions: Sequence[Conversation], settings: DecodingSettings, seeds: Seeds) -> list[Translation]:
+        """Answer through the chat template. `generate` and the samples of a run both come this way."""
+        return answer(self.transformer, self.task, questions, settings, seeds)
 
     def fill(self, lines: Iterable[str], **decoding: Any) -> list[str]:
         """Return each line with each [MASK] replaced: by a span if the task is denoising, and by one token for mlm."""

@@ -84,5 +84,7 @@ class Answering(LanguageModelling):
     def samples(self, model: "TrainedModel", records: Sequence[Texts]) -> Iterable[tuple[str, str, str]]:
         conversations = [from_pair(*texts) for texts in records]
         inputs, references = ([one["messages"][turn]["content"] for one in conversations] for turn in (-2, -1))
-        outputs = model.answer(list(map(question_in, conversations)), model.decoding(**SAMPLE_DECODING), 1, 0)
+        outputs = model.answer(
+            list(map(question_in, conversations)), model.decoding(**SAMPLE_DECODING), [[0]] * len(records)
+        )
         return zip(inputs, references, (output.text for output in outputs), strict=True)

@@ -16,6 +16,7 @@ ALLOCATOR = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": "8589934592", "M
 SEQSMITH = [sys.executable, "-m", "seqsmith"]
 EOLE = ["eole==0.6.4", "aiohttp"]
 MARIAN = ["pymarian==1.12.42"]
+OPUSFILTER = ["opusfilter==3.3.1", "py3langid==0.3.0"]  # It fails with a newer language identifier.
 CONSTRAINTS = Path(__file__).parents[1] / "constraints.txt"
 DATA = Path(os.environ.get("SEQSMITH_DATA", Path(__file__).resolve().parents[2] / "shared" / "data")).resolve()
 
@@ -93,7 +94,7 @@ def install_marian(peers: Path) -> Path:
 
 
 def install_opusfilter(peers: Path) -> Path:
-    return _installed(peers / "opusfilter" / "bin" / "opusfilter", ["opusfilter==3.3.1"]).with_name("python")
+    return _installed(peers / "opusfilter" / "bin" / "opusfilter", OPUSFILTER).with_name("python")
 
 
 def marian(program: Path, options: dict, folder: Path, steps: int, interval: int) -> Result:

@@ -9,14 +9,14 @@ import regex
 from seqsmith.text.scripts import UNSPACED, share
 from seqsmith.utils.sequences import Texts
 
-_PUNCTUATION = ".,:;!?()\"'“”„«»¿¡…"
+_PUNCTUATION = ".,:;!?()\"'“”„«»¿¡…-–"
 _WORD = regex.compile(r"[\p{Letter}\p{Mark}]+(['’-][\p{Letter}\p{Mark}]+)*")
 _CODE = regex.compile(r"[=_|\\]| --?\w|\b[a-z]{1,3}[A-Z]")
 _LONGEST_NAME = 12  # in characters, for a script without spaces
 
 
 def _words(text: str) -> list[str]:
-    return list(map(str.strip, text.lower().split(), repeat(_PUNCTUATION)))
+    return list(map(str.strip, text.split(), repeat(_PUNCTUATION)))
 
 
 class Copies:
@@ -24,7 +24,7 @@ class Copies:
         """Learn which words these pairs usually translate, and so seldom have on both sides."""
         changed, kept = Counter[str](), Counter[str]()
         for source, target in translations:
-            left, right = set(_words(source)), set(_words(target))
+            left, right = set(_words(source.lower())), set(_words(target.lower()))
             changed.update(left ^ right)
             kept.update(left & right)
         self._translated = {word for word, count in changed.items() if count > max(1, 2 * kept[word])}
@@ -34,13 +34,15 @@ class Copies:
         """Judge a text that stands on both sides of a pair."""
         if not text.isascii() and share(UNSPACED, text) > 0.5:
             return len(text) > _LONGEST_NAME
-        words, lower_case = _words(text), [word[0].islower() for word in text.split()]
+        written = [word for word in _words(text) if word]
+        if _CODE.search(text):  # Keywords are ordinary words too, but most are short or have capitals.
+            return any(word.isalpha() and word.islower() and len(word) > 3 and word in self._translated for word in written)
         # A word that is too rare to be known is taken for a name only if it has a capital.
         ordinary = sum(
-            word in self._translated or (lower and word not in self._kept)
-            for word, lower in zip(words, lower_case, strict=True)
+            word.lower() in self._translated or (word[0].islower() and word.lower() not in self._kept)
+            for word in written
             if _WORD.fullmatch(word)
         )
-        # One ordinary word does not make a sentence of New York, or of a line of code.
-        doubtful = (len(words) <= 3 and not any(lower_case)) or _CODE.search(text)
-        return ordinary > (0.5 if doubtful else 0.2) * len(words)
+        # One ordinary word does not make a sentence of New York.
+        may_be_name = len(written) <= 3 and not any(word[0].islower() for word in written)
+        return ordinary > (0.5 if may_be_name else 0.2) * len(written)

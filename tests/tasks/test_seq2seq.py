@@ -29,7 +29,9 @@ def stories(count):
 def run(tmp_path_factory):
     folder = tmp_path_factory.mktemp("seq2seq")
     size = {"steps": 200, "valid_every": 200, "validation.metrics": None, "model.dropout": 0, "validation.held_out": 10}
-    return seqsmith.train(**MICRO | size, task="seq2seq", train=write_pairs(folder, list(stories(300))), out=folder / "run")
+    return seqsmith.train(
+        **MICRO | size, task="seq2seq", train=write_pairs(folder, list(stories(300))), out=folder / "run"
+    )
 
 
 def test_a_summariser_is_validated_and_used_on_whole_texts(run, cli, tmp_path):
@@ -39,7 +41,7 @@ def test_a_summariser_is_validated_and_used_on_whole_texts(run, cli, tmp_path):
     model = seqsmith.load(run)
     assert model.settings.decoding.max_new_tokens == (len(model.vocab.encode([summary])[0]) + 1) * 3 // 2
     assert len(model.vocab.encode(model.translate([text], max_new_tokens=2))[0]) == 2
-    with pytest.raises(UserError, match="--decoding.split-sentences would have no effect"):
+    with pytest.raises(UserError, match="split-sentences would have no effect"):
         model.translate([text], split_sentences=True)
 
 
@@ -89,7 +91,9 @@ def test_rouge_counts_words_in_any_script(output, reference):
 def test_long_sources_keep_their_start_and_are_all_validated_on(train, tmp_path):
     files = write_pairs(tmp_path, list(stories(60)))
     valid = write_pairs(tmp_path, [("A cow woke. " * 40, "The cow.")], "valid")
-    run = train(task="seq2seq", train=files, valid=valid, preset="bart-base", max_length=16, **{"model.max_positions": 16})
+    run = train(
+        task="seq2seq", train=files, valid=valid, preset="bart-base", max_length=16, **{"model.max_positions": 16}
+    )
     assert records(run, "valid")
 
 

@@ -12,6 +12,7 @@ from seqsmith.model.layers import sinusoids
 from seqsmith.model.transformer import Transformer
 from seqsmith.tasks import check_model, task_of, with_task_defaults
 from seqsmith.tasks.sequence_format import SequenceFormat
+from seqsmith.tasks.translation import PUBLISHED_DECODING
 from seqsmith.vocab import Vocabulary
 
 _SINUSOIDS = ("sinusoidal", "sinusoidal-marian", "sinusoidal-interleaved", "sinusoidal-fairseq")
@@ -19,14 +20,9 @@ _SINUSOIDS = ("sinusoidal", "sinusoidal-marian", "sinusoidal-interleaved", "sinu
 
 def imported_settings(chosen: Flat) -> Settings:
     """Return an imported model's settings, with defaults for what a run of ours would have learnt from its corpus."""
-    defaults: Flat = {
-        "model.init": "normal",
-        "model.dropout": 0.1,
-        "decoding.length_ratio": 3,
-        "decoding.split_sentences": True,
-    }
+    defaults: Flat = {"model.init": "normal", "model.dropout": 0.1}
     if task_of(build(chosen)).translates:
-        defaults["decoding.piece_length"] = 256
+        defaults |= PUBLISHED_DECODING
     if chosen.get("model.init", "normal") == "normal":
         defaults["model.init_std"] = 0.02
     settings = build(chosen)

@@ -114,7 +114,7 @@ def by_language(dataset: Dataset) -> Dataset:
     if not any(map(any, directions)):
         return dataset
     if settings.valid and len(set(directions)) > 1:
-        if not settings.languages:
+        if not settings.languages or all(corpus.valid for corpus in settings.corpora):
             raise UserError("the corpora differ in their languages, so give each its own `valid` in place of --valid")
         shared = direction_of(task, settings.languages, "", "--valid")
         directions = [own if corpus.valid else shared for own, corpus in zip(directions, settings.corpora, strict=True)]

@@ -53,7 +53,7 @@ def ctranslate2_engine(translator: Any, task: Task, room: int, model: Transforme
                 min_decoding_length=fewest + len(prefix),
                 no_repeat_ngram_size=settings.no_repeat_ngram_size or 0,
                 repetition_penalty=settings.repetition_penalty or 1,
-                suppress_sequences=[one for one in banned if one != prefix],
+                suppress_sequences=banned,
                 return_scores=True,
                 asynchronous=on_cpu,
             )

@@ -85,6 +85,7 @@ def evaluate_files(model: "TrainedModel", files: Sequence[Path], settings: dict[
         check_output(Path(settings["output"]), files)
     reading = {name: value for name, value in settings.items() if name in TEST_SETTINGS}
     others = {name: value for name, value in settings.items() if name not in TEST_SETTINGS}
+    reading = model.between(others.get("from_"), others.get("to")).with_languages(reading)
     return evaluate(model, read_test_set(files, model.settings, reading, model.vocab), others)
 
 

@@ -7,7 +7,7 @@ from functools import cache, cached_property, partial
 from itertools import islice
 from os import PathLike
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 from seqsmith.config import DecodingSettings, Settings, build, updated, validate
 from seqsmith.config.checks import refuse_other_tasks
@@ -26,8 +26,9 @@ from seqsmith.model.transformer import Transformer
 from seqsmith.tasks import is_paired, make_task
 from seqsmith.tasks.base import MASK, mask_token
 from seqsmith.tasks.languages import Group
+from seqsmith.tasks.translation import PUBLISHED_DECODING
+from seqsmith.text.conversations import Conversation
 from seqsmith.text.markup import without_markup
-from seqsmith.text.conversations import Conversation, question_in
 from seqsmith.text.scripts import is_cjk
 from seqsmith.utils import UserError, log
 from seqsmith.vocab import Vocabulary
@@ -62,14 +63,32 @@ class TrainedModel:
             raise UserError(f"--{idle[0]} would have no effect, because protection is switched off")
         return settings
 
-    def between(self, from_: str | None = None, to: str | None = None) -> Self:
+    def between(self, from_: str | None = None, to: str | None = None) -> "TrainedModel":
         """Return this model with other languages as its defaults. The two share their weights and their engine."""
         if not (from_ or to):
             return self
-        model = copy.copy(self)
-        model.settings = self.settings.model_copy(update={"decoding": self.decoding(from_=from_, to=to)})
+        model = copy.copy(self._translator if self._has_other_jobs else self)
+        model.settings = model.settings.model_copy(update={"decoding": model.decoding(from_=from_, to=to)})
         model.engine = self.engine
         return model
+
+    @property
+    def _has_other_jobs(self) -> bool:
+        """Whether it is T5 as it was published, which is used as a translator only when it is asked to translate."""
+        return self.task.languages.name == "t5" and not (self.task.translates or self.task.languages.pairs)
+
+    @cached_property
+    def _translator(self) -> "TrainedModel":
+        settings = updated(self.settings, {"task": "translation"} | PUBLISHED_DECODING)
+        return TrainedModel(self.transformer, self.vocab, settings)
+
+    def with_languages(self, reading: dict[str, Any]) -> dict[str, Any]:
+        """Let --from and --to choose the text of a test file that has several languages, unless `reading` does."""
+        decoding = self.settings.decoding
+        if not (decoding.from_ or decoding.to):
+            return reading
+        source, target = self.task.languages.direction(decoding.from_, decoding.to, required=False)
+        return {"languages": [source, target]} | reading if source and target else reading
 
     def _for_one_output(self, changes: dict[str, Any]) -> DecodingSettings:
         settings = self.decoding(**changes)
@@ -80,8 +99,9 @@ class TrainedModel:
     def translate(self, lines: Iterable[str], **decoding: Any) -> list[str]:
         """Return one translation for each line."""
         self.require("translate")
-        self._for_one_output(decoding)
-        return [ranked[0].text for ranked in self.n_best(lines, 1, **decoding)]
+        model = self.between(decoding.pop("from_", None), decoding.pop("to", None))
+        model._for_one_output(decoding)
+        return [ranked[0].text for ranked in model.n_best(lines, 1, **decoding)]
 
     def translate_file(self, input: str | PathLike[str], output: str | PathLike[str], **settings: Any) -> Path:
         """Translate a PO, XLIFF, HTML, subtitle or text file. It takes `encoding`, `raw` and the decoding settings."""
@@ -93,6 +113,8 @@ class TrainedModel:
     def n_best(self, lines: Iterable[str], n: int, **decoding: Any) -> list[list[Translation]]:
         """Return up to `n` translations of each line, best first, each with its `text` and its `score`."""
         self.require("translate")
+        if any(languages := (decoding.pop("from_", None), decoding.pop("to", None))):
+            return self.between(*languages).n_best(lines, n, **decoding)
         if decoding.get("beam") is None:
             decoding["beam"] = max(n, self.settings.decoding.beam)
         settings, lines = self.decoding(**decoding), _listed(lines, "lines")
@@ -116,6 +138,10 @@ class TrainedModel:
         return [found[number] for number in range(len(lines))]
 
     def _search(self, group: Group, settings: DecodingSettings, n: int) -> list[list[Translation]]:
+        if self._has_other_jobs and group.written.startswith("translate"):
+            translator = self.between(from_="en")
+            changes = settings.model_dump(exclude={"piece_length"}, exclude_none=True)
+            return translator._search(group, translator.settings.decoding.model_copy(update=changes), n)
         task, (source, target) = self.task.directed(group.direction), group.direction
         room = task.position_room - len(self.vocab.source.encode([group.written])[0])
         changes = {"from_": source, "to": target, "piece_length": min(settings.piece_length, room)}
@@ -204,13 +230,13 @@ class TrainedModel:
         self, files: Sequence[str | PathLike[str]], from_: str | None = None, to: str | None = None, **reading: Any
     ) -> Iterator[float]:
         """Do `score` for each line of test files. `reading` may give `encoding`, `quoted`, `text_key` and `unit`."""
-        paths = list(map(Path, files))
-        settings = reading_settings(self.settings, reading, paths)
+        model, paths = self.between(from_, to), list(map(Path, files))
+        settings = reading_settings(self.settings, model.with_languages(reading), paths)
         if all(map(Path.is_file, paths)):  # Misaligned or broken files are refused before any score is given.
             deque(read_test_records(paths, settings, self.vocab, whole=True), maxlen=0)
         records = read_test_records(paths, settings, self.vocab, whole=True)
         while chunk := list(islice(records, _SCORED_AT_ONCE)):
-            yield from self.between(from_, to)._score(chunk)
+            yield from model._score(chunk)
 
     def evaluate(
         self, lines: Iterable[str], references: Iterable[str | Sequence[str]] | None = None, **settings: Any

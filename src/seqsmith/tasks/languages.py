@@ -142,7 +142,7 @@ class Languages:
         source, target = (self._tokens(self.convention.tag.format(code)) for code in direction)
         if self.starts_decoder:
             return replace(form, source_prefix=(), source_suffix=(form.stop, *source), target_prefix=target)
-        return replace(form, source_prefix=source, target_prefix=(form.stop, *target))
+        return replace(form, source_prefix=source, target_prefix=(form.target_prefix[0], *target))
 
     def as_text(self, direction: Direction) -> str:
         """Return what is written before a source, in a convention whose tags are text."""

@@ -15,6 +15,10 @@ if TYPE_CHECKING:
     from seqsmith.inference.model import TrainedModel
 
 
+# What a translator of ours would have learnt from its corpus, for one that was trained elsewhere.
+PUBLISHED_DECODING = {"decoding.length_ratio": 3, "decoding.piece_length": 256, "decoding.split_sentences": True}
+
+
 class Translation(Task):
     """A stored example is the source's tokens and the target's."""
 
@@ -32,7 +36,7 @@ class Translation(Task):
     @classmethod
     def corpus_defaults(cls, corpus: CorpusFacts, origin: Settings | None) -> Flat:
         """Allow sources as long, and translations twice as long, as the model has been trained on."""
-        known = origin.decoding if origin else DecodingSettings()
+        known = origin.decoding if origin and origin.decoding.length_ratio else DecodingSettings()
         ratio = float(f"{2 * corpus.target_tokens / corpus.source_tokens:.2g}")
         abbreviations = learn_abbreviations([source for source, _ in corpus.sample(20_000)])
         by_sentence = known.split_sentences is not False and _by_sentence(corpus.sample(1000), abbreviations)

@@ -24,6 +24,7 @@ from seqsmith.data.replay import Previous, old_dataset, trained_hashes
 from seqsmith.data.text_sample import example_hashes
 from seqsmith.model.lora import TRAINED_ROWS, with_rows_merged
 from seqsmith.tasks import is_paired, task_of
+from seqsmith.tasks.seq2seq import SequenceToSequence
 from seqsmith.training.lora import with_rows_to_train
 from seqsmith.training.optim import schedule
 from seqsmith.utils import UserError, log
@@ -62,7 +63,7 @@ class Origin:
 
     def inherited(self, request: Settings) -> Settings:
         """Return the request, with the model's own settings where it inherits them and gives none."""
-        old, wanted = everything(self.settings), {"task": self.settings.task} | given(request)
+        old, wanted = everything(self.settings), {"task": self._usual_task(request)} | given(request)
         task, same_task = task_of(build(wanted)), wanted["task"] == self.settings.task
         self._check_architecture(wanted, task.stacks)
         roles = Role.INHERITED | Role.WITH_TASK if same_task else Role.INHERITED
@@ -90,6 +91,12 @@ class Origin:
         if request.noise.infilling is False:
             kept |= dict.fromkeys(("noise.rate", "noise.span", "noise.mask_token", "noise.mask_id"))
         return build(kept | wanted)
+
+    def _usual_task(self, request: Settings) -> str:
+        """Return the model's own task. A published model of many jobs, such as T5, translates if it gets languages."""
+        named = (set(request.of_corpus(corpus).languages) for corpus in request.all_corpora)
+        general = task_of(self.settings) is SequenceToSequence and self.settings.optimizer.lr is None
+        return "translation" if general and any(len(pair) == 2 for pair in named) else self.settings.task
 
     def _check_architecture(self, wanted: Flat, stacks: str) -> None:
         own, changed = self.settings, updated(self.settings, wanted)

@@ -70,6 +70,7 @@ def translated_bytes(model: "TrainedModel", path: Path, settings: dict[str, Any]
     decoding = dict(settings)
     reading = build({name: decoding.pop(name, None) for name in ("encoding", "raw")})
     model.require("translate")
+    model = model.between(decoding.get("from_"), decoding.get("to"))
     model.decoding(**decoding)
     kind, translator = document_kind(path, reading.raw), Translator(model, path, decoding)
     if kind == "text":

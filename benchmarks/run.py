@@ -15,6 +15,7 @@ import features
 import lm_quality
 import loading
 import prep
+import protection
 import quality
 import recipe
 import sizes
@@ -32,6 +33,7 @@ ROWS = {name: partial(throughput.beside_peers, name) for name in WORKLOADS} | {
     "LM-quality": lm_quality.main,
     "recipe": recipe.main,
     "decoding": decoding.main,
+    "protection": protection.main,
     "features": features.main,
     "sizes": sizes.main,
     "prep": prep.main,

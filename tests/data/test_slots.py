@@ -19,7 +19,9 @@ def augmented(dataset):
 def test_slots_are_planted_at_words_that_translate_each_other(prepare, pairs, tmp_path):
     examples = augmented(prepare(write_pairs(tmp_path, pairs)))
     planted = [pair for pair in examples if set(pair[0]) & set(SLOTS)]
-    assert 0.1 < len(planted) / len(examples) < 0.3 and sum(map(set(pairs).__contains__, examples)) > 0.7 * len(examples)
+    assert 0.1 < len(planted) / len(examples) < 0.3 and sum(map(set(pairs).__contains__, examples)) > 0.7 * len(
+        examples
+    )
     enclosed = []
     for source, target in planted:
         assert sorted(re.findall("[\1-\x1b]", source)) == sorted(re.findall("[\1-\x1b]", target)) and HINT not in target

@@ -120,7 +120,10 @@ def test_a_term_replaces_the_models_own_word(model):
     outputs = model.translate([source for source, *_ in cases], glossary=glossary)
     assert all(glossary[english] in output for output, (_, _, english, _) in zip(outputs, cases, strict=True))
     assert sum(german not in output for output, (*_, german) in zip(outputs, cases, strict=True)) >= 25
-    assert "Old dog " in model.translate(["The king sees the Old dog behind the house."], glossary={"Old dog": "Old dog"})[0]
+    assert (
+        "Old dog "
+        in model.translate(["The king sees the Old dog behind the house."], glossary={"Old dog": "Old dog"})[0]
+    )
 
 
 def test_a_term_that_the_model_uses_anyway_keeps_its_ending(model):
@@ -194,7 +197,9 @@ def test_invisible_characters_and_decomposed_accents_do_not_reach_the_model(copi
 def test_numbers_are_neither_lost_nor_invented(copier):
     model = answering(with_slots(copier, False), lambda *_: "Ein Mann 40000.")
     assert model.translate(["A man is 48 years old.", "A man."]) == ["Ein Mann 48.", "Ein Mann."]
-    assert answering(model, lambda *_: ["1.000 Hunde", "1.000,5 Hunde"]).translate(["1,000.5 dogs"]) == ["1.000,5 Hunde"]
+    assert answering(model, lambda *_: ["1.000 Hunde", "1.000,5 Hunde"]).translate(["1,000.5 dogs"]) == [
+        "1.000,5 Hunde"
+    ]
     answering(model, lambda _, settings: "Zwanzig Hunde" if settings.banned_pieces else "20 Hunde")
     assert model.translate(["Twenty dogs"]) == ["Zwanzig Hunde"]
 

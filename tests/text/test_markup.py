@@ -91,7 +91,12 @@ def test_terms_are_found_as_whole_words_and_the_longest_wins():
 
 
 def test_a_translation_is_used_if_it_is_inflected_or_in_a_compound():
-    for term, text in [("rot", "Rotes Haus"), ("Handel", "im Außenhandel"), ("银行", "去银行了"), ("은행", "은행에서는요")]:
+    for term, text in [
+        ("rot", "Rotes Haus"),
+        ("Handel", "im Außenhandel"),
+        ("银行", "去银行了"),
+        ("은행", "은행에서는요"),
+    ]:
         assert find_translation(term, text)
     assert not find_translation("hell", "Shell") and not find_translation("Handel", "wir handeln")
     assert find_translation("книга", "эту книгу", loose=True) and not find_translation("Apple", "Apples", exact=True)

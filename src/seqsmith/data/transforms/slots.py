@@ -35,9 +35,9 @@ _LEAST_PROBABILITY = 0.02
 
 @lru_cache(maxsize=4)
 def has_slots(vocab: Vocabulary) -> bool:
-    """Return whether both sides of a vocabulary can spell the slots."""
+    """Return whether both sides of a vocabulary can spell the slots, and still know a word that touches one."""
     text = f"a{SLOTS} {SLOTS}"
-    return all(side.decode(side.encode([text])) == [text] for side in (vocab.source, vocab))
+    return all(not side.presegmented and side.decode(side.encode([text])) == [text] for side in (vocab.source, vocab))
 
 
 def with_slots(settings: Settings, task: Task, sample: Sample, origin: Settings | None) -> Settings:

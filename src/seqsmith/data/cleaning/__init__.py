@@ -54,6 +54,9 @@ class Cleaner(Transform):
         self._spread = max(0.1, 1.5 * float(np.median(imbalance[usable])))
         usable &= ~self._absurd(imbalance)
         self._evidence = Evidence(pairs, usable)
+        # Converted units and times make a few numbers differ. Many show lists and prices that were aligned by layout.
+        numbered = usable & np.all([side.digits.any(1) for side in pairs.sides], 0)
+        self._checks_numbers = pairs.numbers_conflict[numbered].sum() > max(10, 0.08 * numbered.sum())
         self._copies = Copies(compress(zip(sources, targets, strict=True), usable))
 
         # Pairs that are surely wrong show how such pairs score: each source with another's target of its length.
@@ -126,7 +129,7 @@ class Cleaner(Transform):
             "stub": (absurd | unrelated) & (lengths.min(0) <= 12) & (lengths.max(0) > 2 * lengths.min(0)),
             "wrong_language": foreign,
             "length_ratio": absurd,
-            "misaligned": unrelated,
+            "misaligned": unrelated | (pairs.numbers_conflict & self._checks_numbers),
         }
         reasons, applies = list(rules), np.array(list(rules.values())) & ~pairs.same
         places = np.flatnonzero(applies.any(0)).tolist()

@@ -67,6 +67,10 @@ class Words:
         letters = self.characters * (self.scripts > 0)
         letters *= (letters + np.roll(letters, 1) * MIX) * MIX >> 8
         self.checksums = np.add.reduceat(letters, starts_of(self.sizes), dtype=np.uint32)
+        # How often each text has each digit from 1 to 9. Zeros come and go with the way that a number is written.
+        places = np.flatnonzero(self.characters - np.uint32(_describe("1")) < 9)
+        cells = self.sizes.cumsum().searchsorted(places) * 9 + (self.characters[places] - _describe("1"))
+        self.digits = np.bincount(cells, minlength=9 * len(texts)).reshape(-1, 9)
 
         width, inside = widths[self.starts], np.ones(len(self.starts), bool)
         self.stems: Hashes = np.zeros(len(self.starts), np.uint32)
@@ -93,4 +97,6 @@ class Pairs:
         self.sides = source, target = Words(sources), Words(targets)
         # Whether the two sides have the same letters, whatever their case, numbers and punctuation.
         self.same = source.checksums == target.checksums
+        surplus = source.digits - target.digits
+        self.numbers_conflict = (surplus > 0).any(1) & (surplus < 0).any(1)
         self.shared = target.has(source, source.slots), source.has(target, target.slots)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from os import PathLike
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -46,14 +46,24 @@ def train(config: AnyPath | None = None, /, *, callbacks: Sequence[Callback] = (
     """Train a model and return its run folder. The same call again resumes the run.
 
     Keywords override the YAML file `config`, ours or Eole's, and have our names: `steps=1000, model={"layers": 2}`.
+    `train` and `valid` take files, or pairs, strings or records in memory.
     """
+    from seqsmith.data.readers.memory import files_in_run, without_data
+    from seqsmith.distributed.launcher import is_worker
     from seqsmith.training.callbacks import Callback
     from seqsmith.training.run import run_request
 
+    def find_run() -> Path:
+        if not (out := read_request(config, without_data(settings))[0].out):
+            raise UserError("give the run folder with --out")
+        return out
+
     if not isinstance(callbacks, Sequence) or not all(isinstance(one, Callback) for one in callbacks):
         raise TypeError("callbacks must be a list of instances of seqsmith.Callback")
-    request, own = read_request(config, settings)
-    return run_request(request, [*own, *callbacks])
+    # Under torchrun every process makes this call, and only the first reads the data.
+    with files_in_run(without_data(settings) if is_worker() else settings, find_run) as keywords:
+        request, own = read_request(config, keywords)
+        return run_request(request, [*own, *callbacks])
 
 
 def continue_training(model: AnyPath, config: AnyPath | None = None, /, **settings: Any) -> Path:
@@ -63,23 +73,29 @@ def continue_training(model: AnyPath, config: AnyPath | None = None, /, **settin
 
 def dry_run(config: AnyPath | None = None, /, **settings: Any) -> str:
     """Return the settings that `train` would use, as YAML, with the count of parameters and estimates of cost."""
+    from seqsmith.data.readers.memory import files_for
     from seqsmith.training.dry_run import describe_run
 
-    return describe_run(*read_request(config, settings))
+    with files_for(settings) as keywords:
+        return describe_run(*read_request(config, keywords))
 
 
 def inspect(config: AnyPath | None = None, /, **settings: Any) -> dict[str, Any]:
     """Return the audit of the data that `train` would read, with its `noise` figures and three `examples`."""
+    from seqsmith.data.readers.memory import files_for
     from seqsmith.training.preparation import inspect_data
 
-    return inspect_data(read_request(config, settings, training=False)[0])
+    with files_for(settings) as keywords:
+        return inspect_data(read_request(config, keywords, training=False)[0])
 
 
 def clean(config: AnyPath | None = None, /, *, out: AnyPath | Sequence[AnyPath], **settings: Any) -> dict[str, Any]:
     """Write what cleaning keeps of the data that `train` would read to one file or two, and return the counts."""
     from seqsmith.data.cleaned import write_cleaned
+    from seqsmith.data.readers.memory import files_for
 
-    return write_cleaned(read_request(config, {"clean": True} | settings, training=False)[0], _paths(out))
+    with files_for({"clean": True} | settings) as keywords:
+        return write_cleaned(read_request(config, keywords, training=False)[0], _paths(out))
 
 
 def load(
@@ -146,21 +162,25 @@ def report(runs: AnyPath | Sequence[AnyPath], out: AnyPath | None = None) -> Pat
     return page.report(_paths(runs), out)
 
 
-def train_vocab(train: AnyPath | Sequence[AnyPath], out: AnyPath, **settings: Any) -> Path:
-    """Learn a vocabulary and write it to `out`. It takes the settings `vocab`, `onmt`, `encoding` and `text_key`."""
+def train_vocab(train: AnyPath | Iterable[Any], out: AnyPath, **settings: Any) -> Path:
+    """Learn a vocabulary and write it to `out`. It takes `vocab`, `onmt` and the settings for reading files."""
+    from seqsmith.data.readers.memory import files_for
     from seqsmith.training.preparation import learn_from_files
 
-    learn_from_files(settings | {"train": _paths(train)}, Path(out))
+    with files_for(settings | {"train": train}) as keywords:
+        learn_from_files(keywords, Path(out))
     return Path(out)
 
 
 def grow_vocab(
-    vocab: AnyPath, out: AnyPath, train: AnyPath | Sequence[AnyPath] = (), add: int = 0, **settings: Any
+    vocab: AnyPath, out: AnyPath, train: AnyPath | Iterable[Any] = (), add: int = 0, **settings: Any
 ) -> Path:
     """Grow a vocabulary by `add` pieces from the text in `train`, as `seqsmith vocab grow` does."""
+    from seqsmith.data.readers.memory import files_for
     from seqsmith.training.preparation import grow_from_files
 
-    grow_from_files(settings | {"vocab.path": vocab, "train": _paths(train), "add_tokens": add}, Path(out))
+    with files_for(settings | {"vocab.path": vocab, "train": train, "add_tokens": add}) as keywords:
+        grow_from_files(keywords, Path(out))
     return Path(out)
 
 

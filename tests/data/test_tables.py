@@ -53,6 +53,7 @@ FORMS = {
     "semicolons.CSV": "\ufeff" + table([("English", "Deutsch"), *PAIRS], ";"),
     "headless semicolons.csv": table(PAIRS, ";"),
     "bars.csv.gz": table([("SOURCE", "TARGET"), *PAIRS], "|", quoting=csv.QUOTE_ALL),
+    "macintosh.csv": table([("en", "de"), *PAIRS], lineterminator="\r"),
     "tabs.csv": table([("src", "tgt"), *PAIRS], "\t"),
     "commas.tsv": table([("src", "tgt"), *PAIRS]),
     "hint.csv": "sep=;\n" + table([("en", "de"), *PAIRS], ";"),

@@ -21,6 +21,7 @@ from seqsmith.utils import UserError
 Engine = Annotated[EngineName, Parameter(help="What translates. For ctranslate2 the model is converted once.")]
 Int8 = Annotated[bool, Parameter(negative=False, help="With ctranslate2: compute in 8-bit integers.")]
 
+_READING = ("columns", "languages", "text_key", "quoted", "raw", "unit")
 _COMMON = ("encoding", "device", "precision")
 
 
@@ -135,7 +136,7 @@ def fill(
             write_lines(dumps(line, ensure_ascii=False) for line in ranked)
 
 
-@with_settings(*_COMMON, "text_key", "quoted", "unit", "decoding.to", "decoding.from_", within="decoding.")
+@with_settings(*_COMMON, *_READING, "decoding.to", "decoding.from_", within="decoding.")
 def score(model: Model, /, *, test: Test, settings: Flat) -> None:
     """Print the log-probability of each line, or of each pair's target."""
     trained, keywords = _load(model, settings)
@@ -143,7 +144,7 @@ def score(model: Model, /, *, test: Test, settings: Flat) -> None:
         write_lines([f"{value:.6f}"])
 
 
-@with_settings(*_COMMON, "text_key", "quoted", "unit", *_decoding_flags("translation", "seq2seq"), within="decoding.")
+@with_settings(*_COMMON, *_READING, *_decoding_flags("translation", "seq2seq"), within="decoding.")
 def evaluate(
     models: Annotated[list[Path], Parameter(help="One model, or several to compare with the first.")],
     /,

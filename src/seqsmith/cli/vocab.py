@@ -18,6 +18,7 @@ app = App(name="vocab", help="Learn or grow a vocabulary, or turn text into ids 
 
 Train = Annotated[list[Path], Parameter(help="Text, TSV or JSON files, folders or globs.")]
 Out = Annotated[Path, Parameter(help="The file to write. For onmt, also OUT.codes and OUT.vocab, for Eole.")]
+_READING = ("encoding", "columns", "languages", "text_key", "raw")
 _ONMT = [name for name in FIELDS if name.startswith("onmt.") and not name.endswith("codes")]
 
 
@@ -26,14 +27,14 @@ def _open(vocab: Path, settings: Flat) -> Vocabulary:
 
 
 @app.command
-@with_settings("vocab.size", "vocab.kind", "encoding", "text_key", *_ONMT, within="vocab.")
+@with_settings("vocab.size", "vocab.kind", *_READING, *_ONMT, within="vocab.")
 def train(*, train: Train, out: Out, settings: Flat) -> None:
     """Learn a vocabulary."""
     seqsmith.train_vocab(train, out, **settings)
 
 
 @app.command
-@with_settings("terms", "encoding", "text_key", "onmt.codes", *_ONMT)
+@with_settings("terms", *_READING, "onmt.codes", *_ONMT)
 def grow(
     vocab: Vocab,
     /,

@@ -93,7 +93,6 @@ def _data(flags: Flags) -> Flat:
         "encoding": encoding(flags),
         "vocab.path": flags["sp-model-path"],
         "overlong": policy,
-        **({} if flags["auto-encoding"] and not flags["use-tfrecord"] else {"raw": None}),
         "unit": "line" if flags["auto-encoding"] and not flags["use-tfrecord"] else "pair",
         "quoted": not (flags["auto-encoding"] or flags["use-tfrecord"]) or None,
         "max_length": flags["max-sequence-length"] - (policy == "filter"),

@@ -19,7 +19,7 @@ from seqsmith.data.dataset import HASHES, Dataset, digest, read_valid, valid_dig
 from seqsmith.data.dropped import DROPPED, short_names
 from seqsmith.data.encoder import Validation
 from seqsmith.data.findings import findings
-from seqsmith.data.languages import by_language, with_languages, with_pieces_for_new_languages
+from seqsmith.data.languages import by_language, with_file_languages, with_languages, with_pieces_for_new_languages
 from seqsmith.data.readers.corpus import refuse_idle_settings
 from seqsmith.data.readers.hdf5 import seq_len
 from seqsmith.data.readers.paths import check_files, expand_paths, file_kind
@@ -91,7 +91,9 @@ class DatasetBuilder:
         """
         self._also_left_out, self._version = set(left_out), version
         self._seen = seen if seen is not None and len(seen) else None
-        self.settings = settings = with_reading_defaults(request)
+        settings = with_reading_defaults(request)
+        self.settings = settings = with_file_languages(settings) if version > 1 else settings
+        self._found_languages = [] if request.languages else settings.languages
         listed = settings.all_corpora
         self._corpora = [Corpus.of(one.train, settings.of_corpus(one), version) for one in listed]
         # Each validation corpus has the number of the training corpus that it belongs to.
@@ -226,6 +228,12 @@ class DatasetBuilder:
         """Return the dataset, whose token store is put in `cache` unless it is there already."""
         self._vocab = vocab
         expand_paths(self.settings.data_paths, say_skipped=True)
+        if self._found_languages:
+            log.info(
+                "The files name their languages: from {} into {}. --languages chooses others.".format(
+                    *self._found_languages
+                )
+            )
         self._recall(self._key(vocab))
         if self._unvalidated and self.settings.validation.held_out is None:
             _ = self._held_out  # The store's key depends on how many that chooses.

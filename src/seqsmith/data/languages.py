@@ -3,11 +3,13 @@
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 
 from seqsmith.config import Settings, defaults, fill_in, updated
 from seqsmith.data.dataset import Dataset, Part, digest
+from seqsmith.data.readers.corpus import file_languages, group_files
 from seqsmith.data.readers.paths import describe_files
 from seqsmith.data.sampler import Stream
 from seqsmith.tasks import task_of
@@ -27,6 +29,33 @@ def _named(settings: Settings) -> list[list[str]]:
     if odd := [pair for pair in (*named, settings.languages) if len(pair) == 1]:
         raise UserError(f"languages needs the source's language and the target's, and has only {odd[0][0]}")
     return list(filter(None, named))
+
+
+def with_file_languages(settings: Settings) -> Settings:
+    """Take the languages from the files, if the user has named none and all files that name any agree on two.
+
+    Every file is then read in one direction, whatever the order of its columns: the model's, or else the first file's.
+    """
+    corpora = [(settings.of_corpus(corpus), corpus) for corpus in settings.all_corpora]
+    if not task_of(settings).translates or settings.previous.languages or any(own.languages for own, _ in corpora):
+        return settings
+
+    def named(paths: Sequence[Path], own: Settings) -> list[list[str]]:
+        return list(filter(None, (file_languages(files, own) for files in group_files(paths, own))))
+
+    trained = [pair for own, corpus in corpora for pair in named(corpus.train, own)]
+    if not trained:
+        return settings
+    validated = [pair for own, corpus in corpora for pair in named(corpus.valid, own)] + named(settings.valid, settings)
+    if len(set(map(frozenset, trained + validated))) > 1:
+        return settings
+    chosen, known = trained[0], settings.model.language_pairs
+    if known and not settings.model.language_tags:
+        matched = [match(code, known[0]) for code in chosen]
+        if set(matched) != set(known[0]):  # Another language would need tags, which are the user's to ask for.
+            return settings
+        chosen = chosen if matched == list(known[0]) else chosen[::-1]
+    return updated(settings, {"languages": chosen})
 
 
 def _own_codes(codes: Sequence[str], languages: Languages) -> dict[str, str]:

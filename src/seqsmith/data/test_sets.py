@@ -16,6 +16,7 @@ from seqsmith.data.readers.paths import FileGroup, describe_files, expand_paths,
 from seqsmith.data.readers.reading import Reading
 from seqsmith.data.readers.record import Record, in_records
 from seqsmith.tasks import check_task, is_paired
+from seqsmith.text.languages import match
 from seqsmith.utils import UserError, log
 from seqsmith.utils.lines import MAX_LINE, read_lines, refuse_overlong
 from seqsmith.vocab import Vocabulary
@@ -34,7 +35,8 @@ def reading_settings(trained: Settings, chosen: Flat, paths: Sequence[Path]) -> 
     """Return the model's settings with the user's choices for these files, which are among `TEST_SETTINGS`."""
     files = expand_paths(paths, say_skipped=True)
     refuse_other_tasks(chosen, trained.task)
-    settings = updated(trained, dict.fromkeys(("encoding", "columns", "text_key", "quoted", "raw")) | chosen)
+    unset = dict.fromkeys(("encoding", "columns", "text_key", "quoted", "raw"))
+    settings = updated(trained, unset | {"languages": _direction(trained) or trained.languages or None} | chosen)
     check_task(settings)
     if settings.quoted and not is_paired(settings):
         raise UserError("--quoted would have no effect, because the examples are not pairs")
@@ -53,6 +55,17 @@ def reading_settings(trained: Settings, chosen: Flat, paths: Sequence[Path]) -> 
             choose_columns(files[0], WITH_COLUMNS[kind](files[0], kind, reading).columns, reading)
             return inherited
     return settings
+
+
+def _direction(trained: Settings) -> list[str]:
+    """Return the two languages that the model is to translate between, if its settings leave no doubt."""
+    wanted = [trained.decoding.from_ or "", trained.decoding.to or ""]
+    fitting = [
+        list(pair)
+        for pair in trained.model.language_pairs
+        if all(not code or match(code, [own]) for code, own in zip(wanted, pair, strict=True))
+    ]
+    return wanted if all(wanted) else fitting[0] if len(fitting) == 1 else []
 
 
 def read_test_records(paths: Sequence[Path], settings: Settings, vocab: Vocabulary, whole: bool) -> Iterator[Record]:

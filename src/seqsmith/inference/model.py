@@ -229,7 +229,7 @@ class TrainedModel:
     def score_files(
         self, files: Sequence[str | PathLike[str]], from_: str | None = None, to: str | None = None, **reading: Any
     ) -> Iterator[float]:
-        """Do `score` for each line of test files. `reading` may give `encoding`, `quoted`, `text_key` and `unit`."""
+        """Do `score` for each line of test files. `reading` takes the settings for reading them, such as `columns`."""
         model, paths = self.between(from_, to), list(map(Path, files))
         settings = reading_settings(self.settings, model.with_languages(reading), paths)
         if all(map(Path.is_file, paths)):  # Misaligned or broken files are refused before any score is given.

@@ -1,6 +1,7 @@
 """Work on data without training: auditing it, and learning or growing a vocabulary. It does not load PyTorch."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from itertools import chain
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -12,8 +13,11 @@ from seqsmith.convert.locate import open_vocabulary
 from seqsmith.data.builder import DatasetBuilder
 from seqsmith.data.cache import folder_without_run
 from seqsmith.data.dataset import Dataset, Loader
-from seqsmith.data.readers.documents import read_texts
-from seqsmith.data.readers.paths import check_files, describe_files, expand_paths
+from seqsmith.data.readers.corpus import refuse_idle_settings
+from seqsmith.data.readers.formats import read_files
+from seqsmith.data.readers.paths import describe_files, expand_paths
+from seqsmith.data.readers.reading import Reading
+from seqsmith.data.readers.record import in_records
 from seqsmith.data.tally import Tally, report_files
 from seqsmith.data.text_sample import Sample
 from seqsmith.utils import UserError, log
@@ -26,6 +30,7 @@ from seqsmith.vocab.onmt import OnmtVocabulary
 from seqsmith.vocab.tokenizer_json import TokenizerVocabulary
 
 _MEASURED_TOKENS = 200_000
+_READING = ("train", "encoding", "columns", "languages", "text_key", "raw")
 
 
 def inspect_data(request: Settings) -> dict[str, Any]:
@@ -87,9 +92,7 @@ def grow_from_files(values: Flat, out: Path) -> None:
 
 def _only(values: Flat, prefixes: tuple[str, ...]) -> Settings:
     """Return the values as settings, and refuse any that neither these prefixes nor the reading of text call for."""
-    if odd := [
-        name for name in flatten(values) if not name.startswith((*prefixes, "train", "encoding", "text_key", "onmt."))
-    ]:
+    if odd := [name for name in flatten(values) if not name.startswith((*prefixes, *_READING, "onmt."))]:
         raise UserError(f"{flag(odd[0])} would have no effect on this vocabulary")
     return build(flatten(values))
 
@@ -97,13 +100,14 @@ def _only(values: Flat, prefixes: tuple[str, ...]) -> Settings:
 def _examples(settings: Settings) -> Iterator[Texts]:
     """Yield each line, record or cell of the training files as an example of its own."""
     files = expand_paths(settings.train, say_skipped=True)
-    if settings.text_key:
-        check_files(files, settings.text_key)
+    refuse_idle_settings(files, settings)
+    reading = replace(Reading.of(settings), take="all")
     tallies = [Tally() for _ in files]
     for file, tally in zip(files, tallies, strict=True):
-        for record in read_texts(file, settings.encoding, None, settings.text_key):
+        for record in in_records(read_files([file], reading)):
             tally.count(record)
-            yield from ((cell.strip(),) for cell in record.texts[0].split("\t") if cell.strip())
+            if not record.fault:
+                yield from ((cell.strip(),) for cell in record.texts[0].split("\t") if cell.strip())
     report_files(files, tallies)
 
 

@@ -3,7 +3,6 @@
 import codecs
 import io
 from collections.abc import Iterable, Iterator
-from itertools import islice
 from pathlib import Path
 from typing import IO
 
@@ -13,7 +12,9 @@ from seqsmith.utils.errors import UserError
 from seqsmith.utils.files import os_errors
 
 MAX_LINE = 1_000_000  # characters
-CHUNK = 1 << 19  # characters that are decoded at once. It is under MAX_LINE, so only a chunk's last line can be overlong.
+CHUNK = (
+    1 << 19
+)  # characters that are decoded at once. It is under MAX_LINE, so only a chunk's last line can be overlong.
 
 # The decoder reads a block ahead, so a strict one would raise before the line with the bad bytes is reached. To report
 # the right line, bad bytes are replaced by a lone surrogate, which valid text never decodes to.
@@ -33,18 +34,21 @@ def open_bytes(path: Path) -> IO[bytes]:
         return xopen(path, "rb", threads=0)
 
 
-def read_fragments(path: Path, encoding: str | None, size: int = 0) -> Iterator[str]:
+def read_fragments(path: Path, encoding: str | None, size: int = 0, any_end: bool = False) -> Iterator[str]:
     """Yield the text of a file, which may be compressed, as `decode_fragments` does."""
     with open_bytes(path) as stream:
-        yield from decode_fragments(stream, str(path), encoding, size)
+        yield from decode_fragments(stream, str(path), encoding, size, any_end)
 
 
-def decode_fragments(stream: IO[bytes], name: str, encoding: str | None, size: int = 0) -> Iterator[str]:
+def decode_fragments(
+    stream: IO[bytes], name: str, encoding: str | None, size: int = 0, any_end: bool = False
+) -> Iterator[str]:
     """Yield lines with their LF, without a byte-order mark. A line of over MAX_LINE characters comes in fragments.
 
     With `size`, that many characters come at once, together with the rest of the line in which they end.
+    With `any_end`, a lone CR ends a line too.
     """
-    text = io.TextIOWrapper(stream, encoding or "utf-8", errors="seqsmith-mark", newline="\n")
+    text = io.TextIOWrapper(stream, encoding or "utf-8", errors="seqsmith-mark", newline=None if any_end else "\n")
     number = 1
     try:
         fragment = text.read(size) + text.readline(MAX_LINE + 1)
@@ -71,14 +75,12 @@ def decode_fragments(stream: IO[bytes], name: str, encoding: str | None, size: i
         raise UserError(f"{name} is damaged or cut short, near line {number}: {error}") from error
 
 
-def corpus_fragments(path: Path, encoding: str, size: int = 0) -> Iterator[str]:
+def corpus_fragments(path: Path, encoding: str, size: int = 0, any_end: bool = False) -> Iterator[str]:
     """Yield what `read_fragments` does, but refuse a file whose lines end in CR alone: it would be one long line."""
-    fragments = read_fragments(path, encoding, size)
-    for first in islice(fragments, 1):
-        if "\n" not in first and first.count("\r") > 1:
+    for number, fragment in enumerate(read_fragments(path, encoding, size, any_end)):
+        if not number and "\n" not in fragment and fragment.count("\r") > 1:
             raise UserError(f"{path} ends its lines with CR alone. Only LF ends a line: use `tr '\\r' '\\n'` on it.")
-        yield first
-    yield from fragments
+        yield fragment
 
 
 def whole_lines(fragments: Iterator[str]) -> Iterator[str]:
@@ -93,10 +95,10 @@ def whole_lines(fragments: Iterator[str]) -> Iterator[str]:
         yield Overlong()
 
 
-def line_lists(path: Path, encoding: str) -> Iterator[list[str]]:
+def line_lists(path: Path, encoding: str, any_end: bool = False) -> Iterator[list[str]]:
     """Yield a corpus file's lines many at a time, which is much faster. They lose their LF, and keep any CR."""
     skipping = False
-    for chunk in corpus_fragments(path, encoding, CHUNK):
+    for chunk in corpus_fragments(path, encoding, CHUNK, any_end):
         lines = chunk.split("\n")
         unfinished = lines.pop()
         if skipping:

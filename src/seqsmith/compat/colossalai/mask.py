@@ -14,7 +14,7 @@ import numpy as np
 from seqsmith.compat.colossalai.shards import MaskSettings, shard_folder, writing_shard
 from seqsmith.config import validate
 from seqsmith.convert.locate import open_vocabulary
-from seqsmith.data.readers.documents import read_texts
+from seqsmith.data.readers.formats import read_texts
 from seqsmith.data.readers.hdf5 import NO_LABEL, MaskedRowWriter
 from seqsmith.data.readers.paths import bare_name, check_files, file_kind
 from seqsmith.tasks.mlm import RATE
@@ -45,6 +45,8 @@ def _vocabulary(path: Path, run: str) -> tuple[Vocabulary, int]:
 def _blocks(path: Path, encoding: str) -> Iterator[list[str]]:
     block, size = [], 0
     for record in read_texts(path, encoding, "document", None):
+        if record.fault == "header":
+            continue
         if record.fault not in (None, "empty"):
             raise UserError(f"{path}, line {record.line}: this record has no usable text. Run `seqsmith split` first.")
         block.append(record.texts[0])
@@ -65,7 +67,7 @@ def _mask_shard(settings: MaskSettings, run: str, job: tuple[Path, Path]) -> Cou
     frame = vocab.bos, vocab.eos, vocab.find("[PAD]") or vocab.find("<pad>") or 0
     random = np.random.default_rng([settings.seed, *os.fsencode(shard.name)])
     step = max(1, _BLOCK_CELLS // settings.seq_len)
-    is_text = file_kind(text_file) != "json"
+    is_text = file_kind(text_file) == "text"
     with writing_shard(shard) as path, path.open("w+b") as stream, h5py.File(stream, "w") as file:
         writer = MaskedRowWriter(file, settings.seq_len)
         for texts in _blocks(text_file, settings.encoding):
@@ -92,7 +94,7 @@ def mask(**settings: Any) -> list[Path]:
     if chosen.backend:
         log.info(f"There is one back end, so --backend {chosen.backend} makes no difference.")
     files = chosen.input_files()
-    sizes = dict(zip(files, check_files(files, None), strict=True))
+    sizes = dict(zip(files, check_files(files), strict=True))
     targets = {file: chosen.output_path / f"{bare_name(file)}.h5" for file in files}
     # On macOS and Windows, names that differ only in case are one file.
     names = [target.name.casefold() for target in targets.values()]

@@ -16,7 +16,8 @@ from typing import Any, NamedTuple
 
 from seqsmith.compat.colossalai.shards import SplitSettings, shard_folder, writing_shard
 from seqsmith.config import validate
-from seqsmith.data.readers.documents import DOCUMENT_END, read_texts
+from seqsmith.data.readers.documents import DOCUMENT_END
+from seqsmith.data.readers.formats import read_texts
 from seqsmith.data.readers.paths import check_files
 from seqsmith.data.readers.record import Record
 from seqsmith.data.tally import Tally, combined, report_files

@@ -80,8 +80,8 @@ def refuse_idle_settings(files: Sequence[Path], settings: Settings) -> None:
     """Refuse settings about reading that contradict each other, or that none of these files has a use for."""
     if settings.text_key and settings.columns:
         raise UserError("--text-key and --columns both name the field that holds the text: give one of them")
-    if settings.raw and (settings.text_key or settings.columns or settings.quoted):
-        raise UserError("--raw reads plain lines, so --columns, --text-key and --quoted would have no effect")
+    if settings.raw and (settings.text_key or settings.columns):
+        raise UserError("--raw reads plain lines, so --columns and --text-key would have no effect")
     lone_table = len(files) == 1 and Reading.of(settings).paired and file_kind(files[0]) == "text"
     if (settings.text_key or settings.columns) and not (lone_table or WITH_COLUMNS.keys() & map(file_kind, files)):
         name = "--text-key" if settings.text_key else "--columns"

@@ -111,9 +111,3 @@ def in_parts(line: int, fragments: Iterable[str], part: int) -> Iterator[Record]
                 start, continued = cut, True
             held, size = [text[start:]], len(text) - start
     yield _record(line, "".join(held), continued)
-
-
-def read_texts(path: Path, encoding: str, unit: str | None, key: str | None) -> Iterator[Record]:
-    from seqsmith.data.readers import formats
-
-    return formats.read_texts(path, encoding, unit, key)

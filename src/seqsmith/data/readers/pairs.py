@@ -1,6 +1,5 @@
 """Pairs the lines of a source file and a target file."""
 
-import re
 from collections.abc import Iterator, Sequence
 from itertools import chain
 from pathlib import Path
@@ -33,9 +32,3 @@ def read_sides(files: Sequence[Path], sides: Sequence[Iterator[list[str]]]) -> I
         raise UserError(
             f"{files[0]} has {counts[0]} lines and {files[1]} has {counts[1]}. The two sides must match line by line."
         )
-
-
-def quoting_signs(texts: Sequence[str]) -> tuple[bool, bool]:
-    """Return two signs of a spreadsheet's quoting: whether all cells are quoted, and whether one has doubled quotes."""
-    inner = [text[1:-1] for text in texts if re.fullmatch(r'"(?:[^"]++|"")*+"', text)]
-    return len(inner) == len(texts), any('"' in text for text in inner)

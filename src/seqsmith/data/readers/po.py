@@ -48,7 +48,8 @@ def _catalogues(path: Path, encoding: str) -> Iterator[tuple[int, Any]]:
     yield before, parse_po(held, path, before)
 
 
-def _declared_encoding(path: Path, otherwise: str) -> str:
+def declared_encoding(path: Path, otherwise: str) -> str:
+    """Return the encoding that the header names, unless the user has chosen one."""
     if found := re.search(rb"Content-Type:[^\n]*charset=([\w-]+)", first_bytes(path)):
         with suppress(LookupError):  # A template says CHARSET.
             "".encode(name := found[1].decode())
@@ -68,7 +69,7 @@ def _plural_forms(header: dict[str, str]) -> list[int]:
 def po_units(path: Path, encoding: str) -> Iterator[Unit]:
     """A plural entry gives two units. A fuzzy translation is a guess, and counts as unfinished."""
     header: dict[str, str] = {}
-    for before, catalogue in _catalogues(path, _declared_encoding(path, encoding)):
+    for before, catalogue in _catalogues(path, declared_encoding(path, encoding)):
         header = header or catalogue.metadata
         languages, forms = (header.get("X-Source-Language", ""), header.get("Language", "")), _plural_forms(header)
         for entry in catalogue:

@@ -16,7 +16,7 @@ _STYLE = re.compile(r"</?[A-Za-z][^<>]*>|<\d[\d:.]*>|\{\\[^{}]*\}")
 
 
 def _cues(path: Path, encoding: str) -> Iterator[tuple[int, str]]:
-    """Yield each cue's line number and text. pysubs2 would take WebVTT's notes and the names of its cues for text."""
+    """Yield each cue's line number and text. Notes, styles and the names of cues are left out."""
     start, held, size = 0, list[str](), 0
     for number, line in enumerate(refuse_overlong(read_lines(path, encoding), path), 1):
         if (timed := TIME_LINE.match(line)) or (held and not line.strip()):

@@ -24,6 +24,7 @@ from seqsmith.data.readers.columns import (
 from seqsmith.data.readers.delimited import Dialect, Row, has_quoting
 from seqsmith.data.readers.reading import Reading
 from seqsmith.data.readers.record import Block, Fault
+from seqsmith.data.readers.signatures import first_bytes
 from seqsmith.utils import UserError
 from seqsmith.utils.lines import CHUNK, corpus_fragments, line_lists
 
@@ -49,10 +50,11 @@ class Table:
 
     def __init__(self, path: Path, kind: str, reading: Reading) -> None:
         self._path, self._reading = path, reading
-        chunks = line_lists(path, reading.encoding)
+        self._fixed = reading.raw or reading.version == 1  # two columns, with a tab between them
+        self._any_end = not self._fixed and kind != "text" and _ends_rows_with_cr(path)
+        chunks = line_lists(path, reading.encoding, self._any_end)
         head = next(chunks, [])
         self._chunks = chain([head], chunks) if head else chunks
-        self._fixed = reading.raw or reading.version == 1  # two columns, with a tab between them
         self._dialect = self._find_dialect(head, kind)
         rows = self._sample(head, self._dialect)
         self.header, rows = self._split_header(rows)
@@ -85,8 +87,8 @@ class Table:
         tabs = [line.count("\t") for line in head[:SAMPLE_ROWS] if line.strip()]
         if sum(map(bool, tabs)) > (0.5 * len(tabs) if kind == "csv" else 0):
             if quoted is None:
-                whole = self._path.is_file()
-                chunks = corpus_fragments(self._path, self._reading.encoding, CHUNK) if whole else ["\n".join(head)]
+                again = corpus_fragments(self._path, self._reading.encoding, CHUNK, self._any_end)
+                chunks = again if self._path.is_file() else ["\n".join(head)]
                 quoted = has_quoting(chunks, max(tabs[0], Counter(filter(None, tabs)).most_common(1)[0][0]))
             return Dialect("\t", quoted)
 
@@ -107,7 +109,7 @@ class Table:
 
     def _split_header(self, rows: Numbered) -> tuple[Row, Numbered]:
         """Return the header, which is empty if there is none, and the rows below it."""
-        if self._reading.raw:
+        if self._reading.raw and not self._reading.quoted:
             return [], rows
         if self._fixed:
             rows = [(number, row[:2]) for number, row in rows if all(row[:2]) and row[1:] and not any(row[2:])]
@@ -169,6 +171,12 @@ class Table:
             if line > self._last_title and (not row or any(map(str.strip, row))):
                 regular = not any(map(str.strip, row[self._width :]))
                 yield line, dict(zip(names, map(str.strip, row), strict=False)) if regular else {}
+
+
+def _ends_rows_with_cr(path: Path) -> bool:
+    """Return whether rows end in CR alone, as in Excel's "CSV (Macintosh)". An LF is then a break within a cell."""
+    start = first_bytes(path).replace(b"\0", b"") if path.is_file() else b""
+    return b"\r\n" not in start and start.count(b"\r") > max(1, 2 * start.count(b"\n"))
 
 
 def _usual_width(rows: Iterable[Row], least: int) -> int:

@@ -90,12 +90,16 @@ def test_files_name_the_languages_and_are_all_read_one_way(cli, train, prepare, 
     assert model.settings.model.language_pairs == [("en", "de")] and not model.settings.model.language_tags
     assert list(model.score_files([valid])) == list(model.score_files(sides))
 
-    rows = [(en, de, "Etwas anderes.") for en, de in pairs[300:303]]
+    rows = [(en, de, f"Oder: {de}") for en, de in pairs[300:303]]
     several = write(tmp_path / "several.jsonl", [json.dumps({"source": en, "targets": refs}) for en, *refs in rows])
     scores = [
         model.evaluate_files([file], beam=1) for file in (several, write(tmp_path / "a.tsv", map("\t".join, rows)))
     ]
     assert scores[0] == scores[1] and "nrefs:2" in scores[0]["bleu_signature"]
+
+    old = {"train": write_pairs(tmp_path, pairs[:50], "old"), "valid": sides}
+    new = write(tmp_path / "new.tsv", [f"{de}\t{en}\t{en.upper()}" for en, de in pairs[400:450]])
+    assert seqsmith.continue_training(run, train=new, columns=[2, 1], previous=old, steps=1, out=tmp_path / "more")
 
     other = write_csv(tmp_path / "c.csv", [("en", "fr"), *pairs[200:250]])
     assert len(stored(prepare([shards[0], other], validation={"held_out": 0}))) == 150

@@ -19,6 +19,8 @@ from seqsmith.data.binarizer import Binarizer
 from seqsmith.data.builder import DatasetBuilder
 from seqsmith.data.dataset import HASHES, Dataset, Loader, Part, read_valid, valid_digest
 from seqsmith.data.languages import by_language, direction_of
+from seqsmith.data.readers.formats import WITH_COLUMNS
+from seqsmith.data.readers.paths import expand_paths, file_kind
 from seqsmith.data.readers.record import Record
 from seqsmith.data.sampler import Stream
 from seqsmith.data.survey import Corpus
@@ -62,6 +64,8 @@ class Previous:
             return None
         dropped = ("train", "corpora", "valid", "mixing", *(() if named else _HOW_TO_READ))
         dropped += ("languages",) if len(settings.model.language_pairs) > 1 else ()
+        if WITH_COLUMNS.keys().isdisjoint(map(file_kind, expand_paths(named))):  # Only the new files have columns.
+            dropped += ("columns", "text_key")
         chosen = {key: value for key, value in given(settings).items() if not key.startswith(dropped)}
         if is_paired(settings):  # The old validation set stays whole, however short the new pairs are.
             chosen["validation.max_length"] = min(4096, settings.model.max_positions or 4096)

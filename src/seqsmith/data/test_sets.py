@@ -6,9 +6,8 @@ from dataclasses import replace
 from itertools import groupby
 from pathlib import Path
 
-from seqsmith.config import Flat, Settings, given, updated
+from seqsmith.config import Flat, Settings, fill_in, given, updated
 from seqsmith.config.checks import refuse_other_tasks
-from seqsmith.data.readers.columns import choose_columns
 from seqsmith.data.readers.corpus import group_files, read_records, refuse_idle_settings
 from seqsmith.data.readers.formats import WITH_COLUMNS, is_plain, read_files, whole_texts
 from seqsmith.data.readers.ids import ID_FILES
@@ -35,37 +34,23 @@ def reading_settings(trained: Settings, chosen: Flat, paths: Sequence[Path]) -> 
     """Return the model's settings with the user's choices for these files, which are among `TEST_SETTINGS`."""
     files = expand_paths(paths, say_skipped=True)
     refuse_other_tasks(chosen, trained.task)
-    unset = dict.fromkeys(("encoding", "columns", "text_key", "quoted", "raw"))
-    settings = updated(trained, unset | {"languages": _direction(trained) or trained.languages or None} | chosen)
+    settings = updated(trained, dict.fromkeys(("encoding", "columns", "text_key", "quoted", "raw")) | chosen)
+    if len(pairs := trained.model.language_pairs) == 1 and is_paired(settings):
+        settings = fill_in(settings, {"languages": list(pairs[0])})
     check_task(settings)
     if settings.quoted and not is_paired(settings):
         raise UserError("--quoted would have no effect, because the examples are not pairs")
     refuse_idle_settings(files, settings)
+    # The columns that held the training text are taken if this file has them too, and the user asks for no others.
     fields = {name: value for name, value in given(trained).items() if name in ("columns", "text_key")}
-    kind = file_kind(files[0], raw=settings.raw)
-    if (
-        fields
-        and kind in WITH_COLUMNS
-        and files[0].is_file()
-        and not chosen.keys() & {"columns", "languages", "text_key"}
-    ):
-        # The columns that held the training text are taken if this file has them too.
-        reading = Reading.of(inherited := updated(settings, fields))
-        with suppress(UserError):
-            choose_columns(files[0], WITH_COLUMNS[kind](files[0], kind, reading).columns, reading)
-            return inherited
+    same_languages = all(match(one, [own]) for one, own in zip(settings.languages, trained.languages, strict=False))
+    if fields and same_languages and not (settings.columns or settings.text_key) and files[0].is_file():
+        kind, inherited = file_kind(files[0], raw=settings.raw), updated(settings, fields)
+        if kind in WITH_COLUMNS:
+            with suppress(UserError):
+                WITH_COLUMNS[kind](files[0], kind, Reading.of(inherited)).choose()
+                return inherited
     return settings
-
-
-def _direction(trained: Settings) -> list[str]:
-    """Return the two languages that the model is to translate between, if its settings leave no doubt."""
-    wanted = [trained.decoding.from_ or "", trained.decoding.to or ""]
-    fitting = [
-        list(pair)
-        for pair in trained.model.language_pairs
-        if all(not code or match(code, [own]) for code, own in zip(wanted, pair, strict=True))
-    ]
-    return wanted if all(wanted) else fitting[0] if len(fitting) == 1 else []
 
 
 def read_test_records(paths: Sequence[Path], settings: Settings, vocab: Vocabulary, whole: bool) -> Iterator[Record]:

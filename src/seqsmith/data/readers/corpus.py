@@ -72,8 +72,8 @@ def file_languages(files: FileGroup, settings: Settings) -> list[str]:
         return []
     # A region is kept only to tell the sides apart, so that en-US in one file and en-GB in the next are both read.
     first, second = map(parse, codes)
-    parts = slice(None) if first.code == second.code else slice(2)
-    return ["-".join(filter(None, language[parts])) for language in (first, second)]
+    parts = 3 if first.code == second.code else 2
+    return ["-".join(filter(None, language[:parts])) for language in (first, second)]
 
 
 def refuse_idle_settings(files: Sequence[Path], settings: Settings) -> None:

@@ -37,8 +37,8 @@ def _lines(chunks: Iterator[str], part: int) -> Iterator[Block]:
         if max(map(len, lines)) < part:
             blocks = iter([Block.of_columns(range(done + 1, done + len(lines) + 1), [lines])])
         else:
-            lines.clear()
             blocks = in_blocks(_from_text(fragments(chunk), False, part, done))
+        del chunk, lines  # A huge line goes on through many chunks, and each is freed in turn.
         for block in blocks:
             done = block.lines[-1]
             yield block

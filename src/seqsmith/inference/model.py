@@ -291,7 +291,7 @@ class TrainedModel:
         return [Record(line, texts) for line, texts in enumerate(zip(*columns, strict=True), 1)]
 
 
-def _listed(lines: Iterable[str], name: str) -> list[str]:
+def _listed(lines: Iterable[Any], name: str) -> list[Any]:
     if isinstance(lines, str):
         raise TypeError(f"{name} must be a list of strings, not one string")
     return list(lines)
@@ -299,6 +299,16 @@ def _listed(lines: Iterable[str], name: str) -> list[str]:
 
 def _stripped(lines: Iterable[str], name: str) -> list[str]:
     return [line.strip() for line in _listed(lines, name)]
+
+
+def _questions(prompts: Iterable[Any], system: str | None, first_line: int) -> list[Conversation]:
+    questions = []
+    for line, prompt in enumerate(prompts, first_line + 1):
+        try:
+            questions.append(question_in(prompt, system))
+        except ValueError as error:
+            raise UserError(f"prompt {line}: {error}") from None
+    return questions
 
 
 def _around_masks(line: str) -> list[str]:

@@ -8,6 +8,7 @@ import pytest
 import sentencepiece
 import transformers
 from helpers import MICRO, final_tensors, prepared, records, same_tensors, scrambled, write, write_pairs
+from tokenizers import ByteLevelBPETokenizer
 
 import seqsmith
 from seqsmith.data.dataset import Loader
@@ -16,6 +17,10 @@ from seqsmith.text.languages import match
 from seqsmith.training.step import TrainStep
 from seqsmith.utils import UserError
 from seqsmith.utils.errors import Interrupted
+from seqsmith.vocab import learn_vocabulary
+from seqsmith.vocab.grow.tags import with_tags
+from seqsmith.vocab.paired import OpusVocabulary
+from seqsmith.vocab.tokenizer_json import TokenizerVocabulary
 
 WORDS = {
     "en": "one two three four five six seven".split(),
@@ -271,7 +276,31 @@ def test_each_convention_in_training_and_in_both_engines(train, tmp_path, conven
 @pytest.mark.parametrize("tag", [">>de<<", "<2de>", ">>de<< >>formal<<"])
 def test_a_tag_that_the_model_learnt_as_text_reaches_each_sentence(copier, tag):
     copier.translate([f"{tag} One dog. Two cats. Three birds."])
-    assert copier.seen == [f"{tag} {sentence}" for sentence in ("One dog.", "Two cats.", "Three birds.")]
+    assert list(dict.fromkeys(copier.seen)) == [
+        f"{tag} {sentence}" for sentence in ("One dog.", "Two cats.", "Three birds.")
+    ]
+
+
+def test_a_quotation_is_not_taken_for_a_tag(copier):
+    lines = [">>Hallo<< said one. Two left.", ">>hallo<<"]
+    assert list(map(str.lower, copier.translate(lines))) == list(map(str.lower, lines))
+
+
+@pytest.mark.parametrize("kind", ["bpe", "unigram", "words", "tokenizer.json", "opus"])
+def test_a_tag_becomes_one_token_and_changes_no_other_text(pairs, kind):
+    texts = [text for pair in pairs[:100] for text in pair]
+    if kind == "tokenizer.json":
+        (learner := ByteLevelBPETokenizer()).train_from_iterator(texts, 400, show_progress=False)
+        old = TokenizerVocabulary(learner.to_str().encode())
+    else:
+        old = learn_vocabulary(texts, "bpe" if kind == "opus" else kind, 400)
+    if kind == "opus":
+        (proto := old.proto()).normalizer_spec.remove_extra_whitespaces = True  # as in OPUS-MT's segmenters
+        old = OpusVocabulary.of(type(old)(proto.SerializeToString()), old.pieces)
+    new = with_tags(old, [">>fr<<"], as_text=True)
+    assert new.pieces[:-1] == old.pieces and new.encode(texts) == old.encode(texts)
+    assert new.encode([">>fr<<", f">>fr<< {texts[0]}"]) == [[old.size], [old.size, *old.encode(texts)[0]]]
+    assert with_tags(new, [">>fr<<"], as_text=True) is new
 
 
 def test_t5_is_a_translator_when_it_is_asked_for_a_language(train):

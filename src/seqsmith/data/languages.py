@@ -1,5 +1,6 @@
 """Training on several languages: their tags join the vocabulary, and each corpus gets its direction and its share."""
 
+import re
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -71,6 +72,7 @@ def _own_codes(codes: Sequence[str], languages: Languages) -> dict[str, str]:
 
 def _new_code(code: str, convention: str | None) -> str:
     """Return a code in the model's own form. Where a tag is a bare code, that form keeps it apart from any word."""
+    code = re.sub("^[^-_]+", lambda language: language[0].lower(), code)
     if convention not in ("nllb", "mbart", "mbart50") or "_" in code:
         return code
     return f"{code}_{completed(code).script or ANY_SCRIPT if convention == 'nllb' else ANY_REGION}"

@@ -49,7 +49,8 @@ CONVENTIONS = {
     "mbart50": Convention("{}", "[a-z]{2,3}_[A-Z]{2}", False),
 }
 _T5_LANGUAGES = ["en"], ["de", "fr", "ro"]
-_TAG = re.compile(r"\s*(?:>>([\w-]+)<<|<2([^\W\d][\w-]*)>|translate [A-Z]\w+ to [A-Z]\w+:)\s*")
+# A tag begins with a small letter, which tells it from most quotations that are typed as `>>Hallo<<`.
+_TAG = re.compile(r"\s*(?:>>([a-z][\w-]*)<<|<2([a-z][\w-]*)>|translate [A-Z]\w+ to [A-Z]\w+:)\s*")
 _TAGS = re.compile(f"(?:{_TAG.pattern})+")
 
 
@@ -120,7 +121,10 @@ class Languages:
     def groups(self, lines: Iterable[str], decoding: DecodingSettings, translating: bool) -> Iterator[Group]:
         """Sort the lines by their directions. A tag at the start of a line overrides `decoding.to`."""
         by_tags = defaultdict[str, dict[int, str]](dict)
-        for number, (tags, text) in enumerate(map(split_tags, lines)):
+        for number, line in enumerate(lines):
+            tags, text = split_tags(line)
+            if not (text or self.must_be_told):  # What looks like a tag is all that there is to translate.
+                tags, text = "", line
             by_tags[tags][number] = text
         for tags, texts in by_tags.items():
             first, target = _TAG.match(tags), decoding.to

@@ -132,7 +132,7 @@ def generated(folder, model, **options):
     lm, vocab = model.settings.task == "lm", model.vocab
     stock = (transformers.AutoModelForCausalLM if lm else transformers.AutoModelForSeq2SeqLM).from_pretrained(folder)
     tokens = vocab.source.encode([TEXT])[0]
-    tokens = [vocab.bos, *tokens] if lm else [*tokens, vocab.eos]
+    tokens = model.task.format.prompt(tokens) if lm else [*tokens, vocab.eos]
     usual = [*banned_tokens(vocab, CPU, not lm).tolist(), *range(vocab.size, stock.config.vocab_size)]
     options["suppress_tokens"] = usual + (stock.generation_config.suppress_tokens or [])
     output = stock.generate(torch.tensor([tokens]), attention_mask=torch.ones(1, len(tokens)), **options)[0].tolist()

@@ -97,7 +97,7 @@ def plan_start(request: Settings, origin: Origin | None, run: RunFolder, callbac
 def _for_dataset(settings: Settings, dataset: Dataset, device: torch.device) -> Settings:
     if settings.validation.script and not dataset.valid:
         raise UserError("--validation.script would have no effect: give validation data with --valid")
-    chosen = {"device": str(device), "precision": choose_precision(device)}
+    chosen = {"device": str(device), "precision": choose_precision(device, wide=settings.model.unscaled_attention)}
     if dataset.vocab.source.pieces != dataset.vocab.pieces:
         if settings.model.tied == "all":
             raise UserError("the source has a vocabulary of its own, so --model.tied cannot be all")
@@ -116,7 +116,7 @@ def plan_resumption(request: Settings, checkpoint: Checkpoint, run: RunFolder, c
     builder, device = previous.builder(checkpoint.vocab), choose_device(settings.device)
     moved = device.type != checkpoint.settings.device.split(":")[0].lower()
     if not request.precision and (moved or (device.type, settings.precision) == ("cuda", "bf16")):
-        settings = updated(settings, {"precision": choose_precision(device)})
+        settings = updated(settings, {"precision": choose_precision(device, settings.model.unscaled_attention)})
     if state.micro_batch_tokens and not request.micro_batch_tokens:
         settings = updated(settings, {"micro_batch_tokens": state.micro_batch_tokens})
     stores = set(run.tokens.glob("*"))

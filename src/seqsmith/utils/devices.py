@@ -91,13 +91,16 @@ def find_device(names: str | None, rank: int | None = None) -> torch.device:
     return device
 
 
-def choose_precision(device: torch.device) -> str:
-    """Return the default precision. It is bf16 only on hardware that has it, as emulated bf16 is slower than fp32."""
+def choose_precision(device: torch.device, wide: bool = False) -> str:
+    """Return the default precision. It is bf16 only on hardware that has it, as emulated bf16 is slower than fp32.
+
+    `wide` rules out fp16, for a model such as T5, whose activations exceed its range.
+    """
     if device.type == "cuda":
         # `is_bf16_supported` answers for the current GPU only, and says yes for all of AMD's.
         gpu = torch.cuda.get_device_properties(device)
         native = gpu.gcnArchName.startswith(_AMD_WITH_BF16) if torch.version.hip else gpu.major >= 8
-        return "bf16" if native else "fp16"
+        return "bf16" if native else "fp32" if wide else "fp16"
     if device.type == "cpu" and (torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()):
         return "bf16"
     return "bf16" if device.type == "tpu" else "fp32"

@@ -43,7 +43,8 @@ def of_language_model(folder: Path, config: Config, vocab: Vocabulary, adds_bos:
     stops = [token for token in end_tokens(folder, config) if token != vocab.eos and 0 <= token < vocab.size]
     chosen: Flat = {"no_bos": not (adds_bos or options.get("add_bos_token")), "stop_pieces": [*map(vocab.piece, stops)]}
     if file.exists():
-        chosen["chat_template"] = read_small(file, "a chat template", megabytes=1).decode("utf-8-sig")
+        text = read_small(file, "a chat template", megabytes=1).decode("utf-8-sig", "replace")
+        chosen["chat_template"] = text.replace("\r\n", "\n")
     else:
         chosen["chat_template"] = default_template(options)
     return {f"model.{name}": value for name, value in chosen.items() if value}

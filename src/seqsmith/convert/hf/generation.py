@@ -55,7 +55,7 @@ def _always_banned(model: PortableModel) -> set[int]:
 
 def _constraints(theirs: _Generation, model: PortableModel) -> Config:
     """Return the settings that forbid more than our search does anyway, by our names."""
-    vocab, lm = model.vocab, model.command == "generate"
+    vocab, lm = model.vocab, len(model.stacks) == 1
     sequences = [*theirs.bad_words_ids, *([token] for token in theirs.suppress_tokens)]
     sequences = [ids for ids in sequences if ids and all(0 <= token < vocab.size for token in ids)]
     already = _always_banned(model) if sequences else set()
@@ -64,7 +64,7 @@ def _constraints(theirs: _Generation, model: PortableModel) -> Config:
     if theirs.repetition_penalty != 1:
         chosen["repetition_penalty"] = theirs.repetition_penalty
     if theirs.min_new_tokens:  # A forced BOS is a new token there, and a start token here.
-        chosen["min_new_tokens"] = theirs.min_new_tokens - (len(model.format.target_prefix) - 1)
+        chosen["min_new_tokens"] = theirs.min_new_tokens - len(model.format.target_prefix[1:])
     elif theirs.min_length > (
         1 if lm else len(model.format.target_prefix) + 1
     ):  # Only a language model may write nothing.
@@ -105,7 +105,7 @@ def read_generation(folder: Path, config: Config, model: PortableModel) -> Confi
     unused += [name for name, value in neutral.items() if given.get(name) and given[name] != value]
 
     # A token id may be 0, so these are neutral only if they are absent or name the token that we use.
-    ids: Config = {} if command == "generate" else {"eos_token_id": vocab.eos}  # A language model stops at each of its own.
+    ids: Config = {} if len(model.stacks) == 1 else {"eos_token_id": vocab.eos}  # A language model stops at each of its own.
     ids |= {"forced_eos_token_id": vocab.eos, "forced_bos_token_id": _start(model).get("forced_bos_token_id")}
     unused += [name for name, token in ids.items() if given.get(name, token) not in (token, [token])]
     # 20 is the default that old files spell out, and a limit of the model's whole length changes nothing.
@@ -146,8 +146,8 @@ def _written(model: PortableModel) -> Config:
         config |= {"top_k": decoding.top_k or 0, "top_p": decoding.top_p or 1.0}
     config |= decoding.model_dump(include={"no_repeat_ngram_size", "repetition_penalty", "max_new_tokens"})
     config["bad_words_ids"] = banned_sequences(decoding, vocab) or None
-    if stops := model.architecture.stop_pieces:
-        config["eos_token_id"] = [vocab.eos, *map(vocab.find, stops)]
+    if len(stops := model.format.stops) > 1:
+        config["eos_token_id"] = stops
     if len(model.stacks) == 1:
         config |= decoding.model_dump(include={"min_new_tokens", "min_length"})
     else:

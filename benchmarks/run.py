@@ -12,6 +12,7 @@ from pathlib import Path
 import cleaning
 import decoding
 import features
+import fine_tuning
 import lm_quality
 import loading
 import prep
@@ -32,6 +33,7 @@ ROWS = {name: partial(throughput.beside_peers, name) for name in WORKLOADS} | {
     "quality": quality.main,
     "LM-quality": lm_quality.main,
     "recipe": recipe.main,
+    "fine-tuning": fine_tuning.main,
     "decoding": decoding.main,
     "protection": protection.main,
     "features": features.main,

@@ -80,7 +80,7 @@ def export(
     out: Annotated[Path, Parameter(help="The folder to write.")],
     quantization: Annotated[Quantization | None, Parameter(help="For ctranslate2: how to store the weights.")] = None,
 ) -> None:
-    """Write a model for transformers, CTranslate2 or Marian, and check it there if that is installed.
+    """Write a model for transformers, PEFT, CTranslate2 or Marian, and check it there if that is installed.
 
     seqsmith export runs/ende --format ctranslate2 --quantization int8 --out ende-ct2
     """

@@ -28,7 +28,7 @@ DROPOUTS = ("dropout", "attention_dropout", "ffn_dropout")
 
 Precision = Literal["fp32", "bf16", "fp16"]
 EngineName = Literal["torch", "ctranslate2"]
-Format = Literal["hf", "ctranslate2", "marian"]
+Format = Literal["hf", "peft", "ctranslate2", "marian"]
 Quantization = Literal["int8", "int8_float16", "int8_bfloat16", "int16", "float16", "bfloat16"]
 TaskName = Literal["translation", "seq2seq", "lm", "denoising", "mlm"]
 Metric = Literal[
@@ -375,7 +375,7 @@ class Settings(Section):
     out: File = auto("The run folder. The same command again resumes the run in it.", FREE)
     encoding: Encoding = setting("utf-8", "The encoding of the text files.", CONTENTS)
     unit: Literal["line", "document", "pair"] | None = optional(
-        "What an example is. By default a document for mlm and in JSON files, and otherwise a line.",
+        "What an example is. By default a document for mlm and in JSON, a pair in records of prompts, or a line.",
         STORE | _USAGE | _MONOLINGUAL,
     )
     columns: Columns = optional(

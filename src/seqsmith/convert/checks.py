@@ -39,8 +39,9 @@ def _lines(vocab: Vocabulary) -> list[str]:
 
 def _examples(model: TrainedModel) -> list[Example]:
     columns = [_lines(model.vocab.source), _lines(model.vocab)] if is_paired(model.settings) else [_lines(model.vocab)]
-    room = model.task.room
-    encoded = ([side[:room] for side in sides] for sides in model.task.encode(list(zip(*columns, strict=False))))
+    encoded = (
+        model.task.sliced(sides, model.task.room) for sides in model.task.encode(list(zip(*columns, strict=False)))
+    )
     return [example for sides in encoded if all(sides) for example in model.task.scored(sides)]
 
 
@@ -58,7 +59,7 @@ def _log_probabilities(model: TrainedModel, examples: list[Example]) -> list[tor
     return [model.transformer.log_probabilities(Batch.of([example], _CPU))[0] for example in examples]
 
 
-def _stock(folder: Path, class_name: str) -> tuple[Any, Any, list[str]]:
+def stock_model(folder: Path, class_name: str) -> tuple[Any, Any, list[str]]:
     """Return a folder's model and tokenizer as transformers loads them, and the weights that it misses."""
     import transformers
 
@@ -126,7 +127,7 @@ def in_transformers(model: TrainedModel, folder: Path, class_name: str, checkpoi
 
     if not hasattr(transformers, class_name):
         return ""
-    stock, tokenizer, missing = _stock(folder, class_name)
+    stock, tokenizer, missing = stock_model(folder, class_name)
     if missing:
         raise UserError(f"transformers finds {min(missing)} missing, so the export was not kept")
     examples, config, original = _examples(model), model.settings.model, Original(checkpoint.original)
@@ -146,13 +147,27 @@ def in_transformers(model: TrainedModel, folder: Path, class_name: str, checkpoi
         if not checkpoint.state:  # Nothing has been trained, so the original must compute the same.
             behaviour = _behaviour(stock, tokenizer, original)
             del stock
-            stock, tokenizer, _ = _stock(checkpoint.path, class_name)
+            stock, tokenizer, _ = stock_model(checkpoint.path, class_name)
             _refuse_changes(behaviour, _behaviour(stock, tokenizer, original))
             before = _stock_log_probabilities(stock, examples, config.zero_start)
             verdicts[0] = _verdict(before, exported, "log-probabilities", of="original")
             kept = f"generation settings, {kept}"
         verdicts.append(f"its {kept} are the original's")
     return ", and ".join(verdicts)
+
+
+@torch.no_grad()
+def in_peft(model: TrainedModel, folder: Path, stock: Any, on_original: bool) -> str:
+    """Put the exported adapter on `stock`, which is its base in transformers, and compare that with the model here."""
+    import peft
+
+    with torch.random.fork_rng([]):
+        if on_original and len(stock.get_input_embeddings().weight) < model.vocab.size:
+            stock.resize_token_embeddings(model.vocab.size, mean_resizing=False)
+        adapted, examples = peft.PeftModel.from_pretrained(stock, str(folder), torch_device="cpu"), _examples(model)
+    theirs = _stock_log_probabilities(adapted.get_base_model(), examples, model.settings.model.zero_start)
+    verdict = _verdict(_log_probabilities(model, examples), theirs, "log-probabilities")
+    return f"on the original model, {verdict}" if on_original else verdict
 
 
 @torch.inference_mode()

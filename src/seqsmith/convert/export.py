@@ -8,6 +8,7 @@ from typing import get_args
 from seqsmith.config.schema import Format, Quantization
 from seqsmith.convert import checks
 from seqsmith.convert import ctranslate2 as ctranslate2
+from seqsmith.convert.adapter import LoraExport
 from seqsmith.convert.card import write_card
 from seqsmith.convert.hf import writing as hf
 from seqsmith.convert.hf.tokenizer import takes_raw_text
@@ -17,22 +18,30 @@ from seqsmith.utils import UserError, log
 from seqsmith.utils.files import atomic_folder, require_empty_folder
 from seqsmith.vocab.sentencepiece import SentencePieceVocabulary
 
-_LIBRARIES = {"hf": "transformers", "ctranslate2": "ctranslate2", "marian": "pymarian"}
+_LIBRARIES = {"hf": "transformers", "peft": "peft", "ctranslate2": "ctranslate2", "marian": "pymarian"}
 
 
 def export_model(model: str | PathLike[str], format: Format, out: Path, quantization: Quantization | None) -> Path:
-    """Write `model` to the new folder `out`, for transformers (hf), CTranslate2 or Marian."""
+    """Write `model` to the new folder `out`, for transformers (hf), PEFT, CTranslate2 or Marian."""
     if format not in _LIBRARIES:
         raise UserError(f"--format is one of {', '.join(_LIBRARIES)}, not {format}")
     if quantization and (format != "ctranslate2" or quantization not in get_args(Quantization)):
         raise UserError(f"--quantization is for ctranslate2, and is one of {', '.join(get_args(Quantization))}")
     require_empty_folder(out)
     checkpoint, library = open_model(model), _LIBRARIES[format]
-    if format == "hf":
+    lora = LoraExport(checkpoint) if format == "peft" else None
+    if format in ("hf", "peft"):
         checkpoint = hf.with_languages_last(checkpoint)
-    ours, portable = from_checkpoint(checkpoint, "cpu", "fp32"), as_portable(checkpoint)
+    ours = from_checkpoint(checkpoint, "cpu", "fp32")
+    portable = as_portable(hf.with_languages_last(lora.base) if lora else checkpoint)
     with atomic_folder(out) as folder:
-        if format == "hf":
+        if lora:
+            class_name, target, raw = hf.write_model(portable, folder, True), "PEFT", takes_raw_text(ours.vocab)
+            # It is loaded first, because transformers would add an adapter that it finds in the folder.
+            stock = find_spec(library) and checks.stock_model(lora.original or folder, class_name)[0]
+            lora.write(folder, class_name, out.name)
+            verdict = stock and checks.in_peft(ours, folder, stock, on_original=bool(lora.original))
+        elif format == "hf":
             target, raw = hf.write_model(portable, folder, bool(checkpoint.state)), takes_raw_text(ours.vocab)
             verdict = find_spec(library) and checks.in_transformers(ours, folder, target, checkpoint)
         elif format == "marian":

@@ -54,6 +54,8 @@ def from_checkpoint(
     model = TrainedModel(checkpoint.model(where, dtype), checkpoint.vocab, checkpoint.settings)
     if engine == "ctranslate2":
         model.require("translate")
+        if model.task.prompted:
+            raise UserError("--engine ctranslate2 is for encoder-decoders, and this translator is a language model")
         named = str(dtype).removeprefix("torch.") if precision else None
         model.engine = ctranslate2.engine_for(as_portable(checkpoint), model, "int8" if int8 else named, not device)
     return model

@@ -31,12 +31,18 @@ def _direction(model: TrainedModel) -> Direction:
     return Direction(source, target)
 
 
-def _for_transformers(model: TrainedModel) -> list[str]:
+def _for_transformers(model: TrainedModel, folder: Path) -> list[str]:
     stacks, languages, pair = model.settings.model.stacks, model.task.languages, _direction(model)
     auto = {"encoder": "AutoModelForMaskedLM", "decoder": "AutoModelForCausalLM"}.get(stacks, "AutoModelForSeq2SeqLM")
     lines = [f"from transformers import {auto}, AutoTokenizer", "", 'tokenizer = AutoTokenizer.from_pretrained(".")']
-    lines.append(f'model = {auto}.from_pretrained(".")')
-    text, options = _literal(_TEXT), ""
+    if (folder / "config.json").exists():  # If peft is installed, this also loads an adapter in the folder.
+        lines.append(f'model = {auto}.from_pretrained(".")')
+    else:
+        base = json.loads((folder / "adapter_config.json").read_bytes())["base_model_name_or_path"]
+        lines.insert(0, "from peft import PeftModel")
+        lines.append(f"base = {auto}.from_pretrained({_literal(base)})")
+        lines += [f"base.resize_token_embeddings({model.vocab.size})", 'model = PeftModel.from_pretrained(base, ".")']
+    text, options = _literal(model.task.instruction_for(pair) + _TEXT), ""
     if model.task.command == "fill":
         text = 'f"Put your {tokenizer.mask_token} here."'
     elif languages.convention and languages.convention.as_text:
@@ -81,7 +87,9 @@ def _for_ctranslate2(model: TrainedModel, folder: Path) -> list[str]:
     else:
         lines, joined = ["", f"pieces = {text}.split()"], '" ".join(output)'
     form, limit = model.task.directed(_direction(model)).format, min(100, model.task.room // 2)
-    before, after = (form.target_prefix, ()) if stacks == "decoder" else (form.source_prefix, form.source_suffix)
+    before, after = (
+        (form.target_prefix, ()) if model.task.command == "generate" else (form.source_prefix, form.source_suffix)
+    )
     framed = [[*map(_literal, map(vocab.source.piece, tokens))] for tokens in (before, after)]
     lines.append(f"batch = [[{', '.join([*framed[0], '*pieces', *framed[1]])}]]")
     if stacks == "encoder":
@@ -105,6 +113,6 @@ def snippet(model: TrainedModel, format: Format, folder: Path) -> str:
     if format == "marian":
         language, lines = "console", ["marian-decoder -c model.npz.decoder.yml < source.txt"]
     else:
-        language, lines = "python", _for_transformers(model) if format == "hf" else _for_ctranslate2(model, folder)
+        language, lines = "python", (_for_ctranslate2 if format == "ctranslate2" else _for_transformers)(model, folder)
     note = "" if takes_raw_text(model.vocab) else " It takes the pieces that `seqsmith vocab encode . --pieces` prints."
     return "\n".join([f"Run this in the model's folder.{note}", "", f"```{language}", *lines, "```"])

@@ -20,7 +20,7 @@ from seqsmith.data.dropped import DROPPED, short_names
 from seqsmith.data.encoder import Validation
 from seqsmith.data.findings import findings
 from seqsmith.data.languages import by_language, with_file_languages, with_languages, with_pieces_for_new_languages
-from seqsmith.data.readers.corpus import refuse_idle_settings
+from seqsmith.data.readers.corpus import refuse_idle_settings, with_unit_of_records
 from seqsmith.data.readers.hdf5 import seq_len
 from seqsmith.data.readers.paths import check_files, expand_paths, file_kind
 from seqsmith.data.sampler import Stream
@@ -55,6 +55,7 @@ def with_reading_defaults(request: Settings) -> Settings:
     """Check a request, and choose every default that reading its corpus depends on."""
     if mixed := {request.out, request.cache}.intersection(request.data_paths):
         raise UserError(f"{mixed.pop()} holds the data, and what is written there would be read as data too")
+    request = with_unit_of_records(request)
     files = expand_paths([*request.train, *(path for corpus in request.corpora for path in corpus.train)])
     ids = [file for file in files if file_kind(file) == task_of(request).id_files]
     masked = [file for file in ids if file_kind(file) == "hdf5"]

@@ -54,7 +54,9 @@ class Encoder:
         lengths = np.array([some for _, some in flat])
         fitting = np.minimum(lengths, self._room)
         # The sides of a prompted task share one sequence, so only the task can tell whether they fit.
-        excess = np.array([task.excess(one, self._room) for one in sides]) if task.prompted else (lengths - fitting).sum(0)
+        excess = (
+            np.array([task.excess(one, self._room) for one in sides]) if task.prompted else (lengths - fitting).sum(0)
+        )
         measured = () if block.tokens else flat
         coverage = self._coverage.measure(block.columns, measured, _except(reasons, block), round_trips=not job.number)
 

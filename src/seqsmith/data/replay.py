@@ -21,6 +21,7 @@ from seqsmith.data.dataset import HASHES, Dataset, Loader, Part, read_valid, val
 from seqsmith.data.languages import by_language, direction_of
 from seqsmith.data.readers.formats import WITH_COLUMNS
 from seqsmith.data.readers.paths import expand_paths, file_kind
+from seqsmith.data.readers.reading import Reading
 from seqsmith.data.readers.record import Record
 from seqsmith.data.sampler import Stream
 from seqsmith.data.survey import Corpus
@@ -42,9 +43,11 @@ class Previous:
 
     def __init__(self, run: Path, settings: Settings, version: int = FORMAT_VERSION) -> None:
         self._folder, self._settings, self._version = run / PREVIOUS, settings, version
+        # Pairs are copied as two files of lines. Texts and prompts may have line breaks, and are copied as JSON.
+        self._as_lines = is_paired(settings) and not Reading.of(settings).prompts
 
     def _files(self, folder: Path, name: str) -> list[Path]:
-        endings = ("source", "target") if is_paired(self._settings) else ("jsonl",)
+        endings = ("source", "target") if self._as_lines else ("jsonl",)
         return [folder / f"{name}.{ending}" for ending in endings]
 
     def _has(self, name: str) -> bool:
@@ -70,7 +73,7 @@ class Previous:
         if is_paired(settings):  # The old validation set stays whole, however short the new pairs are.
             chosen["validation.max_length"] = min(4096, settings.model.max_positions or 4096)
         if not named:  # The copy is plain text, and has been cleaned if that was wanted.
-            chosen |= {"clean": False, "raw": is_paired(settings)}
+            chosen |= {"clean": False, "raw": self._as_lines}
         return build(chosen | {"corpora": corpora, "mixing": "size", "validation.held_out": 0})
 
     def _copies(self, name: str) -> list[dict[str, Any]]:
@@ -105,10 +108,10 @@ class Previous:
 
             for name, examples in parts.items():
                 for direction, texts in examples:
-                    files = opened(name, direction)
-                    for file, text in zip(files, texts, strict=True):
-                        line = text.replace("\n", " ") if len(files) == 2 else json.dumps({"text": text})
-                        file.write(f"{line}\n".encode())
+                    keys = ("prompt", "completion") if len(texts) == 2 else ("text",)
+                    lines = texts if self._as_lines else [json.dumps(dict(zip(keys, texts, strict=True)))]
+                    for file, line in zip(opened(name, direction), lines, strict=True):
+                        file.write(line.replace("\n", " ").encode() + b"\n")
 
     def builder(self, vocab: Vocabulary) -> DatasetBuilder:
         """Return the run's own corpus's builder. It holds out no old training data and drops old validation data."""

@@ -27,7 +27,7 @@ from seqsmith.tasks import is_paired, make_task
 from seqsmith.tasks.base import MASK, mask_token
 from seqsmith.tasks.languages import Group
 from seqsmith.tasks.translation import PUBLISHED_DECODING
-from seqsmith.text.conversations import Conversation
+from seqsmith.text.conversations import Conversation, question_in
 from seqsmith.text.markup import without_markup
 from seqsmith.text.scripts import is_cjk
 from seqsmith.utils import UserError, log

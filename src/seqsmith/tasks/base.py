@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 
 Sides = Sequence[list[int]]  # the ids of one text, or of a source and a target
 MASK = "[MASK]"  # how a user writes a mask, whatever the vocabulary calls it
-SAMPLE_DECODING = {"beam": 1, "max_new_tokens": 16}  # for the report's sample outputs
+SAMPLE_DECODING: Flat = {"beam": 1, "max_new_tokens": 16}  # for the report's sample outputs
 _LENGTH_SLACK = 10
 
 
@@ -64,6 +64,10 @@ class Task(ABC):
     def format_for(self, direction: Direction) -> SequenceFormat:
         """Return the format that tells the model which languages are meant."""
         return self.languages.tagged(self.format_of(self.settings.model, self.vocab), direction)
+
+    def instruction_for(self, direction: Direction) -> str:
+        """Return the words with which a language model's prompt begins, to tell it the languages."""
+        return ""
 
     def directed(self, direction: Direction) -> Self:
         """Return this task with the format for one direction."""

@@ -48,9 +48,11 @@ class PromptedTranslation(Translation):
         prefix, suffix = map(tuple, template.frame(""))
         return PromptFormat(prefix, suffix, (), template.stop, tuple(super().format_of(model, vocab).stops))
 
+    def instruction_for(self, direction: Direction) -> str:
+        return self.instruction.format(english_name(direction.target)) if direction.target else ""
+
     def format_for(self, direction: Direction) -> SequenceFormat:
-        instruction = self.instruction.format(english_name(direction.target)) if direction.target else ""
-        prefix, _ = chat_template(self.settings.model.chat_template, self.vocab).frame(instruction)
+        prefix, _ = chat_template(self.settings.model.chat_template, self.vocab).frame(self.instruction_for(direction))
         return replace(self.format, source_prefix=tuple(prefix))
 
     @property

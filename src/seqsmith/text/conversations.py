@@ -48,7 +48,7 @@ def _keys(record: Any) -> tuple[str, ...]:
     """Return the field that holds a record's messages, or the two that hold its prompt and its answer."""
     if not isinstance(record, dict):
         return ()
-    listed = [(key,) for key in _TURNS if isinstance(record.get(key), list)]
+    listed: list[tuple[str, ...]] = [(key,) for key in _TURNS if isinstance(record.get(key), list)]
     return next(iter(listed or [pair for pair in _PAIRS if record.keys() >= set(pair)]), ())
 
 

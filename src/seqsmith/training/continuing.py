@@ -12,14 +12,13 @@ from seqsmith.checkpoint import MODEL, TRAINING, Checkpoint, Files, Tensors
 from seqsmith.checkpoint.resize import resize_embeddings
 from seqsmith.config import Flat, Role, Settings, build, everything, fill_in, flag, given, select, updated
 from seqsmith.config.defaults import REPLAY
-from seqsmith.config.fields import is_hub_name
 from seqsmith.config.presets import differences
 from seqsmith.config.values import tasks_of
 from seqsmith.convert.hf.original import for_another_vocabulary
 from seqsmith.convert.loading import open_model
-from seqsmith.convert.locate import locate
 from seqsmith.data.builder import DatasetBuilder, with_reading_defaults
 from seqsmith.data.dataset import Dataset
+from seqsmith.data.readers.corpus import with_unit_of_records
 from seqsmith.data.replay import Previous, old_dataset, trained_hashes
 from seqsmith.data.text_sample import example_hashes
 from seqsmith.model.lora import TRAINED_ROWS, with_rows_merged
@@ -64,7 +63,10 @@ class Origin:
     def inherited(self, request: Settings) -> Settings:
         """Return the request, with the model's own settings where it inherits them and gives none."""
         old, wanted = everything(self.settings), {"task": self._usual_task(request)} | given(request)
-        task, same_task = task_of(build(wanted)), wanted["task"] == self.settings.task
+        wanted = given(with_unit_of_records(build(wanted)))
+        same_task = wanted["task"] == self.settings.task
+        unit = {"unit": self.settings.unit} if same_task else {}
+        task = task_of(build({"model.stacks": self.settings.model.stacks} | unit | wanted))
         self._check_architecture(wanted, task.stacks)
         roles = Role.INHERITED | Role.WITH_TASK if same_task else Role.INHERITED
         same_lora = wanted.get("lora.rank", self.settings.lora.rank) == self.settings.lora.rank
@@ -77,6 +79,8 @@ class Origin:
             roles |= Role.WITH_SCHEDULE
         kept = {name: value for name, value in select(old, roles).items() if wanted["task"] in tasks_of(name)}
         kept |= dict.fromkeys(task.from_corpus)
+        if task.prompted != task_of(self.settings).prompted:  # Pairs are neither cut nor cleaned as plain text is.
+            kept |= dict.fromkeys(("overlong", "clean"))
         # The peak rate belongs to the optimizer and to the schedule together.
         kept["optimizer.lr"] = old.get("optimizer.lr") if same_optimizer and same_schedule else None
         if request.keep_schedule:
@@ -85,9 +89,10 @@ class Origin:
             kept["schedule.offset"] = old.get("schedule.offset", 0) + self.checkpoint.state["step"]
         if same_task and not request.validation.script:
             kept["validation.metrics"] = [name for name in old["validation.metrics"] if name != "script"] or None
-        before, after = (one.format_of(self.settings.model, self.vocab) for one in (task_of(self.settings), task))
-        if before.source_prefix and not after.source_prefix:
-            kept["model.source_bos"] = True  # The encoder has never seen a source without it.
+        if task.stacks != "decoder":
+            before, after = (one.format_of(self.settings.model, self.vocab) for one in (task_of(self.settings), task))
+            if before.source_prefix and not after.source_prefix:
+                kept["model.source_bos"] = True  # The encoder has never seen a source without it.
         if request.noise.infilling is False:
             kept |= dict.fromkeys(("noise.rate", "noise.span", "noise.mask_token", "noise.mask_id"))
         return build(kept | wanted)
@@ -196,13 +201,11 @@ class Origin:
         ]
         return float(f"{np.median(sizes):.2g}")
 
-    def _base_name(self, settings: Settings) -> dict[str, str]:
-        """Return the name of the Hugging Face model whose weights LoRA leaves frozen, if they are such a model's."""
+    def _base(self, settings: Settings) -> dict[str, Any]:
+        """Return what a LoRA run's checkpoints say of its frozen weights, but for their checksum."""
         if self._keeps_adapters(settings):
-            return {key: value for key, value in self.checkpoint.state["base"].items() if key == "name"}
-        if not (settings.lora.rank and settings.origin and locate(settings.origin)[1] == "hf"):
-            return {}
-        return {"name": settings.origin.as_posix() if is_hub_name(settings.origin) else settings.origin.name}
+            return dict(self.checkpoint.state["base"])
+        return {"published": bool(self.checkpoint.original and not self.checkpoint.state)} if settings.lora.rank else {}
 
     def release(self) -> None:
         """Free an imported model's weights, once training has its own copy."""
@@ -214,7 +217,7 @@ class Origin:
         averaged = self.checkpoint.state.get("averaged", 0) if self._keeps_average(settings) else 0
         own = everything(self.settings)
         origin = {name: own[name] for name in _DEFAULTS_FOLLOW if name in own}
-        start = {"averaged": averaged, "validated": -1, "base": self._base_name(settings)}
+        start = {"averaged": averaged, "validated": -1, "base": self._base(settings)}
         return start | {"origin": origin, "weight_scale": self.weight_scale}
 
     def tensors(self, settings: Settings, vocab: Vocabulary) -> tuple[Tensors, Tensors]:
@@ -231,7 +234,11 @@ class Origin:
         old = self.checkpoint.unmerged() if self._keeps_adapters(settings) else self.checkpoint.tensors(MODEL)
         weights, training = resize_embeddings(self.vocab, vocab, with_rows_merged(old), training)
         if settings.lora.rank:
-            weights = with_rows_to_train(weights, old, "embeddings" in settings.lora.targets)
+            # The row of an end token that the model has never written is often untrained, and adapters cannot reach it.
+            stop = task_of(settings).format_of(settings.model, vocab).stop
+            known = task_of(self.settings).format_of(self.settings.model, self.vocab).stops
+            first = 0 if "embeddings" in settings.lora.targets else None if stop in known else stop
+            weights = with_rows_to_train(weights, old, first)
         return weights, training
 
     def original(self, vocab: Vocabulary) -> Files:

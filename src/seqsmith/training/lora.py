@@ -10,13 +10,14 @@ from seqsmith.model.transformer import VOCABULARY_TENSORS
 from seqsmith.utils.files import atomic_folder, verify
 
 
-def with_rows_to_train(resized: Tensors, old: Tensors, whole_tables: bool) -> Tensors:
-    """Add the rows to train: those of new tokens, and those that `old` trained. Another vocabulary needs them all."""
+def with_rows_to_train(resized: Tensors, old: Tensors, first: int | None) -> Tensors:
+    """Add the rows to train: those of new tokens, those that `old` trained, and any from `first` on."""
     rows = {}
     for name in resized.keys() & set(VOCABULARY_TENSORS):
         table, kept = resized[name], len(old[name]) - len(old.get(TRAINED_ROWS + name, ()))
-        if whole_tables or not torch.equal(table[:kept].float(), old[name][:kept].float()):
+        if not torch.equal(table[:kept].float(), old[name][:kept].float()):  # The vocabulary is another one.
             kept = 0
+        kept = kept if first is None else min(kept, first)
         if kept < len(table):
             rows[TRAINED_ROWS + name] = table[kept:]
     return resized | rows

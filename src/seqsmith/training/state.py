@@ -19,8 +19,8 @@ class TrainingState:
     # Of the model that this run continues: the settings that this run's defaults depend on.
     origin: dict[str, Any] = field(default_factory=dict)
     weight_scale: float = 0.0  # the typical size of that model's weights, which a default rate follows
-    # With LoRA: the `sha256` of the frozen weights, and their `name` if they are those of a Hugging Face model.
-    base: dict[str, str] = field(default_factory=dict)
+    # With LoRA: the `sha256` of the frozen weights, and whether they are those of a `published` model.
+    base: dict[str, Any] = field(default_factory=dict)
     most_steps: int | None = None  # the most updates that a partial copy of the old data suffices for
     data_version: int = 1  # the format version that the run began with, by whose rules its corpus is read
     speed: Speed = "slow"  # the class of the device that the run began on, which its defaults follow

@@ -50,17 +50,17 @@ def _is_plain(column: list[Any]) -> bool:
 def records_of(line: int, cells: Sequence[Any], reading: Reading, listed: bool = False) -> Iterator[Record]:
     """Yield a record for each text, or else a pair for each target. None stands for a cell that is missing."""
     if not reading.paired:
-        yield from (_record(line, [as_text(cell)]) for cell in [cell for cell in cells if cell] or cells[:1])
+        yield from (checked_record(line, [as_text(cell)]) for cell in [cell for cell in cells if cell] or cells[:1])
         return
     source, *others = (str(cell) if isinstance(cell, int | float) else cell for cell in cells)
     targets = [one for cell in others for one in (cell if listed and isinstance(cell, list) else [cell])]
     for target in [one for one in targets if one and str(one).strip()] or targets[:1] or [""]:
-        texts = [text and one_line(text) for text in map(as_text, (source, target))]
+        texts = [text if reading.prompts else text and one_line(text) for text in map(as_text, (source, target))]
         too_long = max(len(text or "") for text in texts) >= MAX_LINE
-        yield Record(line, ("", ""), "too_long") if too_long else _record(line, texts)
+        yield Record(line, ("", ""), "too_long") if too_long else checked_record(line, texts)
 
 
-def _record(line: int, texts: list[str | None]) -> Record:
+def checked_record(line: int, texts: Sequence[str | None]) -> Record:
     found = tuple(text.strip() for text in texts if text is not None)
     if len(found) < len(texts):
         return Record(line, ("",) * len(texts), "no_text")

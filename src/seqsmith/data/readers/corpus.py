@@ -3,9 +3,17 @@
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from seqsmith.config import Settings
+from seqsmith.config import Settings, fill_in
 from seqsmith.data.readers.columns import language_of
-from seqsmith.data.readers.formats import WITH_COLUMNS, holds_pairs, own_languages, read_files, readable_kind
+from seqsmith.data.readers.fields import TEXT_KEYS
+from seqsmith.data.readers.formats import (
+    WITH_COLUMNS,
+    first_conversation,
+    holds_pairs,
+    own_languages,
+    read_files,
+    readable_kind,
+)
 from seqsmith.data.readers.ids import ID_FILES, read_ids
 from seqsmith.data.readers.paths import FileGroup, describe_files, expand_paths, file_kind
 from seqsmith.data.readers.reading import Reading
@@ -15,6 +23,18 @@ from seqsmith.text.languages import parse
 from seqsmith.utils import UserError
 from seqsmith.utils.files import FORMAT_VERSION
 from seqsmith.vocab import Vocabulary
+
+
+def with_unit_of_records(request: Settings) -> Settings:
+    """Make a language model's examples pairs, if two columns are named, or its records hold prompts and no text."""
+    if request.unit or task_of(request).command != "generate":
+        return request
+    for corpus in request.all_corpora if request.train else request.corpora:
+        reading = Reading.of(request.of_corpus(corpus))
+        record = first_conversation(expand_paths(corpus.train)[0], reading)
+        if len(reading.columns) == 2 or (record and record.keys().isdisjoint(TEXT_KEYS)):
+            return fill_in(request, {"unit": "pair"})
+    return request
 
 
 def group_files(paths: Sequence[Path], settings: Settings, version: int = FORMAT_VERSION) -> list[FileGroup]:
@@ -65,7 +85,7 @@ def read_records(
 def file_languages(files: FileGroup, settings: Settings) -> list[str]:
     """Return the codes of the source's and the target's language, or nothing unless the files name both."""
     reading = Reading.of(settings)
-    if not reading.paired or file_kind(files[0]) in ID_FILES:
+    if not reading.paired or reading.prompts or file_kind(files[0]) in ID_FILES:
         return []
     codes = [language_of(name) or "" for name in own_languages(files, reading)]
     if len(codes) != 2 or not all(codes):

@@ -1,12 +1,15 @@
 """The registry of formats: which reader each kind of file has, and what to do about the kinds that have none."""
 
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
 from seqsmith.data.readers.cells import one_line
 from seqsmith.data.readers.columns import choose_columns
+from seqsmith.data.readers.conversations import read_conversations
 from seqsmith.data.readers.documents import as_examples, read_plain
 from seqsmith.data.readers.fields import Records
 from seqsmith.data.readers.pairs import read_sides
@@ -19,6 +22,7 @@ from seqsmith.data.readers.subtitles import read_subtitles
 from seqsmith.data.readers.tables import Table
 from seqsmith.data.readers.units import Unit, Units
 from seqsmith.data.readers.xml import tmx_units, wmt_units, xliff_units
+from seqsmith.text.conversations import is_conversation
 from seqsmith.utils import UserError
 from seqsmith.utils.lines import Overlong, line_lists
 
@@ -105,6 +109,8 @@ def read_files(files: Sequence[Path], reading: Reading) -> Iterator[Block]:
         )
     if kinds == {"sgml"}:
         return in_blocks(read_sgml_pairs(files, reading))
+    if len(files) == 1 and reading.prompts and first_conversation(path, reading):
+        return in_blocks(read_conversations(read_raw_records(path, reading.encoding)))
     if len(files) == 1:
         return open_file(path, reading).blocks()
     return read_sides(files, [_side(file, side, "text" in kinds, reading) for side, file in enumerate(files)])
@@ -127,9 +133,18 @@ def _side(path: Path, side: int, beside_text: bool, reading: Reading) -> Iterato
             if fault in ("columns", "no_text"):
                 raise UserError(f"{path}, line {line}: this has no text to pair. Name its column with --columns.")
             if fault != "header":
-                texts.append(Overlong() if fault == "too_long" else one_line(text))
+                texts.append(Overlong() if fault == "too_long" else text if reading.prompts else one_line(text))
         if texts:
             yield texts
+
+
+def first_conversation(path: Path, reading: Reading) -> dict[str, Any] | None:
+    """Return an early record whose own fields say what is asked and what is answered, unless others are to be read."""
+    if path.is_file() and file_kind(path, raw=reading.raw) in WITH_COLUMNS and not reading.columns:
+        with suppress(UserError):  # A broken file is left to the usual reader, which explains it.
+            records = (record for _, record in islice(read_raw_records(path, reading.encoding), 10))
+            return next(filter(is_conversation, records), None)
+    return None
 
 
 def holds_pairs(path: Path, reading: Reading) -> bool:
@@ -137,6 +152,8 @@ def holds_pairs(path: Path, reading: Reading) -> bool:
     kind = readable_kind(path, reading)
     if reading.version == 1 or kind not in WITH_COLUMNS or not path.is_file():
         return kind not in ("text", "sgml") and (reading.version > 1 or kind != "json")
+    if reading.prompts and first_conversation(path, reading):
+        return True
     columns = WITH_COLUMNS[kind](path, kind, reading).columns
     if reading.columns:
         try:

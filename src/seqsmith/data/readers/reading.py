@@ -24,6 +24,9 @@ class Reading:
     unit: str | None = None
     part: int = PART_CHARACTERS
     version: int = FORMAT_VERSION  # A run that began with an older format version must find the same text.
+    prompts: bool = (
+        False  # whether pairs are prompts and answers, which keep their line breaks and may be conversations
+    )
 
     @classmethod
     def of(cls, settings: Settings, version: int = FORMAT_VERSION) -> "Reading":
@@ -37,6 +40,7 @@ class Reading:
             settings.unit,
             task_of(settings).part_characters,
             version,
+            is_paired(settings) and task_of(settings).command == "generate",
         )
 
     @property

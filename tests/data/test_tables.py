@@ -212,6 +212,12 @@ def test_rows_that_cannot_be_read_are_placed(tmp_path):
         read(saved(tmp_path, "wide.csv", "a," * 100_000))
 
 
+def test_a_long_tsv_is_read_alike_with_and_without_odd_rows(tmp_path):
+    rows = [(f"Sentence {number} " + "a" * 200, f"Satz {number}") for number in range(8000)]
+    path = saved(tmp_path, "a.tsv", plain([("en", "de"), *rows[:4000], ("odd",), *rows[4000:], ("", "leer")]))
+    assert read(path) == rows and faults(path) == {"header": [1], "columns": [4002], "empty": [8003]}
+
+
 def test_several_targets_are_several_pairs_of_one_line(tmp_path):
     expected = [(1, ("A b. C d.", "x y")), (1, ("A b. C d.", "z"))]
     path = saved(tmp_path, "a.jsonl", json_lines([{"source": ["A b.", "C d."], "targets": ["x y", "z"]}] * 2))

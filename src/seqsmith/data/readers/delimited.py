@@ -3,8 +3,8 @@
 import csv
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
-from itertools import chain, repeat
+from collections.abc import Iterable, Iterator
+from itertools import chain
 from pathlib import Path
 from typing import NamedTuple
 
@@ -24,21 +24,9 @@ class Dialect(NamedTuple):
     quoted: bool
     strict: bool = False  # whether a line that breaks the rules of quoting is dropped. If not, its quotes are text.
 
-    def row_lists(self, chunks: Iterable[list[str]], path: Path) -> Iterator[tuple[Sequence[int], list[Row]]]:
-        """Yield many rows at a time, with the numbers of the lines on which they begin."""
-        if self.quoted:
-            yield from _batched(self.rows(chain.from_iterable(chunks), path))
-            return
-        done = 0
-        for lines in chunks:
-            rows = list(map(str.split, lines, repeat(self.delimiter)))
-            if isinstance(lines[-1], Overlong):
-                rows[-1] = []
-            yield range(done + 1, done + len(lines) + 1), rows
-            done += len(lines)
-
-    def rows(self, lines: Iterable[str], path: Path) -> Iterator[tuple[int, Row]]:
-        numbered = enumerate(lines, 1)
+    def rows(self, lines: Iterable[str], path: Path, first: int = 1) -> Iterator[tuple[int, Row]]:
+        """Yield each row with the number of the line on which it begins."""
+        numbered = enumerate(lines, first)
         for number, line in numbered:
             if self.quoted and '"' in line:
                 yield number, self._quoted_row(line, numbered, f"{path}, line {number}")
@@ -71,7 +59,8 @@ class Dialect(NamedTuple):
             csv.field_size_limit(usual)
 
 
-def _batched(rows: Iterator[tuple[int, Row]]) -> Iterator[tuple[list[int], list[Row]]]:
+def batched(rows: Iterator[tuple[int, Row]]) -> Iterator[tuple[list[int], list[Row]]]:
+    """Yield many rows at a time, with the numbers of their lines."""
     numbers, held, size = [], [], 0
     for number, row in rows:
         numbers.append(number)
@@ -95,12 +84,10 @@ def has_quoting(chunks: Iterable[str], tabs: int) -> bool:
     for chunk in chunks:
         for found in _QUOTE.finditer(chunk):
             signs[_sign(found, tabs)] += 1
-        bare = _QUOTE.sub("", chunk)
-        around.update(commas=bare.count(","), lines=chunk.count("\n"))
-        if signs:
-            around.update(bare=len(re.findall(r"(?m)^.*?[^\W\d_].*", bare)))
-        else:
-            around.update(bare=chunk.count("\n"))
+        if not (signs["quoting"] or signs["text"]):
+            bare, lines = _QUOTE.sub("", chunk), chunk.count("\n")
+            with_bare_text = len(re.findall(r"[^\W\d_].*", bare)) if '"' in chunk else lines
+            around.update(commas=bare.count(","), lines=lines, bare=with_bare_text)
         if signs.total() >= _ENOUGH_QUOTES:
             break
     if signs["quoting"] or signs["text"]:

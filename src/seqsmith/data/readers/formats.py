@@ -84,7 +84,7 @@ def is_plain(path: Path, reading: Reading) -> bool:
         return kind in ("text", "tsv")
     columns = Table(path, kind, reading).columns
     chosen = reading.columns or any(column.name for column in columns)
-    return not chosen and len(columns) > 1 and all(column.has_words for column in columns)
+    return not chosen and all(column.has_words for column in columns)
 
 
 def whole_texts(path: Path, reading: Reading) -> Iterator[Block]:

@@ -5,7 +5,7 @@ from bisect import bisect_left, bisect_right
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
-from itertools import chain, compress, count, islice
+from itertools import chain, compress, count, islice, repeat
 from operator import itemgetter
 from pathlib import Path
 
@@ -21,7 +21,7 @@ from seqsmith.data.readers.columns import (
     language_of,
     languages_of,
 )
-from seqsmith.data.readers.delimited import Dialect, Row, has_quoting
+from seqsmith.data.readers.delimited import Dialect, Row, batched, has_quoting
 from seqsmith.data.readers.reading import Reading
 from seqsmith.data.readers.record import Block, Fault
 from seqsmith.data.readers.signatures import first_bytes
@@ -56,9 +56,10 @@ class Table:
         head = next(chunks, [])
         self._chunks = chain([head], chunks) if head else chunks
         self._dialect = self._find_dialect(head, kind)
-        rows = self._sample(head, self._dialect)
-        self.header, rows = self._split_header(rows)
-        self._last_title = rows[0][0] - 1 if self.header and rows else len(head) if self.header else 0
+        sample = self._sample(head, self._dialect)
+        self.header, rows = self._split_header(sample)
+        end = rows[0][0] if rows else len(head) + 1
+        self._titles = [line for line, _ in sample if line < end and self.header]  # the lines down to the header
 
         body = [row for _, row in rows]
         self._width = _usual_width(body, 1 + reading.paired)
@@ -139,17 +140,37 @@ class Table:
 
     def blocks(self) -> Iterator[Block]:
         chosen = self.choose()
-        for lines, rows in self._dialect.row_lists(self._chunks, self._path):
+        if self._dialect.quoted:
+            blocks = self._from_rows(self._dialect.rows(chain.from_iterable(self._chunks), self._path), chosen)
+        else:
+            blocks = self._from_lines(chosen)
+        for block in blocks:
+            for line in self._titles:
+                for index in range(bisect_left(block.lines, line), bisect_right(block.lines, line)):
+                    block.faults[index] = "header"
+            yield block
+
+    def _from_lines(self, chosen: list[int]) -> Iterator[Block]:
+        """Split many lines with one call, unless one of them has too few or too many cells."""
+        first, delimiter, width = 1, self._dialect.delimiter, self._width
+        for lines in self._chunks:
+            regular = set(map(str.count, lines, repeat(delimiter))) == {width - 1}
+            if regular and width > 1 and len(chosen) == 1 + self._reading.paired:
+                cells = delimiter.join(lines).split(delimiter)
+                yield Block.of_columns(range(first, first + len(lines)), (cells[place::width] for place in chosen))
+            else:
+                yield from self._from_rows(self._dialect.rows(lines, self._path, first), chosen)
+            first += len(lines)
+
+    def _from_rows(self, numbered: Iterator[tuple[int, Row]], chosen: list[int]) -> Iterator[Block]:
+        for lines, rows in batched(numbered):
             faults = self._blank_irregular(lines, rows, needed=max(chosen) + 1)
             columns = [list(map(itemgetter(place), rows)) for place in chosen]
-            if self._fixed and self._dialect.quoted:  # Format version 1 kept the white space around a line break.
+            if self._fixed:  # Format version 1 kept the white space around a line break.
                 columns = [[cell.replace("\n", " ") for cell in column] for column in columns]
             block = cell_block(lines, columns, self._reading)
             for line, fault in faults.items():
                 block.reject(bisect_left(block.lines, line), fault)
-            for index in range(bisect_right(block.lines, self._last_title)):
-                if any(map(str.strip, rows[bisect_left(lines, block.lines[index])])) or block.lines[index] in faults:
-                    block.faults[index] = "header"
             yield block
 
     def _blank_irregular(self, lines: Sequence[int], rows: list[Row], needed: int) -> dict[int, Fault]:
@@ -168,7 +189,7 @@ class Table:
         """Yield each row's cells by the names of their columns, or without a header by their numbers."""
         names = [column.name or str(number) for number, column in enumerate(self.columns, 1)]
         for line, row in self._dialect.rows(chain.from_iterable(self._chunks), self._path):
-            if line > self._last_title and (not row or any(map(str.strip, row))):
+            if line not in self._titles and (not row or any(map(str.strip, row))):
                 regular = not any(map(str.strip, row[self._width :]))
                 yield line, dict(zip(names, map(str.strip, row), strict=False)) if regular else {}
 

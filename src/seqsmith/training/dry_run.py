@@ -7,6 +7,7 @@ from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
+import numpy as np
 import torch
 
 from seqsmith.config import Settings, updated
@@ -39,10 +40,10 @@ def _estimates(plan: Plan, device: torch.device) -> list[str]:
     settings, alone = plan.settings, plan.settings.model_copy(update={"compile": False, "processes": 1})
     train_step = Plan(alone, plan.dataset, replace(plan.state)).train_step(device, ProcessGroup(), None)
     tokens = min(settings.batch_tokens // settings.processes, settings.micro_batch_tokens)
-    examples = Loader(plan.dataset, tokens, settings.seed).load(0, plan.state.cursor).examples
+    examples, stored, *_ = Loader(plan.dataset, tokens, settings.seed).load(0, plan.state.cursor)
     update = min(_seconds(partial(train_step.update, examples), train_step) for _ in range(3))
     one_pass = min(update, _seconds(partial(train_step.gradients, examples), train_step))
-    passes = settings.batch_tokens / sum(len(example.target) for example in examples)
+    passes = settings.batch_tokens / plan.dataset.task.tokens(np.array([len(fields[-1]) for fields in stored])).sum()
     if device.type != "cpu":  # On a CPU the processes would share the cores that these passes had.
         passes /= settings.processes
     each = update + one_pass * (passes - 1)

@@ -49,8 +49,6 @@ class Dataset:
     previous: list[Record] = field(default_factory=list)  # a continued model's old validation set
     transforms: list[Transform] = field(default_factory=list)  # learnt from the data; they act before a corpus's own
     parts: list[Part] = field(default_factory=list)  # one for each corpus, and then those of the replayed data
-    # The languages of `valid` and of `previous`, by each record's `corpus`. They are left out where none are known.
-    valid_directions: dict[str, dict[int, Direction]] = field(default_factory=dict)
 
     @property
     def store(self) -> JoinedStores:

@@ -150,7 +150,8 @@ def by_language(dataset: Dataset) -> Dataset:
         shared = direction_of(task, settings.languages, "", "--valid")
         directions = [own if corpus.valid else shared for own, corpus in zip(directions, settings.corpora, strict=True)]
     fingerprint = dataset.fingerprint | {"choice of languages": digest(directions, parts)}
-    return replace(dataset, valid_directions={"valid": dict(enumerate(directions))}, fingerprint=fingerprint)
+    valid = [record._replace(languages=directions[record.corpus]) for record in dataset.valid]
+    return replace(dataset, valid=valid, fingerprint=fingerprint)
 
 
 def _by_temperature(parts: Sequence[Part], temperature: float) -> list[Stream]:

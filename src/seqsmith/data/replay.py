@@ -95,8 +95,7 @@ class Previous:
         if old and tokens and not self._settings.previous.train:
             parts["train"] = _sampled(old, tokens, self._settings)
         if old and old.valid and not self._settings.previous.valid:
-            directions = old.valid_directions.get("valid", {})
-            parts["valid"] = ((directions.get(record.corpus, Direction()), record.texts) for record in old.valid)
+            parts["valid"] = ((Direction(*record.languages), record.texts) for record in old.valid)
         with atomic_folder(self._folder) as partial, ExitStack() as stack:
             (partial / "README").write_bytes(b"The old data that this run replays and validates on.\n")
             (partial / HASHES).write_bytes(seen.tobytes())
@@ -121,17 +120,16 @@ class Previous:
         return DatasetBuilder(self._settings, {texts[0] for texts in self.texts("valid", vocab)}, seen)
 
     def _with_valid(self, dataset: Dataset, reading: Settings) -> Dataset:
-        records, directions = list[Record](), {}
+        records = list[Record]()
         for number, corpus in enumerate(reading.corpora):
             own = reading.of_corpus(corpus)
             binarizer = Binarizer(make_task(own, dataset.vocab))
             binarizer.read_valid(Corpus.of(corpus.train, own, self._version), number)
-            records += binarizer.valid
             first = binarizer.valid[0].texts[0]
-            directions[number] = direction_of(dataset.task, own.languages, first, "the old validation data")
+            direction = direction_of(dataset.task, own.languages, first, "the old validation data")
+            records += (record._replace(languages=direction) for record in binarizer.valid)
         fingerprint = dataset.fingerprint | {"previous validation data": valid_digest(records)}
-        every = dataset.valid_directions | {"previous": directions}
-        return replace(dataset, previous=records, valid_directions=every, fingerprint=fingerprint)
+        return replace(dataset, previous=records, fingerprint=fingerprint)
 
     def added_to(self, dataset: Dataset, cache: Path) -> Dataset:
         """Return the dataset with the old validation set, and with the old corpus mixed in."""

@@ -63,11 +63,10 @@ class RunLogger:
 
     def log_validation(self, by_set: dict[str, dict[str, Any]], model: TrainedModel) -> None:
         state, valid = self.run.state, self.run.dataset.valid
-        directions = self.run.dataset.valid_directions.get("valid", {})
-        shown = groupby(valid[len(valid) // 6 :: max(1, len(valid) // 3)][:3], key=lambda record: record.corpus)
+        shown = groupby(valid[len(valid) // 6 :: max(1, len(valid) // 3)][:3], key=lambda record: record.languages)
         samples = chain.from_iterable(
-            model.task.samples(model.between(*directions.get(corpus, ())), [record.texts for record in records])
-            for corpus, records in shown
+            model.task.samples(model.between(*languages), [record.texts for record in records])
+            for languages, records in shown
         )
         rows = (dict(zip(("step", "input", "reference", "output"), (state.step, *one), strict=True)) for one in samples)
         append_json_lines(self._folder.file(SAMPLES), rows)

@@ -106,7 +106,7 @@ def scores_before(origin: Origin, plan: Plan, device: torch.device, group: Proce
         for name, records in sets.items():
             # With the old vocabulary, a pair may be longer than the model's positions allow.
             if fitting := [record._replace(tokens=None) for record in records if _fits(old, record)]:
-                found[name] |= validation_scores(old, fitting, plan.dataset.valid_directions.get(name, {}), group)[0]
+                found[name] |= validation_scores(old, fitting, group)[0]
     return found
 
 

@@ -1,7 +1,7 @@
 """The training loop: update, log, validate, save."""
 
 import time
-from collections import defaultdict, deque
+from collections import deque
 from collections.abc import Callable
 from itertools import chain
 from typing import Any, TypeVar
@@ -117,13 +117,12 @@ class Trainer:
         settings, state, dataset, by_set = self._settings, self._state, self._dataset, {}
         with self._stop.interruptible():
             model = TrainedModel(self._step.for_inference(), dataset.vocab, settings)
-            directions = defaultdict(dict, dataset.valid_directions)
             if dataset.valid:
-                by_set["valid"], outputs = validation_scores(model, dataset.valid, directions["valid"], self._group)
+                by_set["valid"], outputs = validation_scores(model, dataset.valid, self._group)
                 if outputs:
                     by_set["valid"] |= self._on_rank_0(lambda logger: logger.write_translations(outputs))
             if dataset.previous:
-                by_set["previous"], _ = validation_scores(model, dataset.previous, directions["previous"], self._group)
+                by_set["previous"], _ = validation_scores(model, dataset.previous, self._group)
         loss = next(iter(by_set.values()))["loss"]
         if state.step and not state.best_step and loss > MOST_EXCESS_LOSS * state.worst_loss > 0:
             raise Diverged(f"the validation loss is {loss:,.1f}, and at most {state.worst_loss:.1f} is normal")

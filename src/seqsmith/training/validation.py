@@ -3,7 +3,7 @@
 import math
 import subprocess
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 from statistics import fmean
@@ -16,7 +16,6 @@ from seqsmith.evaluation.likelihood import likelihood
 from seqsmith.evaluation.metrics import ranking, text_scores
 from seqsmith.inference.evaluate import to_be_scored
 from seqsmith.inference.model import TrainedModel
-from seqsmith.tasks.languages import Direction
 from seqsmith.training.state import TrainingState
 from seqsmith.utils import UserError
 from seqsmith.utils.errors import Diverged
@@ -24,16 +23,16 @@ from seqsmith.utils.files import command_words
 
 
 def validation_scores(
-    model: TrainedModel, valid: Sequence[Record], directions: Mapping[int, Direction], group: ProcessGroup
+    model: TrainedModel, valid: Sequence[Record], group: ProcessGroup
 ) -> tuple[dict[str, Any], list[str]]:
     """Return the scores, and a translation of each pair if a metric needs them.
 
     With several language pairs, each has scores such as `en-de/bleu`. The overall score is their plain mean, so that a
     pair counts the same however large its validation set is.
     """
-    numbers = defaultdict[Direction, list[int]](list)
+    numbers = defaultdict[tuple[str, ...], list[int]](list)
     for number, record in enumerate(valid):
-        numbers[directions.get(record.corpus, Direction())].append(number)
+        numbers[record.languages].append(number)
     by_pair, outputs = {}, dict[int, str]()
     for languages, some in numbers.items():
         records = [valid[number] for number in some]

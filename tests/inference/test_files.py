@@ -238,6 +238,7 @@ def test_gettext_accepts_a_real_catalogue(name, translated, tmp_path):
     ("name", "content", "answer"),
     [
         ("a.po", HEADER + '\n#, c-format\nmsgid "all of it"\nmsgstr ""\n', "100% davon"),
+        ("a.po", HEADER + '\n#, python-brace-format\nmsgid "all of it"\nmsgstr ""\n', "alles }"),
         ("a.html", "<p>a <b>big</b> <i>dog</i> runs</p>", "ein <g1>großer <g5>Hund</g1></g5> rennt"),
         ("a.html", "<p>a <b>big</b> dog</p>", "ein Hund"),
         ("a.srt", "1\n00:00:01,000 --> 00:00:02,000\nhello\n", "hallo\n\nwelt"),

@@ -30,6 +30,7 @@ _ESCAPE = regex.compile(r"(\\(?:[0-7]{1,3}|x[\da-fA-F]+|a))|\\.(*SKIP)(*FAIL)") 
 _SOFT = regex.compile(
     r"""(?<=[^\t\n]{40}[\pL,'"])(\ ?\n)(?=(?:[\pL'"][^\t\n]{40,}\n){0,20}?[\pL'"][^\t\n]*?[.!?](?:\s|$))"""
 )
+_SIGNS = {"brace": "{}", "csharp": "{}", "java": "{}", "sh": "$"}  # what directives begin with, where it is not %
 _WIDTH = 77  # inside the quotes, as gettext wraps
 
 
@@ -51,7 +52,8 @@ def translate_po(text: str, translator: Translator) -> str:
     def is_valid(number: int, translation: Segment) -> bool:
         """In a format string, a directive that the model invents would crash the program."""
         entry, source = jobs[number]
-        signs = "%{}$" if any(flag.endswith("-format") for flag in _flags(entry)) else ""
+        formats = [flag for flag in _flags(entry) if flag.endswith("-format") and not flag.startswith("no-")]
+        signs = "".join(_SIGNS.get(flag.removesuffix("-format").rpartition("-")[2], "%") for flag in formats)
         return all(written(translation).count(sign) == source.count(sign) for sign in signs)
 
     found = dict(zip(jobs, translator.segments([_segment(source) for _, source in jobs], _SOFT, is_valid), strict=True))

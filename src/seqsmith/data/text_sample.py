@@ -4,6 +4,7 @@ import zlib
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice
+from operator import attrgetter
 from typing import Self
 
 import numpy as np
@@ -76,7 +77,8 @@ class Sample:
 
     def ranked(self) -> list[Entry]:
         """Drop the highest hashes until the sample fits its budget, and return the rest in order."""
-        entries = sorted(self._entries.values(), key=lambda entry: (entry.rank, entry.texts))
+        entries = sorted(self._entries.values(), key=attrgetter("rank"))
+        entries.sort(key=attrgetter("rank", "texts"))  # This only breaks ties, and would be slow as the one sort.
         while self._held > self._budget and len(entries) > 1:
             dropped = entries.pop()
             del self._entries[dropped.texts[0]]

@@ -6,6 +6,8 @@ from array import array
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property
+from itertools import compress, count, repeat
+from operator import is_
 from typing import Any, Self
 
 import numpy as np
@@ -17,29 +19,30 @@ from seqsmith.vocab.base import BYTE_OF, BYTE_PIECES, CONTROLS, RESERVED, SPACE_
 _LONGEST_SPAN = 512  # characters; the trainer is slow on long lines without spaces, and limits their length
 
 
-class _EncodedWords(dict[str, bytes]):
+class _EncodedWords:
     """The tokens of the words that have been seen, as bytes, because joining those is the quickest way to an array."""
 
     _END = "\0"  # stands between two texts as a word of its own, whose token is -1
     _MOST_CHARACTERS = 10_000_000  # of the words, which then take about 200 MB
 
-    def __init__(self, encode: Callable[[str], list[int]], empty_word: list[int]) -> None:
+    def __init__(self, encode: Callable[[list[str]], list[list[int]]], empty_word: list[int]) -> None:
         self._encode, self._characters = encode, 0
         self._fixed = {self._END: array("i", [-1]).tobytes(), "": array("i", empty_word).tobytes()}
-        super().__init__(self._fixed)
-
-    def __missing__(self, word: str) -> bytes:
-        self._characters += len(word)
-        if self._characters > self._MOST_CHARACTERS:
-            self.clear()
-            self._characters = 0
-        self[word] = tokens = self._fixed[word] if word in self._fixed else array("i", self._encode(word)).tobytes()
-        return tokens
+        self._known = dict(self._fixed)
 
     def encode(self, texts: Sequence[str]) -> tuple[Ints, Ints] | None:
         """Return None if a text has the word that stands between texts."""
-        words = f" {self._END} ".join([*filter(None, texts), self._END]).split(" ")[:-1]
-        tokens = np.frombuffer(b"".join(map(self.__getitem__, words)), np.intc)
+        if self._characters > self._MOST_CHARACTERS:
+            self._known, self._characters = dict(self._fixed), 0
+        words, known = f" {self._END} ".join([*filter(None, texts), self._END]).split(" ")[:-1], self._known
+        found: list[Any] = list(map(known.get, words))
+        missing = list(compress(count(), map(is_, found, repeat(None))))
+        new = list({words[place] for place in missing})
+        known.update(zip(new, [array("i", tokens).tobytes() for tokens in self._encode(new)], strict=True))
+        self._characters += sum(map(len, new))
+        for place in missing:
+            found[place] = known[words[place]]
+        tokens = np.frombuffer(b"".join(found), np.intc)
         lengths, ends = np.fromiter(map(bool, texts), np.int64), np.flatnonzero(tokens < 0)
         if len(ends) != lengths.sum():
             return None
@@ -99,7 +102,7 @@ class SentencePieceVocabulary(Vocabulary):
         return sequences
 
     @cached_property
-    def _words(self) -> "_EncodedWords | None":
+    def _words(self) -> _EncodedWords | None:
         """None if a text's tokens are not simply those of its words, as when a piece has a space inside it."""
         proto = self.proto()
         rules = proto.normalizer_spec
@@ -108,10 +111,7 @@ class SentencePieceVocabulary(Vocabulary):
         if not usual or spaced or proto.trainer_spec.treat_whitespace_as_suffix or self.find(SPACE_MARK) is None:
             return None
         # Between two spaces is an empty word, which is a token of its own unless the model drops extra spaces.
-        return _EncodedWords(self._encode_one, self._model.encode(" ")[:1])
-
-    def _encode_one(self, text: str) -> list[int]:
-        return self._encode_with_marks(text) if SPACE_MARK in text and self._spelt_mark else self._model.encode(text)
+        return _EncodedWords(self.encode, self._model.encode(" ")[:1])
 
     def encode_end_to_end(self, texts: Sequence[str]) -> tuple[Ints, Ints]:
         """Most words recur, so each one's pieces are found once and then looked up."""

@@ -29,6 +29,7 @@ _MARKUP = regex.compile(
         | %[1-9](?!\d)                                          # Qt
         | \{{%.{{0,500}}?%\}} | [$%\#]?{_BRACES}
         | (?<![A-Za-z])\$(?:[A-Za-z_][A-Za-z\d_]*+\$?|\(\w+\))
+        | <\w++[|=,/][\w|=,/.-]++>                              # as a command's usage has `<path|tree>`
         | `[^`']{{1,200}}+` | \\[nrt](?![a-z])
         | \x1b\[[\d;]*[A-Za-z] | [\x00-\x08\x0e-\x1b\x7f]       # terminal colours and other control characters
     )

@@ -14,10 +14,10 @@ import regex
 from seqsmith.config import DecodingSettings
 from seqsmith.data.transforms import Translation
 from seqsmith.data.transforms.normalising import token_cost
-from seqsmith.inference.protection.alignment import word_losses
 from seqsmith.inference.protection.drafts import Draft
 from seqsmith.inference.protection.glossaries import open_glossary
 from seqsmith.inference.protection.marks import CONTENT, Mark, Source
+from seqsmith.inference.protection.projection import project
 from seqsmith.model.transformer import Transformer
 from seqsmith.tasks.base import Task
 from seqsmith.text.slots import CLOSERS, HINT, OPENERS, SINGLES, for_model
@@ -110,11 +110,7 @@ class Protection:
             pending = list(self._attempt(pending))
 
         best = {text: one.best() for text, one in attempts.items()}
-        drafts = [draft for some in best.values() for draft in some if draft.unplaced]
-        if questions := [question for draft in drafts for question in draft.questions()]:
-            answers = iter(word_losses(self._model, self._task, questions))
-            for draft in drafts:
-                draft.place_the_rest(answers)
+        project(self._model, self._task, [draft for some in best.values() for draft in some])
         return [self._finished(best[text]) if text in best else [Translation(text, 0.0)] for text in texts]
 
     def _attempt(self, pending: list[_Attempts]) -> Iterator[_Attempts]:

@@ -4,7 +4,6 @@ The translation is scored with and without that part. The words that lose most o
 """
 
 from collections.abc import Sequence
-from itertools import combinations_with_replacement
 
 import numpy as np
 from numpy.typing import NDArray
@@ -48,20 +47,20 @@ def word_losses(model: Transformer, task: Task, questions: Sequence[tuple[str, s
     return [losses(*question) for question in questions]
 
 
-def best_run(losses: Losses, length: int, expected: float) -> tuple[float, int, int]:
-    """Return the strength, the first and the last word of the translation of `length` source words.
-
-    `expected` is where they lie in the source, from 0 to 1. Words whose loss is negative are not available.
-    """
+def weighed(losses: Losses, free: NDArray[np.bool_], expected: float) -> Losses:
+    """Favour the words near the `expected` place, from 0 to 1, and rule out those that are not `free`."""
     distances = np.abs((np.arange(len(losses)) + 0.5) / len(losses) - expected)
-    weighed = np.where(losses < 0, -np.inf, (losses + 0.1) * (1 - 0.6 * distances))
-    top = weighed.max()
+    return np.where(free, (losses + 0.1) * (1 - 0.6 * distances), -np.inf)
 
-    def worth(run: tuple[int, int]) -> float:
-        """A word joins a run if it has a fair part of the highest loss. A run longer than its source needs more."""
-        size = run[1] + 1 - run[0]
-        return weighed[run[0] : run[1] + 1].sum() - top * (0.2 * size + 0.45 * max(0, size - length))
 
-    runs = (run for run in combinations_with_replacement(range(len(losses)), 2) if run[1] - run[0] <= 2 * length)
-    first, last = max(runs, key=worth)
-    return float(losses[first : last + 1].max()), first, last
+def best_run(without: Losses, alone: Losses, length: int) -> tuple[int, int]:
+    """Return the first and the last word of the translation of a part that has `length` words.
+
+    Its words have high losses `without` it, and low ones when the part is `alone`. The constants were chosen on
+    Multi30k's validation set.
+    """
+    worth = without / without.max() - 0.6 * alone / _MOST_LOSS
+    runs = (
+        (first, last) for first in range(len(worth)) for last in range(first, min(len(worth), first + 2 * length + 1))
+    )
+    return max(runs, key=lambda run: worth[run[0] : run[1] + 1].sum() - 0.8 * max(0, run[1] + 1 - run[0] - length))

@@ -1,25 +1,21 @@
-"""Checks one of the model's outputs against its source, and finds a place in it for each mark that it lacks."""
+"""Checks one of the model's outputs against its source, and notes where each mark is in it."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 
-import numpy as np
 import regex
 
 from seqsmith.data.transforms import Translation
-from seqsmith.inference.protection.alignment import Losses, best_run
-from seqsmith.inference.protection.marks import CONTENT, Mark, Source, walk
+from seqsmith.inference.protection.marks import CONTENT, Mark, Source
 from seqsmith.inference.protection.placing import BLANK, Place, arranged, assembled, count_moved
 from seqsmith.text.case import Cost
 from seqsmith.text.glossary import find_translation
 from seqsmith.text.loops import find_loops
 from seqsmith.text.markup import find_markup
 from seqsmith.text.numbers import compare_numbers
-from seqsmith.text.slots import OPENERS, WORD, from_model
+from seqsmith.text.slots import OPENERS, from_model
 
 _CONTROL = regex.compile(r"[\x00-\x08\x0e-\x1b\x7f]")
-_HERE = "\1"
-_ALIGNED = 2.0  # the loss, in nats, above which a word is taken for the model's own translation of a term or a number
 
 
 class Draft:
@@ -40,14 +36,14 @@ class Draft:
         self.text = _CONTROL.sub(BLANK, self.text)
         self._remove_invented_markup()
         loops = find_loops(self.text, source.plain)
-        self._blank(loops)
+        self.blank(loops)
         self._read_terms()
         self.invented = self._read_numbers()
         self.overran = bool(loops) or output.cut
         moved = count_moved(arranged(source.marks, self.places, (0, len(self.text))), self.places) if self.places else 0
         self.faults += len(self.failed) + len(self.invented) + moved + 2 * self.overran
 
-    def _blank(self, places: Iterable[Place]) -> None:
+    def blank(self, places: Iterable[Place]) -> None:
         for start, end in places:
             self.text = self.text[:start] + BLANK * (end - start) + self.text[end:]
 
@@ -60,7 +56,7 @@ class Draft:
 
     def _read_stand_in(self, mark: Mark, form: str) -> None:
         found = [one.span() for one in regex.finditer(form + r"(?!\d)" if form[-1].isdigit() else form, self.text)]
-        self._blank(found)
+        self.blank(found)
         if found:
             self.places[mark] = found[0]
             self.faults += len(found) > 1
@@ -75,7 +71,7 @@ class Draft:
         found = [(start, end) for start, end in found if text[start].isalnum() or text[start] not in plain]
         if strays := [sign for sign in "%{}<>" if sign in markup and sign not in plain]:
             found += [(place, place + 1) for place, sign in enumerate(text) if sign in strays]
-        self._blank(found)
+        self.blank(found)
         self.faults += bool(found)
 
     def _read_terms(self) -> None:
@@ -98,7 +94,7 @@ class Draft:
                 self.faults += 0.5
             else:
                 self.failed.append(mark)
-            self._blank([(start, end)])
+            self.blank([(start, end)])
 
     def _read_numbers(self) -> list[Place]:
         """Return the places of invented numbers. One that stands for a lost number gives that its place."""
@@ -106,7 +102,7 @@ class Draft:
         in_terms = [number for mark in self._done for number in regex.findall(r"\d+", mark.other)]
         lost, invented = compare_numbers([mark.text for mark in numbers] + in_terms, self.source.plain, self.text)
         missing = [numbers[index] for index in lost if index < len(numbers)]
-        self._blank(invented)
+        self.blank(invented)
         self.places |= zip(missing, invented, strict=False)
         self.failed += missing
         self._done += [mark for mark in numbers if mark not in missing]
@@ -115,63 +111,6 @@ class Draft:
     @property
     def unplaced(self) -> list[Mark]:
         return [mark for mark in self.source.promised if mark not in self.places and mark not in self._done]
-
-    def _around(self, mark: Mark) -> tuple[str, str]:
-        left, _, right = self.source.written({mark: _HERE}).partition(_HERE)
-        return left, right
-
-    def questions(self) -> Iterator[tuple[str, str, str]]:
-        """Yield three questions for each mark without a place: about itself, the word before it and the word after."""
-        whole, target = self.source.written({}), " ".join(self.text.replace(BLANK, " ").split())
-        for mark in self.unplaced:
-            left, right = self._around(mark)
-            own = "" if mark.children else mark.text if mark.kind != "single" else " "
-            shorter = [left + right, whole, whole]
-            if own:
-                before, after = WORD.split(left), WORD.split(right, maxsplit=1)
-                shorter[1:] = "".join([*before[:-2], *before[-1:], own, right]), "".join([left, own, *after[::2]])
-            yield from ((whole, " ".join(source.split()), target) for source in shorter)
-
-    def place_the_rest(self, answers: Iterator[Losses]) -> None:
-        """Give each mark a place, from the answers to `questions`."""
-        words = np.array([word.span() for word in WORD.finditer(self.text)], dtype=int).reshape(-1, 2)
-        for mark in self.unplaced:
-            free = self._free(mark, words)
-            itself, before, after = (np.where(free, next(answers), -1) for _ in range(3))
-            left, right = self._around(mark)
-            expected = (len(left) + 1) / (len(left) + len(right) + 2)
-            if not free.any():
-                self.places[mark] = (round(expected) * len(self.text),) * 2
-                continue
-            length = len(WORD.findall(self.source.written({}))) - len(WORD.findall(f"{left} {right}"))
-            strength, first, last = best_run(itself, max(1, length), expected)
-            if mark.children or (mark.kind != "single" and strength > _ALIGNED):
-                self.places[mark] = int(words[first, 0]), int(words[last, 1])
-                self._blank([] if mark.children else [self.places[mark]])
-            else:
-                self.places[mark] = (self._between(mark, words, before, after, expected),) * 2
-
-    def _free(self, mark: Mark, words: Losses) -> Losses:
-        """Return which words are inside the marks that hold this one, and outside all that it is apart from."""
-        free = np.array([self.text[start] != BLANK for start in words[:, 0]], dtype=bool)
-        for other, (start, end) in self.places.items():
-            inside = (words[:, 0] < end) & (words[:, 1] > start)
-            if other not in walk(mark.children):
-                free &= inside if mark in walk(other.children) else ~inside
-        return free
-
-    def _between(self, mark: Mark, words: Losses, before: Losses, after: Losses, expected: float) -> int:
-        """Return the place beside the translation of a neighbouring word."""
-        left, right = self._around(mark)
-        if not WORD.search(left):
-            return int(words[0, 0]) if left.strip() else 0
-        if not WORD.search(right):
-            return int(words[-1, 1]) if right.strip() else len(self.text)
-        (left_strength, _, last), (right_strength, first, _) = (best_run(one, 1, expected) for one in (before, after))
-        follows, precedes = WORD.match(left.rstrip()[-1]), WORD.match(right.lstrip())
-        if follows and (not precedes or mark.glued[0] or left_strength > 2 * right_strength):
-            return int(words[last, 1])
-        return int(words[first, 0])
 
     def finished(self, cost: Cost) -> str:
         """Return the translation with all its marks. `cost` is the target vocabulary's."""

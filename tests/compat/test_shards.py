@@ -286,3 +286,10 @@ def test_a_dask_cluster_gives_the_same_bytes_even_if_a_worker_is_killed(job, tmp
         for process in cluster:
             process.kill()
             process.wait()
+
+
+def test_split_starts_without_numpy(tmp_path):
+    text = write(tmp_path / "text.txt", ["One <b>dog</b>. Two cats."])
+    script = "import sys; from seqsmith.cli.main import run; sys.exit(run(sys.argv[1:]) or 'numpy' in sys.modules)"
+    options = ["--input_path", text, "--output_path", tmp_path / "out", "--worker", "1"]
+    assert subprocess.run([sys.executable, "-c", script, "split", *options]).returncode == 0

@@ -4,7 +4,6 @@ from dataclasses import dataclass
 from typing import Literal
 
 from seqsmith.config import Settings
-from seqsmith.tasks import is_paired, task_of
 from seqsmith.utils.files import FORMAT_VERSION
 
 # Longer text is handed on in parts, so that no line or document has to fit in memory.
@@ -30,6 +29,8 @@ class Reading:
 
     @classmethod
     def of(cls, settings: Settings, version: int = FORMAT_VERSION) -> "Reading":
+        from seqsmith.tasks import is_paired, task_of  # It loads NumPy, without which `split` starts sooner.
+
         return cls(
             "pair" if is_paired(settings) else "text",
             settings.encoding,

@@ -12,7 +12,7 @@ from xopen import xopen
 
 from seqsmith.config import build
 from seqsmith.data.readers.paths import file_kind
-from seqsmith.data.readers.po import declared_encoding as declared_encoding
+from seqsmith.data.readers.po import declared_encoding
 from seqsmith.data.readers.signatures import first_bytes
 from seqsmith.data.readers.xml import SAFE_PARSING
 from seqsmith.inference.documents.html import translate_html

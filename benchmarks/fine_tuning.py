@@ -13,18 +13,31 @@ import time
 from pathlib import Path
 from random import Random
 from statistics import median
+from tempfile import TemporaryDirectory
 
 import measure
+
+from seqsmith.utils.workers import available_cores
 
 MODEL, BATCH, STEPS, VALIDATED, RANK = "HuggingFaceTB/SmolLM2-135M", 16, 20, 160, 16
 UNTIMED = 2  # updates, in which kernels are compiled and the heap grows
 PEER_RATES = {0: 5e-4, RANK: 3e-3}  # for STEPS updates
+# The peer is fastest if glibc keeps what is freed, and smallest if it does not.
+CONTENDERS = {
+    "seqsmith": ("ours", None),
+    "transformers": ("peer", None),
+    "transformers, kept heap": ("peer", measure.ALLOCATOR),
+}
 
 
 def clock() -> float:
     """On one thread this is CPU time, which other programs disturb less. Time in the kernel is left out."""
     times = os.times()
-    return times.user if os.environ.get("OMP_NUM_THREADS") == "1" else time.perf_counter() - times.system
+    return (
+        times.user
+        if os.environ.get("OMP_NUM_THREADS") == "1"
+        else time.perf_counter() - times.system / available_cores()
+    )
 
 
 def write_sample(data: Path, name: str, count: int, out: Path) -> None:
@@ -114,13 +127,13 @@ def peer(rank: int, steps: int, changes: dict) -> tuple[list[float], float]:
     return times, sum(loss * count for loss, count in scored) / sum(count for _, count in scored)
 
 
-def measured(side: str, rank: int, steps: int, folder: Path, changes: dict) -> tuple[float, float, float]:
+def measured(side: str, rank: int, steps: int, folder: Path, changes: dict, environment=None) -> tuple[float, ...]:
     """Returns the examples a second, the peak megabytes and the validation loss."""
     folder.mkdir()
     write_sample(measure.DATA, "train", steps * BATCH, folder / "train.jsonl")
     write_sample(measure.DATA, "dev", VALIDATED * steps // STEPS, folder / "valid.jsonl")
     command = [sys.executable, Path(__file__).resolve(), side, json.dumps([rank, steps, changes])]
-    output, peak = measure.run(command, folder, measure.ALLOCATOR if side == "peer" else None)
+    output, peak = measure.run(command, folder, environment)
     times, loss = json.loads(output.splitlines()[-1])
     return BATCH * (steps - UNTIMED) / (times[-1] - times[UNTIMED - 1]), peak, loss
 
@@ -128,20 +141,22 @@ def measured(side: str, rank: int, steps: int, folder: Path, changes: dict) -> t
 def main(options) -> None:
     steps = options.steps or STEPS
     for rank in (0, RANK):
-        print(
-            f"fine-tuning: {f'LoRA {rank}' if rank else 'in full'}, {steps} updates, median of {options.repeats}"
-        )
-        results = {name: [] for name in ("seqsmith", "transformers") if options.only in (None, name)}
-        for repeat in range(options.repeats):
+        kind = f"LoRA of rank {rank}" if rank else "in full"
+        print(f"fine-tuning: {kind}, {steps} updates, median of {options.repeats}")
+        results = {name: [] for name in CONTENDERS if options.only in (None, name)}
+        for _ in range(options.repeats):
             for name, runs in results.items():
-                side = "ours" if name == "seqsmith" else "peer"
-                runs.append(measured(side, rank, steps, options.scratch / f"{side}-{rank}-{repeat}", {}))
+                with TemporaryDirectory() as folder:
+                    side, environment = CONTENDERS[name]
+                    runs.append(measured(side, rank, steps, Path(folder, "side"), {}, environment))
         medians = {name: [median(values) for values in zip(*runs, strict=True)] for name, runs in results.items()}
         for name, (speed, memory, loss) in medians.items():
-            print(f"  {name:<14}{speed:>6.2f} examples/s, {memory:,.0f} MB, validation loss {loss:.4f}", flush=True)
-        if len(medians) == 2:
-            speed, memory, _ = (own / other for own, other in zip(*medians.values(), strict=True))
-            print(f"  seqsmith has {speed:.2f}x the speed in {memory:.2f}x the memory")
+            print(f"  {name:<25}{speed:>6.2f} examples/s, {memory:,.0f} MB, validation loss {loss:.4f}", flush=True)
+        if not options.only:
+            (speed, *speeds), (memory, *memories), _ = zip(*medians.values(), strict=True)
+            print(
+                f"  seqsmith has {speed / max(speeds):.2f}x the best speed in {memory / min(memories):.2f}x the least memory"
+            )
 
 
 if __name__ == "__main__":

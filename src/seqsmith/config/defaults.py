@@ -140,12 +140,15 @@ def _peak_from_scratch(chosen: Flat) -> float:
 
 
 def _choose_safe_rate(chosen: Flat, origin: Settings, adapting: bool, weight_scale: float) -> None:
-    """Choose the optimizer and the rate for a continued model. It keeps its optimizer: Muon harms one from Adam."""
+    """Choose the optimizer and the rate for a continued model.
+
+    It keeps its optimizer, because Muon harms weights that come from Adam. Adapters are new, and so get Muon.
+    """
     if rank := chosen.get("lora.rank"):
         chosen.setdefault("lora.alpha", 2 * rank)
     if rank or origin.lora.rank:  # How adapters are trained says nothing about the weights, nor the other way round.
         origin = Settings()
-    name = chosen.setdefault("optimizer.name", origin.optimizer.name or "adamw")
+    name = chosen.setdefault("optimizer.name", origin.optimizer.name or ("muon" if rank else "adamw"))
     chosen.setdefault("schedule.warmup", min(500, max(1, chosen["steps"] // 15)))
     if chosen.get("schedule.name") == "noam" or "schedule.factor" in chosen:
         return

@@ -35,7 +35,7 @@ class JointProjection:
 
     def _is_joint(self) -> bool:
         weight = self._layers[0].weight
-        # A layer that has hooks must be called: they add LoRA's change, or communicate under tensor parallelism.
+        # Each layer must be called if it has an adapter, and under tensor parallelism, where its hooks communicate.
         hooked = hasattr(weight, "placements") or any(hasattr(layer, "adapter") for layer in self._layers)
         return len(self._layers) > 1 and weight.device.type not in _SEPARATE_PRODUCTS and not hooked
 

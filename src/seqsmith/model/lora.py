@@ -5,9 +5,12 @@ adapted, and `trained_rows.TABLE` for the last rows of a table, which belong to 
 """
 
 from collections.abc import Mapping
+from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 
 from seqsmith.config.schema import LoraSettings
 from seqsmith.model.layers import Linear, dropout
@@ -26,10 +29,30 @@ class Adapter(nn.Module):
         self.a = nn.Parameter(torch.empty(settings.rank, layer.in_features, device="meta"))
         self.b = nn.Parameter(torch.empty(layer.out_features, settings.rank, device="meta"))
 
-    def forward(self, x: Tensor, y: Tensor) -> Tensor:
-        """Add the change to `y`, which the layer has made of `x`."""
-        inner = dropout(x, self.rate if self.training else 0.0) @ self.a.to(x.dtype).T
-        return y.addmm_(inner, self.b.to(x.dtype).T, alpha=self.scale)
+    def forward(self, layer: Linear, x: Tensor) -> Tensor:
+        """Apply the layer, with its change."""
+        if not (self.training and self.rate):
+            return _Adapted.apply(x, layer.weight, layer.bias, self.a, self.b, self.scale)
+        inner = dropout(x, self.rate) @ self.a.to(x.dtype).T
+        return Linear.forward(layer, x).addmm_(inner, self.b.to(x.dtype).T, alpha=self.scale)
+
+
+class _Adapted(torch.autograd.Function):
+    """Adds the adapter's products into the layer's own in both passes, which autograd would make apart and then sum."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, a: Tensor, b: Tensor, scale: float) -> Tensor:
+        a, b, ctx.scale = a.to(x.dtype), b.to(x.dtype), scale
+        inner = functional.linear(x, a).mul_(scale)
+        ctx.save_for_backward(x, weight, a, b, inner)
+        return functional.linear(x, weight, bias).addmm_(inner, b.T)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        x, weight, a, b, inner = ctx.saved_tensors
+        grad_inner = (grad @ b).mul_(ctx.scale)
+        grad_x = (grad @ weight).addmm_(grad_inner, a) if ctx.needs_input_grad[0] else None
+        return grad_x, None, None, grad_inner.T @ x, grad.T @ inner, None
 
 
 def is_trained(name: str) -> bool:
@@ -53,7 +76,7 @@ def add_adapters(model: Transformer, settings: LoraSettings, weights: Mapping[st
     for name, layer in layers.items():
         if "all" in settings.targets or _target_of(name) in settings.targets:
             layer.adapter = Adapter(layer, settings)
-            layer.register_forward_hook(lambda layer, inputs, output: layer.adapter(inputs[0], output))
+            layer.forward = partial(layer.adapter, layer)  # type: ignore[method-assign]
     for name in VOCABULARY_TENSORS:
         rows = getattr(model, name) if "embeddings" in settings.targets else weights.get(TRAINED_ROWS + name)
         if rows is not None:

@@ -15,6 +15,7 @@ from seqsmith.utils.sequences import Example, Ids, Ints, concatenate, positions_
 
 # The CPU math library compiles and keeps a kernel per shape, so the number of rows is rounded up.
 ROW_MULTIPLE = 64
+_SHARED_MULTIPLE = 16  # Models that are given prompts are large, so that a row costs more than a kernel.
 
 
 def round_up(size: int, multiple: int) -> int:
@@ -73,7 +74,7 @@ class SharedRows(NamedTuple):
             equal_to[starts[after] :][:common] = equal_to[starts[before] :][:common]
         is_first = (equal_to == np.arange(rows)) & (equal_to < len(tokens))
         firsts = np.flatnonzero(is_first)
-        if (padded := round_up(len(firsts), ROW_MULTIPLE)) >= rows:
+        if (padded := round_up(len(firsts), _SHARED_MULTIPLE)) >= rows:
             return None
         arrays = np.pad(firsts, (0, padded - len(firsts))), np.arange(len(firsts), padded)
         places = (is_first.cumsum() - 1)[equal_to]

@@ -8,6 +8,7 @@ Conversation = dict[str, Any]  # its `messages`, and the `tools` that may be cal
 
 _ROLES = {role: role for role in ("system", "developer", "user", "assistant", "tool")}
 _ROLES |= {"human": "user", "gpt": "assistant", "model": "assistant", "observation": "tool"}
+_SPEAKERS = ("user", "assistant")
 _TURNS = ("messages", "conversations", "conversation")
 _PAIRS = (("prompt", "completion"), ("prompt", "response"), ("instruction", "output"), ("instruction", "response"))
 _PACKED, _BETWEEN_ANSWERS = '\0{"messages"', "\0"
@@ -32,11 +33,11 @@ def _message(given: Any) -> Message:
         isinstance(part, dict) and isinstance(part.get("text"), str) for part in content
     ):
         content = "\n".join(part["text"] for part in content)
-    if str(role).lower() not in _ROLES:
+    if (role := str(role).strip().lower()) not in _ROLES:
         raise ValueError(f"a message's role must be system, user, assistant or tool, not {role}")
     if not isinstance(content, str | int | float):  # An answer that is a label may have been saved as a number.
         raise ValueError("a message's content must be text")
-    return {"role": _ROLES[role.lower()], "content": str(content).replace("\r\n", "\n").strip()} | message
+    return {"role": _ROLES[role], "content": str(content).replace("\r\n", "\n").strip()} | message
 
 
 def _messages(given: Any, role: str) -> list[Message]:
@@ -44,21 +45,24 @@ def _messages(given: Any, role: str) -> list[Message]:
     return list(map(_message, given if isinstance(given, list) else [{"role": role, "content": given}]))
 
 
-def _keys(record: Any) -> tuple[str, ...]:
+def _fields(record: Any) -> dict[str, Any]:
+    """Return a record's fields by their names in lower case, since a spreadsheet's header may have capitals."""
+    return {str(key).strip().lower(): value for key, value in record.items()} if isinstance(record, dict) else {}
+
+
+def _keys(record: dict[str, Any]) -> tuple[str, ...]:
     """Return the field that holds a record's messages, or the two that hold its prompt and its answer."""
-    if not isinstance(record, dict):
-        return ()
     listed: list[tuple[str, ...]] = [(key,) for key in _TURNS if isinstance(record.get(key), list)]
     return next(iter(listed or [pair for pair in _PAIRS if record.keys() >= set(pair)]), ())
 
 
 def is_conversation(record: Any) -> bool:
-    return bool(_keys(record))
+    return bool(_keys(_fields(record)))
 
 
 def conversation_in(record: Any) -> Conversation:
     """Return the conversation, or the prompt and its answer, that a record holds. Anything else is a ValueError."""
-    if not (keys := _keys(record)):
+    if not (keys := _keys(record := _fields(record))):
         raise ValueError("a record must have `messages`, or a `prompt`")
     given = record[keys[0]]
     if keys[0] == "instruction" and (material := record.get("input") or record.get("context")):
@@ -96,7 +100,7 @@ def as_pair(conversation: Conversation) -> tuple[str, str]:
     if messages and is_answer(messages[0]):  # a greeting, which answers nothing
         messages[0]["weight"] = 0
     turns = list(filter(is_answer, messages))
-    if not turns or not all(turn["content"] or turn.get("tool_calls") for turn in turns):
+    if not turns or not all(one["content"] or one.get("tool_calls") for one in messages if one["role"] in _SPEAKERS):
         return "", ""
     answers = [
         turn.pop("content") if turn["content"] else json.dumps(turn["tool_calls"], default=str) for turn in turns

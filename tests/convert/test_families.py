@@ -83,8 +83,9 @@ def assert_alike(name, model, folder, source=SOURCE, target=TARGET):
     tag, options = ids[task.format.target_prefix[-1]], {"min_new_tokens": len(task.format.target_prefix)}
     if name in CODES:
         options["decoder_start_token_id" if name == "mbart" else "forced_bos_token_id"] = tag
-    asked |= plainly(model)
-    limit = task.output_limit(len(vocab.encode([source])[0]), model.decoding(**asked))
+    model = model.between(**asked)
+    asked = plainly(model)
+    limit = model.task.output_limit(len(vocab.encode([source])[0]), model.decoding(**asked))
     options["max_new_tokens"] = limit + len(task.format.target_prefix) - 1
     expected = greedy(stock, tokenizer, model, inputs, **options)
     assert model.translate([source], beam=1, **asked, **VARIED) == [expected]
@@ -118,6 +119,7 @@ def test_each_family_agrees_with_transformers_both_ways(name, tmp_path, pairs, c
     run_snippet(back, capsys)
 
     run_snippet(seqsmith.export(run, "ctranslate2", tmp_path / "ct2"), capsys)
+    (tmp_path / "ct2" / "README.md").write_text("Its owner has rewritten the card.")
     if trained.task.command == "translate":
         asked = VARIED | {"beam": 1} | plainly(trained)
         expected = trained.translate([SOURCE], **asked)
@@ -254,6 +256,7 @@ def test_a_chat_model_that_has_learnt_to_translate_goes_out_as_one(tmp_path, pai
     files = write_pairs(tmp_path, pairs[:60])
     run = seqsmith.continue_training(folder, task="translation", train=files, out=tmp_path / "run", **QUICK)
     back, model = seqsmith.export(run, "hf", tmp_path / "back"), seqsmith.load(run, precision="fp32")
+    assert in_transformers(back)[0].generation_config.max_new_tokens > 100
     assert "glossaries" in (back / "README.md").read_text()
     assert seqsmith.load(back).translate([SOURCE], **VARIED) == model.translate([SOURCE], **VARIED)
     run_snippet(back, capsys)

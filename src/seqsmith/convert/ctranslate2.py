@@ -208,7 +208,7 @@ def _variables(path: Path) -> Tensors:
 def read_model(folder: Path) -> PortableModel:
     if not (folder / SETTINGS).exists():
         raise UserError("of CTranslate2 folders, only those that seqsmith exported can be opened")
-    verify(folder)
+    verify(folder, skip=("README.md",))  # The model card is there to be edited.
     model = PortableModel(imported_settings(_own(read_yaml(folder / SETTINGS))), load_vocabulary(folder), {})
     try:
         variables = _variables(folder / "model.bin")

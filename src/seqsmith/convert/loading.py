@@ -49,7 +49,8 @@ def from_checkpoint(
         raise UserError("--engine is torch or ctranslate2, and --int8 takes the place of --precision for ctranslate2")
     where = choose_device(device)
     # Another tool's model may never have run in bf16, and its users will compare the outputs.
-    usual = "fp32" if checkpoint.imported and where.type == "cpu" else choose_precision(where)
+    fastest = choose_precision(where, wide=checkpoint.settings.model.unscaled_attention)
+    usual = "fp32" if checkpoint.imported and where.type == "cpu" else fastest
     dtype = DTYPES[build({"precision": precision or usual}).precision]
     model = TrainedModel(checkpoint.model(where, dtype), checkpoint.vocab, checkpoint.settings)
     if engine == "ctranslate2":

@@ -12,6 +12,7 @@ from seqsmith.convert.hf.conventions import GENERATION
 from seqsmith.convert.portable import PortableModel
 from seqsmith.inference.constraints import banned_sequences
 from seqsmith.inference.search import banned_tokens
+from seqsmith.tasks import task_of
 from seqsmith.tasks.languages import Languages
 from seqsmith.utils import log
 
@@ -105,7 +106,9 @@ def read_generation(folder: Path, config: Config, model: PortableModel) -> Confi
     unused += [name for name, value in neutral.items() if given.get(name) and given[name] != value]
 
     # A token id may be 0, so these are neutral only if they are absent or name the token that we use.
-    ids: Config = {} if len(model.stacks) == 1 else {"eos_token_id": vocab.eos}  # A language model stops at each of its own.
+    ids: Config = (
+        {} if len(model.stacks) == 1 else {"eos_token_id": vocab.eos}
+    )  # A language model stops at each of its own.
     ids |= {"forced_eos_token_id": vocab.eos, "forced_bos_token_id": _start(model).get("forced_bos_token_id")}
     unused += [name for name, token in ids.items() if given.get(name, token) not in (token, [token])]
     # 20 is the default that old files spell out, and a limit of the model's whole length changes nothing.
@@ -150,6 +153,7 @@ def _written(model: PortableModel) -> Config:
         config["eos_token_id"] = stops
     if len(model.stacks) == 1:
         config |= decoding.model_dump(include={"min_new_tokens", "min_length"})
+        config["max_new_tokens"] = decoding.max_new_tokens or settings.max_length // 2
     else:
         start = len(model.format.target_prefix)
         config["min_length"] = start + max(1, decoding.fewest_new_tokens(start))
@@ -171,4 +175,8 @@ def as_published(model: PortableModel, original: Config, trained: bool) -> Confi
     now, then = _written(model), original["understood"]
     changes = {name: now.get(name) for name in then | now if now.get(name) != then.get(name)}
     config = original["given"] | changes | (_start(model) if trained else {})
+    limits = ("max_length", "max_new_tokens")
+    # Without a limit transformers stops after 20 tokens, which would cut the answers that the model has learnt.
+    if trained and (len(model.stacks) == 2 or task_of(model.settings).prompted) and not any(map(config.get, limits)):
+        config |= {name: now.get(name) for name in limits}
     return {name: value for name, value in config.items() if value is not None}

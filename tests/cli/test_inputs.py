@@ -31,6 +31,7 @@ COMMANDS = {f"{name}, {task}": (task, line) for name, line in BY_TASK.items() fo
     "generate": ("lm", "generate {model} --input {a} --max-new-tokens 2"),
     "fill, denoising": ("denoising", "fill {model} --input {a}"),
     "fill, mlm": ("mlm", "fill {model} --input {a}"),
+    "clean": ("translation", "clean --train {a} {b} --out out/0.txt"),
     "vocab train": ("lm", "vocab train --train {a} {b} --out out/vocab.model"),
     "vocab grow": ("lm", "vocab grow {model} --train {a} {b} --add 5 --out out/vocab.model"),
     "vocab encode": ("lm", "vocab encode {model} --input {a}"),
@@ -81,6 +82,7 @@ def command(cli, models, pairs, tmp_path, monkeypatch):
         meanings |= {"{task}": [task], "{model}": [models[task]]}
         status, out, err = cli(*(one for word in line.split() for one in meanings.get(word, [word])), *options)
         made = (path for pattern in RESULTS for path in Path("out").rglob(pattern) if ".npz" not in path.name)
+        made = (path for path in made if "tokens" not in path.parts)  # A store is named for the bytes of its files.
         results = {path: path.read_bytes() for path in made}
         whole = list(Path("out").rglob("SHA256SUMS"))
         shutil.rmtree("out", ignore_errors=True)

@@ -31,10 +31,12 @@ class _EncodedWords:
         self._known = dict(self._fixed)
 
     def encode(self, texts: Sequence[str]) -> tuple[Ints, Ints] | None:
-        """Return None if a text has the word that stands between texts."""
+        """Return None if a text has the word that stands between texts, or the mark that stands for a space."""
         if self._characters > self._MOST_CHARACTERS:
             self._known, self._characters = dict(self._fixed), 0
-        words, known = f" {self._END} ".join([*filter(None, texts), self._END]).split(" ")[:-1], self._known
+        if SPACE_MARK in (joined := f" {self._END} ".join([*filter(None, texts), self._END])):
+            return None
+        words, known = joined.split(" ")[:-1], self._known
         found: list[Any] = list(map(known.get, words))
         missing = list(compress(count(), map(is_, found, repeat(None))))
         new = list({words[place] for place in missing})

@@ -39,6 +39,8 @@ class Cleaner(Transform):
         return cls(sources, targets, pairs, usable) if usable.sum() >= _FEWEST_PAIRS else None
 
     def __init__(self, sources: list[str], targets: list[str], pairs: Pairs, usable: Flags) -> None:
+        # The mean commonness of trigrams is -1 in a usual text, and varies more if it is learnt from fewer texts.
+        self._rare = -1.65 - 10 / np.sqrt(usable.sum())
         # The languages are learnt twice, the second time without what the first found.
         for _ in range(2):
             self._languages = Languages(pairs, usable)
@@ -55,7 +57,7 @@ class Cleaner(Transform):
         usable &= ~self._absurd(imbalance)
         self._evidence = Evidence(pairs, usable)
         # Converted units and times make a few numbers differ. Many show lists and prices that were aligned by layout.
-        numbered = usable & np.all([side.digits.any(1) for side in pairs.sides], 0)
+        numbered = usable & pairs.sides[0].digits.any(1) & pairs.sides[1].digits.any(1)
         self._checks_numbers = pairs.numbers_conflict[numbered].sum() > max(10, 0.08 * numbered.sum())
         self._copies = Copies(compress(zip(sources, targets, strict=True), usable))
 
@@ -82,9 +84,9 @@ class Cleaner(Transform):
         return (leans | ((letters >= 8) & (script < 0.1))).any(0)
 
     def _unusual(self, measures: Figures) -> Flags:
-        """Return which pairs have a side whose trigrams are rare, as in a third language. A usual mean is -1."""
+        """Return which pairs have a side whose trigrams are rare, as in a third language."""
         letters, _, commonness, _ = measures.swapaxes(0, 1)
-        return ((letters >= 20) & (commonness < -1.7 - 3 / np.sqrt(letters + 1))).any(0)
+        return ((letters >= 20) & (commonness < self._rare - 3 / np.sqrt(letters + 1))).any(0)
 
     def _lengths(self, pairs: Pairs) -> Figures:
         return np.array([side.lengths * scale for side, scale in zip(pairs.sides, self._scales, strict=True)])
@@ -99,7 +101,7 @@ class Cleaner(Transform):
     def _score(self, pairs: Pairs, measures: Figures) -> Figures:
         """Return the log odds that each pair is a translation: by its words, less for odd lengths and spelling."""
         odd_length = np.clip(self._imbalance(pairs) / self._spread - 2, 0, 4)
-        odd_spelling = np.clip((-1.7 - measures[:, 2]) * np.sqrt(measures[:, 0]), 0, 4).max(0)
+        odd_spelling = np.clip((self._rare - measures[:, 2]) * np.sqrt(measures[:, 0]), 0, 4).max(0)
         return self._evidence.weigh(pairs) - odd_length - odd_spelling
 
     def drop_reasons(self, columns: Sequence[list[str]]) -> dict[int, str]:
@@ -143,9 +145,11 @@ def _threshold(real: Figures, wrong: Figures) -> float:
     """Return the score below which a pair is more often wrong than right, given the scores of wrong pairs."""
     if (real > np.quantile(wrong, 0.99)).mean() < 0.4:  # The lexicon is too poor, or these are not translations.
         return -np.inf
-    # Hardly any translation scores as low as the lower half of the wrong pairs, so that shows their share.
-    share = min(1, 2 * (real < np.median(wrong)).mean())
-    candidates = np.arange(-6, 0.1, 0.25)
+    # Hardly any translation scores as low as the lower half of the wrong pairs, so that shows their share. A few
+    # may be there by chance.
+    low = (real < np.median(wrong)).sum()
+    share = np.clip(2 * (low - 2 * np.sqrt(low)) / len(real), 0, 1)
+    candidates = np.arange(-6, -0.9, 0.25)
     below_real, below_wrong = (np.searchsorted(np.sort(some), candidates) / len(some) for some in (real, wrong))
     dropped_noise = share * below_wrong
     return float(candidates[(dropped_noise - 0.5 * (below_real - dropped_noise)).argmax()])

@@ -120,7 +120,7 @@ class Binarizer:
         dropped = DroppedList(folder / DROPPED, [files for survey in surveys for files in survey.corpus.groups])
         for number, survey in enumerate(surveys):
             groups, tallies = survey.corpus.groups, survey.tallies()
-            encoder = Encoder(task, survey.corpus.version, settings.overlong, task.room, rules, survey.cleaner)
+            encoder = Encoder(task, survey.corpus.version, settings.overlong, task.room, rules, survey.filters)
             for encoded in _encoded(survey, encoder, journal / str(number)):
                 self._note(encoded, tallies, number)
                 self._store(encoded, store, folder)

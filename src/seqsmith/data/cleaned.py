@@ -11,12 +11,12 @@ from xopen import xopen
 
 from seqsmith.config import Settings
 from seqsmith.data.builder import DatasetBuilder
-from seqsmith.data.cleaning import Cleaner
 from seqsmith.data.dropped import DroppedList
 from seqsmith.data.findings import cleaning_summary, file_findings
 from seqsmith.data.readers.paths import bare_name, describe_files, file_kind
 from seqsmith.data.survey import Job
 from seqsmith.data.tally import SWAPPED, Audit, check_usable, combined
+from seqsmith.data.transforms import Transform
 from seqsmith.tasks import is_paired
 from seqsmith.utils import UserError, log
 from seqsmith.utils.console import counting
@@ -27,9 +27,9 @@ from seqsmith.utils.workers import in_order
 _BREAKS = str.maketrans("\t\n\r", "   ")
 
 
-def _kept(cleaner: Cleaner | None, job: Job) -> tuple[int, list[Texts], list[tuple[str, int, Texts]]]:
+def _kept(filters: list[Transform], job: Job) -> tuple[int, list[Texts], list[tuple[str, int, Texts]]]:
     """Return the block's group of files, what is kept of it, and what is dropped or mended."""
-    reasons, block = job.sift(cleaner), job.block
+    reasons, block = job.sift(filters), job.block
     rows = list(zip(*block.columns, strict=True))
     kept = [texts for index, texts in enumerate(rows) if reasons.get(index, SWAPPED) == SWAPPED]
     return job.group, kept, [(reasons[index], block.lines[index], rows[index]) for index in sorted(reasons)]
@@ -83,7 +83,7 @@ def write_cleaned(request: Settings, out: list[Path]) -> Audit:
         for survey in surveys:
             groups, tallies = survey.corpus.groups, survey.tallies()
             count = settings.workers or (None if survey.is_large else 1)
-            results = in_order(partial(_kept, survey.cleaner), survey.jobs(), count, settings.scheduler)
+            results = in_order(partial(_kept, survey.filters), survey.jobs(), count, settings.scheduler)
             with counting("Cleaning blocks", survey.blocks * survey.is_large) as show:
                 for done, (group, rows, drops) in enumerate(results, 1):
                     for stream, text in zip(streams, _lines(rows, form), strict=True):

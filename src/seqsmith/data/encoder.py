@@ -7,12 +7,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from seqsmith.data.audit import Coverage
-from seqsmith.data.cleaning import Cleaner
 from seqsmith.data.readers.record import Block
 from seqsmith.data.store import token_type
 from seqsmith.data.survey import Job
 from seqsmith.data.tally import SWAPPED
 from seqsmith.data.text_sample import Hashes, example_hashes
+from seqsmith.data.transforms import Transform
 from seqsmith.tasks.base import Sides, Task
 from seqsmith.utils.sequences import Flags, Ints, Texts, end_to_end, gather, starts_of
 
@@ -37,9 +37,15 @@ class Validation(NamedTuple):
 
 class Encoder:
     def __init__(
-        self, task: Task, version: int, overlong: str, room: int, validation: Validation, cleaner: Cleaner | None = None
+        self,
+        task: Task,
+        version: int,
+        overlong: str,
+        room: int,
+        validation: Validation,
+        filters: Sequence[Transform] = (),
     ) -> None:
-        self._task, self._overlong, self._room, self._cleaner = task, overlong, room, cleaner
+        self._task, self._overlong, self._room, self._filters = task, overlong, room, filters
         self._held_out, self._left_out = validation.held_out, validation.left_out
         self._validated = [set(column) for column in zip(*validation.given, strict=True)]
         # Format version 1 tokenised whole lines, and a unigram model may break a tie otherwise in a lone word.
@@ -49,7 +55,7 @@ class Encoder:
 
     def __call__(self, job: Job) -> Encoded:
         block, task = job.block, self._task
-        reasons = job.sift(self._cleaner)
+        reasons = job.sift(self._filters)
         sides, flat = self._tokenise(block)
         lengths = np.array([some for _, some in flat])
         fitting = np.minimum(lengths, self._room)

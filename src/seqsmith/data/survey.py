@@ -20,6 +20,7 @@ from seqsmith.data.readers.paths import FileGroup
 from seqsmith.data.readers.record import Block
 from seqsmith.data.tally import SWAPPED, Tally
 from seqsmith.data.text_sample import SAMPLE_CHARACTERS, Entry, Hashes, Sample, example_hashes, text_hashes
+from seqsmith.data.transforms import Transform
 from seqsmith.tasks import is_paired, task_of
 from seqsmith.utils import log
 from seqsmith.utils.console import progress_bar
@@ -60,10 +61,14 @@ class Job(NamedTuple):
     block: Block
     repeats: list[int]  # the records that are dropped because they repeat an earlier one
 
-    def sift(self, cleaner: cleaning.Cleaner | None) -> dict[int, str]:
+    def sift(self, filters: Sequence[Transform]) -> dict[int, str]:
         """Return why records cannot be trained on, by index, and mend the pairs that are swapped."""
-        verdicts = cleaner.drop_reasons(self.block.columns) if cleaner else {}
+        verdicts = _verdicts(filters, self.block.columns)
         return verdicts | dict.fromkeys(self.repeats, "repeat") | self.block.faults
+
+
+def _verdicts(filters: Sequence[Transform], columns: list[list[str]]) -> dict[int, str]:
+    return {index: reason for one in filters for index, reason in one.drop_reasons(columns).items()}
 
 
 def _usable(block: Block) -> Flags:
@@ -134,6 +139,11 @@ class Survey:
             return None
         return cleaning.Cleaner.learn(list(self.sample.within(cleaning.SAMPLE_CHARACTERS)))
 
+    @property
+    def filters(self) -> list[Transform]:
+        """The transforms that keep some of this corpus out of the token store."""
+        return [self.cleaner] if self.cleaner else []
+
     @cached_property
     def repeats(self) -> Flags:
         """For each record, whether it repeats an earlier one. So does a swapped pair that would be mended into one."""
@@ -166,7 +176,7 @@ class Survey:
         for start in range(0, len(entries), 2000):
             chunk = entries[start : start + 2000]
             columns = list(map(list, zip(*(entry.texts for entry in chunk), strict=True)))
-            verdicts = self.cleaner.drop_reasons(columns) if self.cleaner else {}
+            verdicts = _verdicts(self.filters, columns)
             for index, entry in enumerate(chunk):
                 if index not in verdicts:
                     yield entry

@@ -154,9 +154,8 @@ def main(options) -> None:
             print(f"  {name:<25}{speed:>6.2f} examples/s, {memory:,.0f} MB, validation loss {loss:.4f}", flush=True)
         if not options.only:
             (speed, *speeds), (memory, *memories), _ = zip(*medians.values(), strict=True)
-            print(
-                f"  seqsmith has {speed / max(speeds):.2f}x the best speed in {memory / min(memories):.2f}x the least memory"
-            )
+            speed, memory = speed / max(speeds), memory / min(memories)
+            print(f"  seqsmith has {speed:.2f}x the best speed in {memory:.2f}x the least memory")
 
 
 if __name__ == "__main__":

@@ -63,16 +63,18 @@ def stock_model(folder: Path, class_name: str) -> tuple[Any, Any, list[str]]:
     """Return a folder's model and tokenizer as transformers loads them, and the weights that it misses."""
     import transformers
 
-    bars = transformers.utils.logging
-    shown = bars.is_progress_bar_enabled()
-    bars.disable_progress_bar()
+    logging = transformers.utils.logging
+    shown, verbosity = logging.is_progress_bar_enabled(), logging.get_verbosity()
+    logging.disable_progress_bar()
+    logging.set_verbosity_error()  # It would list the pooler, which is there on purpose, as unexpected.
     try:
         with torch.random.fork_rng([]):
             kind = getattr(transformers, class_name)
             stock, loading = kind.from_pretrained(folder, output_loading_info=True, dtype=torch.float32)
     finally:
+        logging.set_verbosity(verbosity)
         if shown:
-            bars.enable_progress_bar()
+            logging.enable_progress_bar()
     return stock, transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False), loading["missing_keys"]
 
 

@@ -106,9 +106,7 @@ def read_generation(folder: Path, config: Config, model: PortableModel) -> Confi
     unused += [name for name, value in neutral.items() if given.get(name) and given[name] != value]
 
     # A token id may be 0, so these are neutral only if they are absent or name the token that we use.
-    ids: Config = (
-        {} if len(model.stacks) == 1 else {"eos_token_id": vocab.eos}
-    )  # A language model stops at each of its own.
+    ids: Config = {} if len(model.stacks) == 1 else {"eos_token_id": vocab.eos}  # A lone decoder takes several.
     ids |= {"forced_eos_token_id": vocab.eos, "forced_bos_token_id": _start(model).get("forced_bos_token_id")}
     unused += [name for name, token in ids.items() if given.get(name, token) not in (token, [token])]
     # 20 is the default that old files spell out, and a limit of the model's whole length changes nothing.

@@ -1,13 +1,17 @@
 """Conversations become the tokens that transformers makes of them, and only the answers are labelled."""
 
+import string
+
 import pytest
 import transformers
 from helpers import CHATML, chat_vocabulary
+from tokenizers import AddedToken, Tokenizer, models, pre_tokenizers, trainers
 
 from seqsmith.tasks.chat_template import PLAIN_TEMPLATE, ChatTemplate
 from seqsmith.text.conversations import as_pair, conversation_in, from_pair, question_in
 from seqsmith.utils import UserError
 from seqsmith.vocab import learn_vocabulary
+from seqsmith.vocab.tokenizer_json import TokenizerVocabulary
 
 # Each has a habit of some published family's template.
 SPACED = (
@@ -50,6 +54,20 @@ def test_the_tokens_are_those_of_transformers_and_every_answer_is_found(vocab, s
     assert template.prompts([question]) == [
         stock.apply_chat_template(question["messages"], add_generation_prompt=True, return_dict=False)
     ]
+
+
+@pytest.mark.parametrize("scheme", ["first", "always"])
+def test_text_after_a_marker_gets_a_space_only_if_the_tokenizer_gives_it_one(pairs, scheme):
+    tokenizer = Tokenizer(models.BPE())
+    tokenizer.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme=scheme)
+    markers = ["<s>", "</s>", "<|start|>", AddedToken("<|end|>", rstrip=scheme == "always")]
+    trainer = trainers.BpeTrainer(
+        vocab_size=200, special_tokens=markers, initial_alphabet=list(string.printable), show_progress=False
+    )
+    tokenizer.train_from_iterator(map(" ".join, pairs[:100]), trainer)
+    template = ChatTemplate(CHATML, TokenizerVocabulary(tokenizer.to_str().encode()))
+    rendered = "<|start|>user\nThe dog?<|end|>\n<|start|>assistant\n"
+    assert template.prompts([talk("The dog?")]) == [tokenizer.encode(rendered).ids]
 
 
 @pytest.mark.parametrize("source", [CHATML, PLAIN_TEMPLATE, CHATML.replace("m.content", "[m.content] | tojson")])

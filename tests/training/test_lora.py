@@ -154,6 +154,8 @@ def test_a_mean_is_that_of_the_merged_weights_and_needs_no_run(train, adapt, tmp
     mean = seqsmith.average(run, tmp_path / "mean", last=2)
     shutil.rmtree(run)
     assert_close(find_checkpoint(mean).tensors(MODEL), expected)
+    whole = read_yaml(adapt("whole", mean, **{"lora.rank": None}) / "config.yaml")
+    assert (whole["optimizer.name"], whole.get("lora.rank")) == ("adamw", None)
 
 
 def test_targets_and_freezing_choose_what_is_trained(train, adapt):

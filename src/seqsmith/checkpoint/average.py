@@ -6,7 +6,7 @@ from pathlib import Path
 from seqsmith.checkpoint import MODEL, Checkpoint, saved_steps
 from seqsmith.config import flag
 from seqsmith.config.presets import differences
-from seqsmith.config.schema import LoraSettings
+from seqsmith.config.schema import LoraSettings, OptimizerSettings
 from seqsmith.utils import UserError
 
 
@@ -38,5 +38,7 @@ def write_mean(checkpoints: Iterator[Checkpoint], out: Path) -> None:
             sums[name] += weight
         count += 1
     means = {name: (total / count).float().contiguous() for name, total in sums.items()}
-    settings = last.settings.model_copy(update={"lora": LoraSettings()})
+    settings = last.settings
+    if settings.lora.rank:  # The mean has no adapters, and their optimizer and rate would not suit its weights.
+        settings = settings.model_copy(update={"lora": LoraSettings(), "optimizer": OptimizerSettings()})
     Checkpoint(out.absolute(), settings, last.vocab, last.state | {"base": {}}, original=last.original).write(means, {})

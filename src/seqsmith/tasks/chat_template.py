@@ -71,15 +71,11 @@ class ChatTemplate:
         """Return the whole conversation, or its first `turns` messages and what invites the answer to them."""
         vocab, messages = self._vocab, conversation["messages"][:turns]
         tokens = {"bos_token": vocab.piece(vocab.bos), "eos_token": vocab.piece(vocab.eos)}
+        tools, invited = conversation.get("tools"), turns is not None
         try:
-            if "tool" not in self._source and any(
-                [conversation.get("tools"), *(one.get("tool_calls") for one in messages)]
-            ):
+            if (tools or any(one.get("tool_calls") for one in messages)) and "tool" not in self._source:
                 _refuse("it has no way to write tools")
-            tools = conversation.get("tools")
-            return self._template.render(
-                tokens, messages=messages, tools=tools, add_generation_prompt=turns is not None
-            )
+            return self._template.render(tokens, messages=messages, tools=tools, add_generation_prompt=invited)
         except Exception as error:  # A template is a program, and may fail in any way.
             begins = next((one["content"] for one in messages if one["role"] == "user"), "").replace(_SLOT, "")
             where = f" on the conversation that begins {begins[:60]!r}" if len(begins) > 1 else ""

@@ -132,7 +132,7 @@ def _compiling_failure(settings: Settings, dataset: Dataset, device: torch.devic
             model = build_model(
                 config, sizes, dtype, Placement(device), training=True, lora=settings.lora, compile=True
             )
-            model(Batch.of(examples, device), settings.label_smoothing).backward()
+            model(Batch.of(examples, device, config.stacks == "decoder"), settings.label_smoothing).backward()
     except Exception as error:  # Dynamo, Inductor, Triton and the C compiler each fail in their own way.
         return f"{first_line(error)}. Compiling needs Triton, a C compiler and Python.h (gcc and python3-dev on Debian)"
     return None

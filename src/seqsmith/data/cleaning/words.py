@@ -98,5 +98,5 @@ class Pairs:
         # Whether the two sides have the same letters, whatever their case, numbers and punctuation.
         self.same = source.checksums == target.checksums
         surplus = source.digits - target.digits
-        self.numbers_conflict = (surplus > 0).any(1) & (surplus < 0).any(1)
+        self.numbers_conflict = (surplus.max(1) > 0) & (surplus.min(1) < 0)
         self.shared = target.has(source, source.slots), source.has(target, target.slots)

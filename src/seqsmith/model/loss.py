@@ -9,6 +9,7 @@ from torch.nn import functional
 
 CHUNK_ROWS = 1024
 _ACCELERATOR_LOGITS = 1 << 27  # the logits in a chunk that is large enough to keep an accelerator busy
+_LARGE_VOCABULARY = 1 << 15
 _FP16_LIMIT = 2**15  # about half of the largest value
 
 # Takes [rows, vocabulary] logits, their labels and the label smoothing. Returns the summed loss and its gradient.
@@ -106,7 +107,9 @@ class _CrossEntropy(torch.autograd.Function):
 def log_probabilities(hidden: Tensor, weight: Tensor, bias: Tensor | None, labels: Tensor) -> tuple[Tensor, Tensor]:
     """Return the fp32 log-probability of each label, and whether each label is the likeliest token."""
     values, correct = [], []
-    for rows, targets in zip(hidden.split(CHUNK_ROWS), labels.split(CHUNK_ROWS), strict=False):
+    # The fp32 copies of a large vocabulary's logits would take more of a CPU's memory than training does.
+    size = CHUNK_ROWS // 4 if hidden.is_cpu and len(weight) > _LARGE_VOCABULARY else CHUNK_ROWS
+    for rows, targets in zip(hidden.split(size), labels.split(size), strict=False):
         log_probs = functional.linear(rows, weight, bias)[: len(targets)].log_softmax(-1, dtype=torch.float32)
         values.append(log_probs.gather(1, targets[:, None])[:, 0])
         correct.append(log_probs.argmax(-1) == targets)

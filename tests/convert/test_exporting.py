@@ -83,7 +83,7 @@ def test_every_preset_exports_after_growth(grown, cli, tmp_path, task, changes, 
     assert_close(theirs, logits(model, example), rtol=1e-3, atol=1e-3)
 
     if task == "translation":
-        (ours,) = model.translate([SOURCE], beam=1)
+        (ours,) = model.translate([SOURCE], beam=1, protect=False)
         limit = int((len(ids) - 1) * model.settings.decoding.length_ratio) + 10
         assert (
             tokenizer.decode(
@@ -91,7 +91,7 @@ def test_every_preset_exports_after_growth(grown, cli, tmp_path, task, changes, 
             ).strip()
             == ours
         )
-        assert seqsmith.load(run, engine="ctranslate2").translate([SOURCE], beam=1) == [ours]
+        assert seqsmith.load(run, engine="ctranslate2").translate([SOURCE], beam=1, protect=False) == [ours]
     elif task == "lm":
         banned = [[vocab.piece(token)] for token in vocab.controls - {vocab.eos}]
         options = {"max_length": 8, "include_prompt_in_result": False, "suppress_sequences": banned}

@@ -186,6 +186,10 @@ def test_capitals_spare_markup_and_terms_that_are_left_alone(model):
     assert '<a href="x">KÖNIG</a>' in output and "%s" in output and "iPhone" in output
 
 
+def test_an_acronym_in_a_script_without_case_is_not_a_text_in_capitals(copier):
+    assert answering(copier, lambda *_: "Open the PDF.").translate(["打开PDF。"]) == ["Open the PDF."]
+
+
 def test_invisible_characters_and_decomposed_accents_do_not_reach_the_model(copier):
     line = "Der König hört zu. Die Kühe auch."
     changed = unicodedata.normalize("NFD", line.replace("Kö", "K\u00adö").replace(". ", ".\u200e\u00a0"))

@@ -9,6 +9,7 @@ Cost = Callable[[str], int]  # how many tokens a word takes. The spelling that a
 # Letters that are attached to a digit or to a sign, as in `A4`, `--force` and `file.txt`, are code and not words.
 _WORD = regex.compile(r"(?<![\w/\\=]|\w\.|(?<!\w)-+)\p{Cased}[\p{Cased}\pM]*+(?![\w/\\=]|\.\w)")
 _SENTENCE_START = regex.compile(r"(?<=^\W*|[.!?]\W+)")
+_CASELESS = regex.compile(r"\p{Other_Letter}")
 _ENDING = regex.compile(r"(?<=\w['’])")
 _CAPITALS = regex.compile(r"(?<![^\s(\"'“‘„])\p{Lu}{2,}(?=[.,;:!?)\"'”’]*(?:\s|$))")
 
@@ -27,6 +28,11 @@ def _lower(word: str, cost: Cost) -> str:
     return min(word.lower(), word.replace("I", "ı").lower(), key=cost) if "I" in word else word.lower()
 
 
+def is_capitals(text: str) -> bool:
+    """Return whether all letters are capitals. `str.isupper` would hold for Chinese with an acronym in it."""
+    return text.isupper() and not _CASELESS.search(text)
+
+
 def is_title(text: str) -> bool:
     """Return whether every word begins with a capital, apart from a few short ones."""
     words = text.split()
@@ -37,10 +43,11 @@ def is_title(text: str) -> bool:
 def usual_case(text: str, cost: Cost) -> str:
     """Return the text as its corpus would have it, if it is all in capitals, in title case or in lower case."""
     capitals, title = text.isupper(), is_title(text)
-    if not (capitals or title or text.islower()):
+    if not (capitals or title or text.islower()) or _CASELESS.search(text):
         return text
-    # Two capitalised words may well be a name, so there must be more than a tie to speak for lower case.
-    heading = title and len(text.split()) > 2
+    # Names and German nouns have capitals too. It is a heading if a good part of its words are unusual with one.
+    later = _WORD.findall(text)[1:] if title else []
+    heading = len(later) > 1 and 4 * sum(cost(word.lower()) < cost(word) for word in later) >= len(later)
 
     def respelt(match: regex.Match[str]) -> str:
         word, small = match[0], _lower(match[0], cost)

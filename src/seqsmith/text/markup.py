@@ -22,7 +22,7 @@ _MARKUP = regex.compile(
         | (?<![A-Za-z\d._+-])[A-Za-z\d._+-]++@[A-Za-z\d-]++(?:\.[A-Za-z\d-]++)++
     )
     | (?P<placeholder>
-        %[A-Z][A-Z\d_]++%?(?![a-z]) | %[a-z_]{{3,}}% | %%
+        %[A-Z][A-Z\d_]++%?(?![a-z]) | %[a-z_]{{3,}}%(?![\w%(]) | %%
         | (?!(?<=\d)%\pL\pL|(?<=\d\ ?)%-\pL\pL)                 # `100%ig` and `5%-Marke` are words
           %(?:\d+\$|\([\w.-]+\))?[-+\#0]*+(?:\d+|\*(?:\d+\$)?)?(?:\.(?:\d+|\*(?:\d+\$)?))?
           (?:<PRI\w+>|(?:hh|ll|[hlLqjzt])?[A-Za-z@])            # printf and strftime

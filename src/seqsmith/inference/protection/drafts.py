@@ -35,13 +35,14 @@ class Draft:
                 self._read_stand_in(mark, form)
         self.text = _CONTROL.sub(BLANK, self.text)
         self._remove_invented_markup()
-        loops = find_loops(self.text, source.plain)
+        loops = find_loops(self.text, source.plain.replace(BLANK, ""))
         self.blank(loops)
         self._read_terms()
         self.invented = self._read_numbers()
         self.overran = bool(loops) or output.cut
         moved = count_moved(arranged(source.marks, self.places, (0, len(self.text))), self.places) if self.places else 0
         self.faults += len(self.failed) + len(self.invented) + moved + 2 * self.overran
+        self.faults += 2 * (not any(map(str.isalpha, self.text)))  # It has kept the markup, and dropped the words.
 
     def blank(self, places: Iterable[Place]) -> None:
         for start, end in places:

@@ -6,7 +6,7 @@ from typing import Literal
 
 import regex
 
-from seqsmith.text.case import Cost, stressed_words, usual_case
+from seqsmith.text.case import Cost, is_capitals, stressed_words, usual_case
 from seqsmith.text.glossary import Glossary
 from seqsmith.text.markup import Span, find_markup, is_filled_by_position
 from seqsmith.text.numbers import NUMBER
@@ -66,7 +66,7 @@ class Source:
         start, end = self._core() if self.spans else (0, len(text))
         self.lead, self.trail = text[:start], text[end:]
         self.plain = self._skeleton[start:end]
-        self.capitals = self.plain.isupper()
+        self.capitals = is_capitals(self.plain)
         self.marks = self._tree(start, end) if _LETTER.search(self.plain) else []
         self.promised = [mark for mark in walk(self.marks) if mark.kind != "text"]
         self._restore_case()
@@ -128,7 +128,7 @@ class Source:
         leaves = [mark for mark in walk(self.marks) if not mark.children]
         is_free = [mark.kind in ("text", "term") and not mark.is_kept for mark in leaves]
         text = "\0".join(mark.text if free else "0" for mark, free in zip(leaves, is_free, strict=True))
-        self.capitals = text.isupper()
+        self.capitals = is_capitals(text)
         for mark, free, usual in zip(leaves, is_free, usual_case(text, self._cost).split("\0"), strict=False):
             if free and usual != mark.other:
                 mark.text = usual

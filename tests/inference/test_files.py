@@ -110,8 +110,10 @@ HTML = """<!DOCTYPE html>
 <body><!-- a note --><nav><a href="/a?b=1&amp;c=2">{{home|HOME}}</a> | <a href=/b>{{about|ABOUT}}</a></nav>
 <p class=lead>
   {{tom &amp; the
-  caf&eacute;|TOM &amp; THE CAFÉ}} <B>{{sell|SELL}} <i>{{tea|TEA}}</i></B>{{, see|, SEE}} <code>man <b>tea</b></code>.<BR>{{a < b|A &lt; B}}
+  caf&eacute;
+  |TOM &amp; THE CAFÉ }}<B>{{sell|SELL}} <i>{{tea|TEA}}</i></B>{{, see|, SEE}} <code>man <b>tea</b></code>.<BR>{{a < b|A &lt; B}}
 <p translate=no>left alone <span translate="yes">{{but this|BUT THIS}}</span>
+<p translate=no>kept <button>and this</button> too<table><tr><td translate=no>kept<tr><td>{{cell|CELL}}</table>
 <p>{{ask|ASK}} <span class="x notranslate">acme</span> <img src=a.png alt={{cat|"CAT"}}> {{now|NOW}}
 <script>go()</script>{{so|SO}} <svg><g><text>x</text></g></svg> {{on|ON}}<pre>  raw   text</pre><input type=submit value="{{send|SEND}}"><input name=q value="stay">
 </body></html>"""  # noqa: E501
@@ -127,6 +129,10 @@ SRT = """1
 3
 00:00:05,000 --> 00:00:06,000
 42
+
+4
+00:00:07,000 --> 00:00:08,000
+♪ {{la|LA}} ♪ [{{barks|BARKS}}]
 """
 VTT = """WEBVTT - a title
 
@@ -143,6 +149,7 @@ ASS = r"""[Script Info]
 Title: a film
 
 [Events]
+; a note
 Format: Layer, Start, End, Style, Name, MarginL, MarginR, MarginV, Effect, Text
 Comment: 0,0:00:00.00,0:00:01.00,Default,,0,0,0,,a note
 Dialogue: 0,0:00:01.00,0:00:02.00,Default,bob,0,0,0,,{\pos(1,2)}{{well,|WELL,}} {\i1}{{go|GO}}{\i0}!\N{{now.|NOW.}}
@@ -198,7 +205,7 @@ def test_a_translated_file_has_nothing_more_to_translate(name, translated, shout
 
 def test_the_model_gets_whole_sentences_and_nothing_else(translated, shouter):
     translated("a.srt", sides(SRT)[0])
-    assert shouter.seen == ["the old dog sees the cat.", "you & me?", "yes."]
+    assert shouter.seen == ["the old dog sees the cat.", "you & me?", "yes.", "la", "barks"]
     translated("a.html", sides(HTML)[0])
     seen = [re.sub(r"\d", "", text) for text in shouter.seen]
     assert {"home", "about", "tom &amp; the café <g>sell <g>tea</g></g>, see <x/>.", "so <x/> on"} <= set(seen)
@@ -210,6 +217,62 @@ def test_a_wrapped_message_is_translated_whole_and_wrapped_again(translated, sho
     assert shouter.seen == [" ".join(lines)]
     message = polib.pofile(output)[0].msgstr
     assert message.count("\n") == 2 and message.split() == " ".join(lines).upper().split()
+
+
+def subrip(*cues):
+    """Each cue is its start in seconds and its text, and lasts a second."""
+    return "".join(f"1\n00:00:{start:02},000 --> 00:00:{start + 1:02},000\n{text}\n\n" for start, text in cues)
+
+
+def test_a_sentence_over_several_cues_is_translated_whole_and_shared_out(translated, shouter):
+    cues = [(1, "<i>When the old dog\ncame home at last,</i>"), (2, "<i>it slept.</i>"), (3, "So did"), (5, "I.")]
+    assert translated("a.srt", subrip(*cues)) == subrip(*((start, shouted(text)) for start, text in cues))
+    assert shouter.seen == ["When the old dog came home at last, it slept.", "So did I."]
+    events = "Dialogue: 0:00:59.00,0:01:00.00,a dog\nDialogue: 0:01:00.50,0:01:02.00,ran off.\n"
+    translated("a.ass", f"[Events]\nFormat: Start, End, Text\n{events}")
+    assert shouter.seen[-1] == "a dog ran off."
+    shouter.translate = lambda lines, **_: [line.replace(" ", "") for line in lines]  # too few words to share out
+    assert translated("a.srt", subrip((1, "So did"), (2, "we all."))) == subrip((1, "Sodid"), (2, "weall."))
+
+
+@pytest.mark.parametrize(
+    "cues",
+    [
+        [(1, "Berlin"), (2, "It rained.")],
+        [(1, "So did"), (9, "we all.")],
+        [(1, "So did"), (1, "we all.")],
+        [(1, "<v Ann>So did"), (2, "<v Bob>we all.")],
+        [(1, "no marks"), (2, "at all")],
+        [(start, f"word {start}") for start in range(4)] + [(4, "end.")],
+    ],
+)
+def test_cues_that_may_not_be_one_sentence_stay_apart(cues, translated, shouter):
+    translated("a.srt", subrip(*cues))
+    assert len(shouter.seen) == len(cues)
+
+
+def test_a_cue_is_one_sentence_in_a_file_with_mixed_line_ends(translated, shouter):
+    translated("a.srt", subrip((1, "the old\r\ndog.\r")))
+    assert shouter.seen == ["the old dog."]
+
+
+def test_a_templates_code_stays(translated, shouter):
+    page = '{% if a < b %}Z{% else %}Z {{ a && b }} Z{% endif %}<?php f($a->b, "<p>c"); ?>Z'
+    page += '<a href="<?= "x>" ?>" title="Z"><img alt="{{ a|default:"b" }}">'
+    assert translated("a.html", page.replace("Z", "z")) == page
+    assert "z <x0/> z" in shouter.seen
+
+
+def test_no_plural_form_is_lost(translated):
+    forms = 'msgstr[0] "{}"\nmsgstr[1] "a\tb"\nmsgstr[2] "c"\n'
+    output = translated("a.po", f'#, c-format\n\nmsgid "cat"\nmsgid_plural "cats"\n{forms.format("")}')
+    assert output.endswith(forms.format("CAT")) and "#, fuzzy, c-format\n" in output
+
+
+def test_to_only_labels_the_file_for_a_model_that_knows_no_languages(copier, tmp_path):
+    (tmp_path / "a.pot").write_text('msgid "The dog runs."\nmsgstr ""\n')
+    catalogue = polib.pofile(str(copier.translate_file(tmp_path / "a.pot", tmp_path / "de.po", to="de")))
+    assert catalogue.metadata["Language"] == "de" and catalogue[0].msgstr == "The dog runs."
 
 
 def test_a_template_gets_the_plural_forms_of_its_language(translated, tmp_path):
@@ -242,6 +305,9 @@ def test_gettext_accepts_a_real_catalogue(name, translated, tmp_path):
         ("a.html", "<p>a <b>big</b> <i>dog</i> runs</p>", "ein <g1>großer <g5>Hund</g1></g5> rennt"),
         ("a.html", "<p>a <b>big</b> dog</p>", "ein Hund"),
         ("a.srt", "1\n00:00:01,000 --> 00:00:02,000\nhello\n", "hallo\n\nwelt"),
+        ("a.srt", "1\n00:00:01,000 --> 00:00:02,000\nhello\n", "<b>hallo"),
+        ("a.vtt", "WEBVTT\n\n00:01.000 --> 00:02.000\nhello\n", "hallo --> welt"),
+        ("a.ass", "[Events]\nFormat: Start, Text\nDialogue: 0:00:00.00,hello\n", "{hallo}"),
     ],
 )
 def test_a_translation_that_would_damage_the_file_is_left_out(name, content, answer, translated, shouter, capsys):
@@ -267,6 +333,10 @@ def test_xml_neither_reads_nor_expands_entities(translated, tmp_path):
 def test_encodings(translated):
     before, after = sides(XLIFF_1.replace("UTF-8", "UTF-16"))
     assert translated("a.xlf", before.encode("utf-16"), to="de") == after.encode("utf-16")
+    before, after = (side.replace("big", "bïg").replace("BIG", "BÏG") for side in sides(XLIFF_1))
+    assert translated("a.xlf", before.encode("latin-1"), to="de", encoding="latin-1") == after.encode("latin-1")
+    before, after = (side.replace("UTF-8", "ISO-8859-1").encode("latin-1") for side in (before, after))
+    assert translated("a.xlf", before, to="de") == after
     assert translated("a.html", b"<meta charset=latin1><p>caf&eacute;") == b"<meta charset=latin1><p>CAF&#201;"
     assert translated("a.html", b"<p>caf\xe9", encoding="latin-1") == b"<p>CAF\xc9"
     before, after = sides(SRT)
@@ -293,6 +363,7 @@ def test_a_file_for_another_language_is_refused(translated, shouter):
         ("a.po", HEADER.replace("n%10==1", "exit()"), "Plural-Forms is not a valid rule"),
         ("a.xlf", "<xliff><file>", "broken XML"),
         ("a.xlf", "<tmx/>", "is not XLIFF"),
+        ("a.html", "<p>a dog\n<!-- a note <p>", "line 2: .* never closed"),
         ("a.srt", "no times", "has no subtitles"),
         ("a.json", '{"title": "A dog."}', "structured file"),
         ("a.yml", "title: A dog.", "structured file"),

@@ -7,31 +7,23 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import regex
-from lxml import etree
 from xopen import xopen
 
 from seqsmith.config import build
 from seqsmith.data.readers.paths import file_kind
-from seqsmith.data.readers.po import declared_encoding
 from seqsmith.data.readers.signatures import first_bytes
-from seqsmith.data.readers.xml import SAFE_PARSING
-from seqsmith.inference.documents.html import translate_html
-from seqsmith.inference.documents.po import translate_po
-from seqsmith.inference.documents.subtitles import translate_subtitles
 from seqsmith.inference.documents.translator import BATCH, Translator
-from seqsmith.inference.documents.xliff import translate_xliff
 from seqsmith.utils import UserError, log
 from seqsmith.utils.console import progress_bar
-from seqsmith.utils.errors import first_line
 from seqsmith.utils.files import atomic_file, check_output
-from seqsmith.utils.lines import CHUNK, corpus_fragments, open_bytes, read_lines, refuse_overlong
+from seqsmith.utils.lines import CHUNK, corpus_fragments, read_lines, refuse_overlong
 
 if TYPE_CHECKING:
     from seqsmith.inference.model import TrainedModel
 
 MAX_DOCUMENT = 100_000_000  # characters, all of which are held in memory
 _DOCUMENTS = ("po", "xliff", "html", "subtitles")
-# Endings that a corpus's reader does not go by. A file that has one is not taken for text, even if it is broken.
+# `file_kind` ignores these endings, which may be languages' codes. Here they count, so a broken file is never text.
 _BY_ENDING = dict.fromkeys(("po", "pot"), "po") | dict.fromkeys(("srt", "vtt", "ass", "ssa"), "subtitles")
 _BY_ENDING |= dict.fromkeys(("yaml", "yml", "toml", "properties", "strings"), "resources")
 _BYTE_ORDER_MARKS = (codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
@@ -70,8 +62,8 @@ def translated_bytes(model: "TrainedModel", path: Path, settings: dict[str, Any]
     decoding = dict(settings)
     reading = build({name: decoding.pop(name, None) for name in ("encoding", "raw")})
     model.require("translate")
-    model = model.between(decoding.get("from_"), decoding.get("to"))
-    model.decoding(**decoding)
+    model = model.between(decoding.get("from_"), decoding.get("to") if model.task.languages.targets else None)
+    model.decoding(**decoding)  # A bad setting is refused even if there is nothing to translate.
     kind, translator = document_kind(path, reading.raw), Translator(model, path, decoding)
     if kind == "text":
         yield from _translated_lines(translator, reading.encoding)
@@ -96,19 +88,24 @@ def _translated_lines(translator: Translator, encoding: str) -> Iterator[bytes]:
 
 def _translated_document(kind: str, translator: Translator, encoding: str) -> bytes:
     """XLIFF and HTML keep their encodings, since they can spell any character as an entity. The others become UTF-8."""
-    path, tree = translator.path, None
+    from seqsmith.data.readers.po import declared_encoding  # Plain text should not wait for these imports.
+    from seqsmith.inference.documents.html import translate_html
+    from seqsmith.inference.documents.po import translate_po
+    from seqsmith.inference.documents.subtitles import translate_subtitles
+    from seqsmith.inference.documents.xliff import translate_xliff, xml_encoding
+
+    path = translator.path
     if not path.is_file() and path.exists():
         raise UserError(f"{path} must be an ordinary file")
-    if kind == "xliff":
-        tree = _parse_xml(path, encoding)
-        encoding = tree.docinfo.encoding if encoding == "utf-8" else encoding
-    text = _read(path, declared_encoding(path, encoding) if kind == "po" else encoding)
+    if kind == "po":
+        encoding = declared_encoding(path, encoding)
+    elif kind == "xliff" and encoding == "utf-8":
+        encoding = xml_encoding(path)
+    text = _read(path, encoding)
     newline = "\r\n" if text.count("\r\n") == text.count("\n") > 0 else "\n"
     text = text.replace(newline, "\n")
-    if tree is not None:
-        translate_xliff(tree.getroot(), translator)
-        declaration = regex.match(r"(<\?xml\s.*?\?>\s*)?", text, regex.DOTALL)[0]
-        text = declaration + etree.tostring(tree, encoding="unicode") + text[len(text.rstrip()) :]
+    if kind == "xliff":
+        text = translate_xliff(text, translator)
     elif kind == "html":
         # Plain ASCII can be read as UTF-8, but a browser will read the new letters by the page's own declaration.
         if text.isascii() and regex.search(r"""(?i)<meta[^<>]*charset\s*=\s*+["']?+(?!utf-?8)""", text):
@@ -130,21 +127,3 @@ def _read(path: Path, encoding: str) -> str:
         if (size := size + len(part)) > MAX_DOCUMENT:
             raise UserError(f"{path} is too large for a document: the limit is {MAX_DOCUMENT:,} characters")
     return "".join(parts)
-
-
-def _parse_xml(path: Path, encoding: str) -> Any:
-    """XML declares its own encoding, so one is passed on only if the user has chosen it."""
-    chosen = None if encoding == "utf-8" else encoding
-    with open_bytes(path) as stream:
-        try:
-            content = stream.read(MAX_DOCUMENT + 1)
-        except Exception as error:  # each decompressor has exceptions of its own
-            raise UserError(f"{path} is damaged or cut short: {first_line(error)}") from error
-    if len(content) > MAX_DOCUMENT:
-        raise UserError(f"{path} is too large for a document: the limit is {MAX_DOCUMENT:,} bytes")
-    try:
-        return etree.fromstring(
-            content, etree.XMLParser(encoding=chosen, strip_cdata=False, **SAFE_PARSING)
-        ).getroottree()
-    except (etree.XMLSyntaxError, LookupError) as error:
-        raise UserError(f"{path}: broken XML: {first_line(error)}") from None

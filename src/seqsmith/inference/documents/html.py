@@ -18,12 +18,24 @@ _INLINE = frozenset(
 )
 _NOT_PROSE = frozenset("code kbd math pre samp script style svg textarea tt var".split())
 _VOID = frozenset("area base br col embed hr img input link meta source track wbr".split())
-_NEED_NO_END = frozenset("dd dt li option p td th tr".split())
+_BLOCKS = frozenset(
+    "address article aside blockquote dd details div dl dt fieldset figure footer form h1 h2 h3 h4 h5 h6 header hr li "
+    "main nav ol p pre section table td th tr ul".split()
+)
+# The elements that need no end tag, each with the start tags that end it.
+_ENDED_BY = {"p": _BLOCKS, "li": {"li"}, "option": {"option", "optgroup"}, "tr": {"tr"}}
+_ENDED_BY |= {"dd": {"dd", "dt"}, "dt": {"dd", "dt"}, "td": {"td", "th", "tr"}, "th": {"td", "th", "tr"}}
 _READ_ATTRIBUTES = ("alt", "title", "placeholder", "aria-label", "aria-description", "label")
 _READ_META = ("description", "keywords", "og:title", "og:description", "twitter:title", "twitter:description")
 _ATTRIBUTE = regex.compile(r"""(?<=[\s"'])([^\s"'=<>/]+)\s*=\s*(?|"([^"]*)"|'([^']*)'|([^\s>]+))""")
 _ENTITY = regex.compile(r"&#?\w+;?")
-_SPACES = regex.compile(r"(?<=\S)[ \t\r\n\f]+(?=\S)")
+_SPACES = regex.compile(r"[ \t\r\n\f]+()")  # A browser shows any run of them as one, so none is put back.
+# A template's code, as PHP, ERB, Jinja and Handlebars write it. What prints a value may stand inside a sentence.
+_TEMPLATE = regex.compile(
+    r"(<\?php\b.*?(?:\?>|\Z)|<\?=.{0,2000}?\?>|<%.{0,2000}?%>|\{%.{0,2000}?%\}|\{\{\{?[^{}]*+\}\}\}?)", regex.DOTALL
+)
+_PRINTS = regex.compile(r"<[?%]=|<\?php\s+echo|\{\{(?![#/^]|\s*else\b)")
+_MASK = "\ufffc"
 
 
 def with_letters(text: str) -> str:
@@ -41,12 +53,17 @@ def escaped(text: str) -> str:
     return regex.sub(r"&(?!#?\w+;)|<", lambda found: html.escape(found[0]), text)
 
 
+def _masked(text: str) -> str:
+    """Hide a template's code, whose quotes and brackets are not HTML's. All else keeps its place."""
+    return _TEMPLATE.sub(lambda code: regex.sub(".", _MASK, code[0]), text)
+
+
 class _Token(NamedTuple):
     position: tuple[int, int]  # its line and column
     kind: str  # text, start, end, empty for an element without an end, or other
     name: str = ""
-    translated: bool = True  # whether it may be
-    inline: bool = True  # whether it stands inside a sentence, as all inside an inline element that is kept whole does
+    translated: bool = True  # whether it may be translated
+    inline: bool = True  # whether it is inside a sentence. So is all that an untranslated inline element holds.
     attributes: tuple[str, ...] = ()  # the names of those that hold text to translate
 
 
@@ -57,8 +74,7 @@ class _Tokens(HTMLParser):
         self._open = [_Token((0, 0), "start")]
 
     def handle_starttag(self, tag: str, attrs: list[tuple[str, str | None]], empty: bool = False) -> None:
-        last = self._open[-1].name
-        if (last == tag and tag in _NEED_NO_END) or (last == "p" and tag not in _INLINE and tag not in _VOID):
+        while tag in _ENDED_BY.get(self._open[-1].name, ()):
             self._open.pop()
         parent = self._open[-1]
         kept_whole = parent.inline and not parent.translated
@@ -100,7 +116,9 @@ class _Tokens(HTMLParser):
 def translate_html(text: str, translator: Translator) -> str:
     language, parser = translator.target_language(), _Tokens()
     try:
-        parser.feed(text)
+        parser.feed(_masked(text))
+        if regex.match(r"<[A-Za-z!/?]", parser.rawdata):
+            raise AssertionError("a tag or a comment is never closed")
         parser.close()
     except AssertionError as error:  # which is how this parser refuses a broken declaration
         raise UserError(f"{translator.path}, line {parser.getpos()[0]}: this is not valid HTML: {error}") from None
@@ -110,10 +128,10 @@ def translate_html(text: str, translator: Translator) -> str:
     starts = [lines[line - 1] + column for line, column in (token.position for token in parser.tokens)]
     sources = [text[start:end] for start, end in pairwise([0, *starts[1:], len(text)])]
     segments = _segments(parser.tokens, _with_attributes(parser.tokens, sources, translator, language))
-    prepared = [[_SPACES.sub(" ", with_letters(one)) if isinstance(one, str) else one for one in s] for s in segments]
-    translations = translator.segments(prepared)
+    prepared = [[with_letters(one) if isinstance(one, str) else one for one in segment] for segment in segments]
+    translations = translator.segments(prepared, _SPACES)
     return "".join(
-        written(new, escaped) if new and written(new) != written(source) else written(old)
+        written(new, escaped) if new and written(new).split() != written(source).split() else written(old)
         for old, source, new in zip(segments, prepared, translations, strict=True)
     )
 
@@ -126,7 +144,8 @@ def _with_attributes(
         (place, attribute)
         for place, token in enumerate(tokens)
         if token.attributes
-        for attribute in _ATTRIBUTE.finditer(sources[place])
+        for attribute in _ATTRIBUTE.finditer(_masked(sources[place]))
+        if _MASK not in attribute[0]
     ]
     read = [(place, one) for place, one in found if one[1].lower() in tokens[place].attributes and has_words([one[2]])]
     translations = translator.segments([[with_letters(attribute[2])] for _, attribute in read])
@@ -161,6 +180,17 @@ def _segments(tokens: list[_Token], sources: list[str]) -> list[Segment]:
             if after_link and token.name == "a" and not has_words(segments[-1][:1]):
                 segments.append([])
             opens, closes = (token.name if token.kind == kind else "" for kind in ("start", "end"))
-            segments[-1].append(source if token.kind == "text" else Code(source, opens, closes))
+            if token.kind == "text":
+                _add_text(segments, source)
+            else:
+                segments[-1].append(Code(source, opens, closes))
             after_link = closes == "a" or (after_link and not source.strip(SEPARATORS))
     return segments
+
+
+def _add_text(segments: list[Segment], text: str) -> None:
+    for number, part in enumerate(_TEMPLATE.split(text)):
+        if number % 2 and not _PRINTS.match(part):
+            segments += [[Code(part)], []]
+        elif part:
+            segments[-1].append(Code(part) if number % 2 else part)

@@ -1,9 +1,9 @@
 """Gettext's PO and POT files. Only empty translations and the header are rewritten, so all else stays byte for byte."""
 
 import gettext
-import textwrap
 from collections.abc import Callable
 from contextlib import suppress
+from itertools import zip_longest
 
 import polib
 import regex
@@ -15,6 +15,7 @@ from seqsmith.utils import UserError
 _STRINGS = r'(?:\s*"(?:[^"\\\n]|\\.)*+")++'
 _ENTRY = regex.compile(
     rf"""
+    (?P<obsolete>(?:(?:\s*+\#(?!~).*+)*+\s*+\#~.*+)*+)
     (?P<comments>(?:\s*+\#.*+)*+\s*+)
     (?P<sources>
         (?P<context>msgctxt{_STRINGS}\s*)? msgid(?P<source>{_STRINGS})\s* (?:msgid_plural(?P<source>{_STRINGS})\s*)?
@@ -32,6 +33,7 @@ _SOFT = regex.compile(
 )
 _SIGNS = {"brace": "{}", "csharp": "{}", "java": "{}", "sh": "$"}  # what directives begin with, where it is not %
 _WIDTH = 77  # inside the quotes, as gettext wraps
+_ROW = regex.compile(rf".{{1,{_WIDTH}}}$|.{{0,{_WIDTH - 1}}}\ |[^ ]+\ ?")  # up to a space, unless one word is longer
 
 
 def translate_po(text: str, translator: Translator) -> str:
@@ -61,7 +63,7 @@ def translate_po(text: str, translator: Translator) -> str:
     for entry in entries:
         translations = [found[entry, source] for source in wanted.get(entry, ())]
         if header and entry is header and fields != old_fields:
-            parts.append(header["comments"] + header["sources"] + _field("msgstr", fields))
+            parts.append(header["obsolete"] + header["comments"] + header["sources"] + _field("msgstr", fields))
         elif translations and all(translations):
             parts.append(_filled(entry, [written(one or [], polib.escape) for one in translations]))
         else:
@@ -142,24 +144,21 @@ def _plural_forms(fields: str, translator: Translator) -> list[set[int]]:
 
 def _filled(entry: regex.Match, translations: list[str]) -> str:
     """Return the entry with these translations for the forms that it lacks, and the flag that asks for a review."""
-    comments, old = entry["comments"], dict(enumerate(map(_content, entry.captures("target"))))
-    # The comments begin after those of any obsolete entry, and the flags come before the previous source.
-    own = regex.search(r"(?r)(?:^#[^~\n].*\n|^#\n)*[ \t]*\Z", comments, regex.MULTILINE).start()
-    before, comments = comments[:own], comments[own:]
-    if not _FLAGS.search(comments):
+    comments = entry["comments"]
+    if not _FLAGS.search(comments):  # The flags come before the previous source.
         comments = regex.sub(r"(?=^#\|)|\Z", "#, fuzzy\n", comments, count=1, flags=regex.MULTILINE)
-    elif not regex.search(r"^#,.*\bfuzzy\b", comments, regex.MULTILINE):
+    elif "fuzzy" not in _flags(entry):
         comments = _FLAGS.sub(r"#, fuzzy,\1", comments, count=1)
     name = "msgstr[{}]" if len(entry.captures("source")) > 1 else "msgstr"
-    targets = [_field(name.format(form), old.get(form) or new) for form, new in enumerate(translations)]
-    return before + comments + entry["sources"] + "\n".join(targets)
+    forms = enumerate(zip_longest(map(_content, entry.captures("target")), translations))
+    targets = [_field(name.format(form), old or new) for form, (old, new) in forms if old or new]
+    return entry["obsolete"] + comments + entry["sources"] + "\n".join(targets)
 
 
 def _field(name: str, content: str) -> str:
     """Return a keyword with its escaped content, on several lines if it has several or is long."""
     lines = regex.findall(r"(?:[^\\]|\\[^n])*+(?:\\n)?", content)
-    wrapper = textwrap.TextWrapper(_WIDTH, break_long_words=False, break_on_hyphens=False, drop_whitespace=False)
-    rows = [row for line in lines for row in wrapper.wrap(line)]
+    rows = [row for line in lines for row in _ROW.findall(line)]
     if len(rows) > 1 or len(name) + len(content) >= _WIDTH:
         rows.insert(0, "")
     return f"{name} " + "\n".join(f'"{row}"' for row in rows)

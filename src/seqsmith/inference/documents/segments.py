@@ -50,7 +50,8 @@ def partners(segment: Segment) -> dict[int, int]:
 class ForModel:
     """A segment as `text`, in which short tags stand in for the codes. Codes around all of it are left out.
 
-    A line break that matches `soft` only wraps a sentence, so the model gets a space, and the translation is wrapped.
+    `soft` matches white space that only wraps a sentence. The model gets one space for it. What the pattern's one
+    group matches is put back into the translation, at even distances.
     """
 
     def __init__(self, segment: Segment, soft: regex.Pattern | None = None) -> None:
@@ -68,10 +69,10 @@ class ForModel:
                 texts.append(self._alone(item))
         before, text, after = "".join(texts).partition("".join(texts).strip())
         self._before, self._after = [*segment[:start], before], [after, *segment[end:]]
-        wrapped = soft.split(text) if soft else [text]
-        self.text = " ".join(wrapped[::2])
+        parts = soft.split(text) if soft else [text]
+        self.text = " ".join(parts[::2])
         self._breaks: list[list[str]] = [[]]  # for each line of `text`, the line breaks that were taken out of it
-        for line, line_break in zip(wrapped[::2], [*wrapped[1::2], ""], strict=True):
+        for line, line_break in zip(parts[::2], [*parts[1::2], ""], strict=True):
             self._breaks += [[] for _ in range(line.count("\n"))]
             self._breaks[-1] += [line_break] if line_break else []
 
@@ -86,7 +87,7 @@ class ForModel:
             return None
         if not translation.strip() or not set(_CONTROL.findall(translation)) <= set(self.text):
             return None
-        parts = _STAND_IN.split("\n".join(map(_wrapped, lines, self._breaks)))
+        parts = _STAND_IN.split("\n".join(map(wrapped, lines, self._breaks)))
         return [*self._before, *(self._items.get(part, part) for part in parts if part), *self._after]
 
     def _nests(self, found: Sequence[str]) -> bool:
@@ -97,15 +98,13 @@ class ForModel:
 
 
 def _inside_wrapping(segment: Segment, pairs: dict[int, int]) -> tuple[int, int]:
-    """Return the bounds of what is inside any pairs around the whole segment, and any half pairs at its ends."""
+    """Return the segment's bounds without the pairs around all of it, or separators and half pairs at its ends."""
 
     def is_loose(place: int) -> bool:
         item = segment[place]
-        return (
-            not item.strip(SEPARATORS)
-            if isinstance(item, str)
-            else bool(item.opens or item.closes) and place not in pairs
-        )
+        if isinstance(item, str):
+            return not item.strip(SEPARATORS)
+        return bool(item.opens or item.closes) and place not in pairs
 
     start, end = 0, len(segment)
     while start < end:
@@ -120,11 +119,15 @@ def _inside_wrapping(segment: Segment, pairs: dict[int, int]) -> tuple[int, int]
     return start, end
 
 
-def _wrapped(line: str, breaks: Sequence[str]) -> str:
+def cut_between_words(text: str, place: int) -> int | None:
+    cut = cut_near(text, place, pairs=False)
+    return cut if cut and (text[cut - 1].isspace() or is_unspaced(text[cut - 1])) else None
+
+
+def wrapped(line: str, breaks: Sequence[str]) -> str:
     """Put the line breaks into a line, evenly, as far as it has words for them."""
     text, done = line.strip(), line[: len(line) - len(line.lstrip())]
     for number, line_break in enumerate(breaks):
-        cut = cut_near(text, len(text) // (len(breaks) + 1 - number), pairs=False)
-        if cut and (text[cut - 1].isspace() or is_unspaced(text[cut - 1])):
+        if cut := cut_between_words(text, len(text) // (len(breaks) + 1 - number)):
             done, text = done + text[:cut].rstrip() + line_break, text[cut:]
     return done + text + line[len(line.rstrip()) :] if line.strip() else line

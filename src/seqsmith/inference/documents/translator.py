@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from seqsmith.inference.model import TrainedModel
 
 BATCH = 512  # texts between updates of the progress bar
+_REMEDY = "If the file is a template, take that language out of it."
 
 
 class Translator:
@@ -34,19 +35,20 @@ class Translator:
         if source and not self._decoding.get("from_") and len(sources := self._model.task.languages.sources) > 1:
             self._decoding["from_"] = match(source, sources)
         if declared and asked and parse(declared).code != parse(asked).code:
-            raise UserError(f"{self.path} says that it is translated into {declared}, and --to is {asked}")
+            raise UserError(f"{self.path} says that it is translated into {declared}, and --to is {asked}. {_REMEDY}")
         if not known:
             self._decoding.pop("to", None)
         elif declared and not asked:
             if not (found := match(declared, known) or match(parse(declared).code, known)):
-                raise UserError(f"{self.path} says that it is translated into {declared}, which this model lacks")
+                raise UserError(
+                    f"{self.path} says that it is translated into {declared}, which this model lacks. {_REMEDY}"
+                )
             self._decoding["to"] = found
-        if not (code := asked or self._model.settings.decoding.to or (known[0] if len(known) == 1 else None)):
+        code = asked or self._model.settings.decoding.to or (known[0] if len(known) == 1 else None)
+        if declared or not code:
             return declared
         short, script, region = parse(code)
-        return declared or "-".join(
-            filter(None, (short, None if script == completed(short).script else script, region))
-        )
+        return "-".join(filter(None, (short, None if script == completed(short).script else script, region)))
 
     def lines(self, texts: Sequence[str]) -> list[str]:
         return self._model.translate(texts, **self._decoding)
@@ -65,7 +67,7 @@ class Translator:
     ) -> list[Segment | None]:
         """Return each segment's translation, or None where it would damage the document. One without words is copied.
 
-        `soft` matches, as its one group, the line breaks that only wrap a sentence.
+        `soft` is that of `ForModel`. `is_valid` is the format's own check, and gets the segment's number too.
         """
         prepared = {number: ForModel(one, soft) for number, one in enumerate(segments) if has_words(one)}
         texts = list(dict.fromkeys(one.text for one in prepared.values()))

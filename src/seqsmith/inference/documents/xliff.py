@@ -1,12 +1,17 @@
 """XLIFF 1.2 and 2. A source without a translation gets a target, whose state says that a machine made it."""
 
+import codecs
 from collections.abc import Iterator
+from contextlib import suppress
 from copy import deepcopy
+from pathlib import Path
 from typing import Any
 
 import regex
 from lxml import etree
 
+from seqsmith.data.readers.signatures import first_bytes
+from seqsmith.data.readers.xml import SAFE_PARSING
 from seqsmith.inference.documents.segments import Code, Segment
 from seqsmith.inference.documents.translator import Translator
 from seqsmith.utils import UserError, log
@@ -18,15 +23,39 @@ _AROUND_TEXT = ("g", "pc", "mrk")
 _OPENING, _CLOSING = ("bpt", "bx", "sc", "sm"), ("ept", "ex", "ec", "em")  # pairs of codes that are siblings
 _UNTRANSLATED = ("new", "needs-translation", "initial")  # states in which a target may be a copy of its source
 _FINISHED = ("final", "signed-off", "reviewed")
-_INDENTED = regex.compile(
-    r"(?<=\S)(\ *\n[\ \t]+)(?=[\pL<])"
-)  # where a long source was wrapped with the XML's indentation
+# Where a long source was wrapped with the XML's indentation.
+_INDENTED = regex.compile(r"(?<=\S)(\ *\n[\ \t]+)(?=[\pL<]|\d+\ )")
 
 
-def translate_xliff(root: Element, translator: Translator) -> None:
+def xml_encoding(path: Path) -> str:
+    """Return the encoding that the file's start shows. If that is broken, parsing all of it will say how."""
+    with suppress(etree.XMLSyntaxError, AttributeError, LookupError):
+        root = etree.fromstring(first_bytes(path), etree.XMLParser(recover=True, **SAFE_PARSING))
+        return codecs.lookup(root.getroottree().docinfo.encoding).name
+    return "utf-8"
+
+
+def translate_xliff(text: str, translator: Translator) -> str:
+    try:
+        root = etree.fromstring(text.encode(), etree.XMLParser(encoding="utf-8", strip_cdata=False, **SAFE_PARSING))
+    except etree.XMLSyntaxError as error:
+        raise UserError(f"{translator.path}: broken XML: {error.msg}") from None
     if _name(root) != "xliff":
         raise UserError(f"{translator.path} is not XLIFF: its root element is <{_name(root)}>")
     version_2 = not root.get("version", "1").startswith("1")
+    _set_language(root, version_2, translator)
+    units = [unit for unit in root.iter("{*}segment" if version_2 else "{*}trans-unit") if _may_translate(unit)]
+    jobs = [(unit, source) for unit in units for source in _open_sources(unit)]
+    translations = translator.segments([list(_segment(source)) for _, source in jobs], _INDENTED)
+    for (unit, source), translation in zip(jobs, translations, strict=True):
+        if translation:
+            _fill(_target_of(source) if _target_of(source) is not None else _new_target(unit, source), translation)
+            _mark(unit, version_2)
+    declaration = regex.match(r"(<\?xml\s.*?\?>\s*)?", text, regex.DOTALL)[0]
+    return declaration + etree.tostring(root.getroottree(), encoding="unicode") + text[len(text.rstrip()) :]
+
+
+def _set_language(root: Element, version_2: bool, translator: Translator) -> None:
     holders, attribute = ([root], "trgLang") if version_2 else (root.findall("{*}file"), "target-language")
     declared = {holder.get(attribute) for holder in holders} - {None, ""}
     if len(declared) > 1:
@@ -38,14 +67,6 @@ def translate_xliff(root: Element, translator: Translator) -> None:
         language = "und"
     for holder in holders if language else ():
         holder.set(attribute, language)
-
-    units = [unit for unit in root.iter("{*}segment" if version_2 else "{*}trans-unit") if _may_translate(unit)]
-    jobs = [(unit, source) for unit in units for source in _open_sources(unit)]
-    translations = translator.segments([list(_segment(source)) for _, source in jobs], _INDENTED)
-    for (unit, source), translation in zip(jobs, translations, strict=True):
-        if translation:
-            _fill(_target_of(source) if _target_of(source) is not None else _new_target(unit, source), translation)
-            _mark(unit, version_2)
 
 
 def _name(element: Element) -> str:
@@ -119,10 +140,8 @@ def _segment(parent: Element) -> Iterator[str | Code]:
     if parent.text:
         yield parent.text
     for child in parent:
-        name, refused = (
-            _name(child),
-            _name(child) and (child.get("translate") == "no" or child.get("mtype") == "protected"),
-        )
+        name = _name(child)
+        refused = name and (child.get("translate") == "no" or child.get("mtype") == "protected")
         pair = str(child.get("rid") or child.get("startRef") or child.get("id")) if name else ""
         if name in _AROUND_TEXT and not (refused or locked):
             yield Code((child, "start"), opens=str(id(child)))

@@ -21,7 +21,7 @@ from seqsmith.utils.workers import available_cores
 
 MODEL, BATCH, STEPS, VALIDATED, RANK = "HuggingFaceTB/SmolLM2-135M", 16, 20, 160, 16
 UNTIMED = 2  # updates, in which kernels are compiled and the heap grows
-PEER_RATES = {0: 5e-4, RANK: 3e-3}  # for STEPS updates
+PEER_RATES = {0: 2.5e-4, RANK: 3e-3}  # For STEPS updates these beat 4e-4, and with LoRA 1.6e-3 and 5e-3.
 # The peer is fastest if glibc keeps what is freed, and smallest if it does not.
 CONTENDERS = {
     "seqsmith": ("ours", None),

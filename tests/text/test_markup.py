@@ -58,6 +58,7 @@ def test_only_unnamed_placeholders_are_filled_by_position():
         ("48 years", "40000 Jahre", ["48"], ["40000"]),
         ("1000000 dogs", "100000 Hunde", ["1000000"], ["100000"]),
         ("3.5 kg", "3 kg 5", ["3.5"], ["3", "5"]),
+        ("F1 or A1", "F1, F1 oder A1", [], ["F1"]),
         ("7 and 7", "7", ["7"], []),
         ("A4 paper", "A4 Papier 4", [], ["4"]),
     ],

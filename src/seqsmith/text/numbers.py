@@ -40,7 +40,11 @@ def compare_numbers(numbers: Sequence[str], source: str, translation: str) -> tu
     if not numbers and not _DIGITS.search(translation):
         return [], []
     scaled, afternoon = (bool(one.search(source) or one.search(translation)) for one in (_SCALED, _AFTERNOON))
-    found = list(NUMBER.finditer(translation))
+    # Of the `F1` that a translation has twice and the `A1` that it has once, the second `F1` is the invented one.
+    found, spare = [], Counter(numbers)
+    for number in NUMBER.finditer(translation):
+        found.insert(0 if spare[number[0]] > 0 else len(found), number)
+        spare[number[0]] -= 1
     wanted = [_values(NUMBER.match(number), scaled, afternoon) for number in numbers]
     written = [_values(number, scaled, afternoon) for number in found]
     lost = _unmatched(wanted, written, whole=[number.count(".") == 1 for number in numbers])
@@ -48,7 +52,7 @@ def compare_numbers(numbers: Sequence[str], source: str, translation: str) -> tu
     invented = [found[index] for index in _unmatched(written, kept, whole=[False] * len(written))]
     if not lost:
         invented = [one for one in invented if not (_NUMERAL.search(source) or _COUNTER.match(translation, one.end()))]
-    return lost, [number.span() for number in invented]
+    return lost, sorted(number.span() for number in invented)
 
 
 def _unmatched(numbers: list[Counter[str]], others: list[Counter[str]], whole: list[bool]) -> list[int]:

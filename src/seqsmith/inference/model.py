@@ -147,10 +147,13 @@ class TrainedModel:
         changes = {"from_": source, "to": target, "piece_length": min(settings.piece_length, room)}
         settings = settings.model_copy(update=changes)
 
-        def with_tags(decoding: DecodingSettings, count: int, texts: Sequence[str]) -> list[list[Translation]]:
-            return translate(self.engine, task, decoding, count, list(map(group.with_tags, texts)))
+        def with_tags(decoding: DecodingSettings, texts: Sequence[str]) -> list[Iterator[Translation]]:
+            return translate(self.engine, task, decoding, list(map(group.with_tags, texts)))
 
-        route: Translate = partial(with_tags, settings, n)
+        def unprotected(texts: Sequence[str]) -> list[list[Translation]]:
+            return [list(islice(ranked, n)) for ranked in with_tags(settings, texts)]
+
+        route: Translate = unprotected
         if task.translates and settings.protect:
             route = partial(Protection(self.transformer, task, settings, with_tags).translate, n)
         for transform in reversed(decoding_transforms(task, settings, n)):

@@ -1,6 +1,6 @@
 """Translates text with an engine. An engine searches over token ids, and ours is here too."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from seqsmith.config import DecodingSettings
 from seqsmith.data.transforms import Translation
@@ -52,9 +52,9 @@ def torch_engine(model: Transformer, task: Task) -> Engine:
 
 
 def translate(
-    engine: Engine, task: Task, settings: DecodingSettings, count: int, texts: Sequence[str]
-) -> list[list[Translation]]:
-    """Return the best `count` translations of each text, which must be short enough for the model."""
+    engine: Engine, task: Task, settings: DecodingSettings, texts: Sequence[str]
+) -> list[Iterator[Translation]]:
+    """Return the translations of each text, best first. Each text must be short enough for the model."""
     encoded = list(map(tuple, task.vocab.source.encode(texts)))
     distinct = list(dict.fromkeys(encoded))
     limits = [task.output_limit(len(one), settings) for one in distinct]
@@ -63,5 +63,5 @@ def translate(
         return Translation(task.vocab.decode([found.tokens])[0].strip(), found.score, found.cut, found.log_probability)
 
     ranked = engine(list(map(task.format.source, distinct)), limits, settings)
-    translated = {tokens: list(map(as_text, some[:count])) for tokens, some in zip(distinct, ranked, strict=True)}
-    return [translated[tokens] for tokens in encoded]
+    hypotheses = dict(zip(distinct, ranked, strict=True))
+    return [map(as_text, hypotheses[tokens]) for tokens in encoded]

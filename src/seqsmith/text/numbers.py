@@ -41,7 +41,7 @@ def compare_numbers(numbers: Sequence[str], source: str, translation: str) -> tu
         return [], []
     scaled, afternoon = (bool(one.search(source) or one.search(translation)) for one in (_SCALED, _AFTERNOON))
     # Of the `F1` that a translation has twice and the `A1` that it has once, the second `F1` is the invented one.
-    found, spare = [], Counter(numbers)
+    found, spare = list[regex.Match[str]](), Counter(numbers)
     for number in NUMBER.finditer(translation):
         found.insert(0 if spare[number[0]] > 0 else len(found), number)
         spare[number[0]] -= 1

@@ -22,8 +22,8 @@ from seqsmith.model.transformer import Transformer
 from seqsmith.tasks.base import Task
 from seqsmith.text.slots import CLOSERS, HINT, OPENERS, SINGLES, for_model
 
-# From settings, a count and texts to that many translations of each text.
-Search = Callable[[DecodingSettings, int, Sequence[str]], list[list[Translation]]]
+# From settings and texts to the translations of each text, best first.
+Search = Callable[[DecodingSettings, Sequence[str]], list[Iterator[Translation]]]
 
 _DIGITS = regex.compile(rb"\d+")
 _NO_REPEAT = 4  # tokens, in a second search for a translation that looped
@@ -71,12 +71,13 @@ class _Attempts:
         text = self.source.written(self.forms)
         return for_model(text) if self._left else text
 
-    def add(self, outputs: list[Translation]) -> bool:
+    def add(self, outputs: Iterator[Translation]) -> bool:
         """Take the model's outputs, and return whether there is a reason and a way to try again."""
         drafts: list[Draft] = []
         for output in outputs:
-            if sum(not draft.faults for draft in drafts) < self._count:
-                drafts.append(Draft(self.source, self.forms, output))
+            drafts.append(Draft(self.source, self.forms, output))
+            if sum(not draft.faults for draft in drafts) == self._count:
+                break
         self.drafts = sorted(self.drafts + drafts, key=lambda draft: draft.faults)
         best = min(drafts, key=lambda draft: draft.faults)
         changed = [self._left[mark].pop(0) for mark in best.failed if len(self._left[mark]) > 1]
@@ -119,7 +120,7 @@ class Protection:
         for one in pending:
             alike[one.without_repeats, one.allowed_digits].append(one)
         for limits, group in alike.items():
-            found = self._search(self._stricter(*limits), self._settings.beam, list(map(self._fitting, group)))
+            found = self._search(self._stricter(*limits), list(map(self._fitting, group)))
             yield from (one for one, outputs in zip(group, found, strict=True) if one.add(outputs))
 
     def _fitting(self, attempts: _Attempts) -> str:

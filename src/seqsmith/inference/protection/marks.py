@@ -28,6 +28,7 @@ _TRAIL = regex.compile(rf"(?r)(?:\s|\x02\x00*|:\s{_QUOTED.replace('*+', '*')}\.?
 _LETTER, _SIGNIFICANT = regex.compile(r"\pL"), regex.compile(r"[\pL\x01\x03\x04]")
 _IN_WORD = regex.compile(rf"[\w--{UNSPACED}]", regex.V1)
 _AFTER_ELEMENT = regex.compile(r"(?<=[^\s\x00\x04](?:\x04\x00*)+)")
+_SPACES = regex.compile(" {2,}")
 _MAY_HAVE_MARKS = regex.compile(r"\d|\p{Lu}\p{Lu}")
 
 
@@ -62,7 +63,7 @@ class Source:
     def __init__(self, text: str, patterns: Sequence[str], glossary: Glossary, cost: Cost) -> None:
         self.text, self._glossary, self._cost = text, glossary, cost
         self.spans = find_markup(text, patterns)
-        self._skeleton = _skeleton(text, self.spans)
+        self._skeleton = _skeleton(text, self.spans) if self.spans else text
         start, end = self._core() if self.spans else (0, len(text))
         self.lead, self.trail = text[:start], text[end:]
         self.plain = self._skeleton[start:end]
@@ -135,7 +136,7 @@ class Source:
 
     def written(self, forms: Mapping[Mark, str]) -> str:
         """Return the text with each mark in its form. Markup without a form is left out."""
-        return regex.sub(" {2,}", " ", _written(self.marks, forms)).strip()
+        return _SPACES.sub(" ", _written(self.marks, forms)).strip()
 
 
 def _written(marks: list[Mark], forms: Mapping[Mark, str]) -> str:

@@ -127,6 +127,24 @@ def test_each_family_agrees_with_transformers_both_ways(name, tmp_path, pairs, c
             assert other.translate([SOURCE], **asked) == expected
 
 
+def test_nllbs_legacy_place_for_the_language_is_refused(tmp_path, pairs):
+    published("nllb", folder := tmp_path / "hf", pairs)
+    file = folder / "tokenizer_config.json"
+    file.write_text(json.dumps(json.loads(file.read_bytes()) | {"legacy_behaviour": True}))
+    with pytest.raises(UserError, match="legacy_behaviour"):
+        open_model(folder)
+
+
+@pytest.mark.parametrize("spaced", [False, True])
+def test_a_tokenizer_of_merges_adds_a_space_if_transformers_does(spaced, tmp_path):
+    (tmp_path / "vocab.json").write_text(json.dumps({"a": 0, "Ġ": 1, "Ġa": 2, "<|endoftext|>": 3}))
+    (tmp_path / "merges.txt").write_text("#version: 0.2\nĠ a\n", encoding="utf-8")
+    options = {"tokenizer_class": "GPT2Tokenizer", "add_prefix_space": spaced}
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps(options))
+    theirs = transformers.AutoTokenizer.from_pretrained(tmp_path)("a a")["input_ids"]
+    assert layouts.published_tokenizer(tmp_path, {}).encode("a a").ids == theirs == [2 if spaced else 0, 2]
+
+
 def test_the_languages_are_in_the_order_that_transformers_has():
     assert (MBART_50, M2M["m2m100"]) == (layouts.MBART_CODES, layouts.M2M_CODES)
 

@@ -377,6 +377,11 @@ def test_what_cannot_be_translated_is_refused(name, content, message, translated
     assert translated(name, content, raw=True)
 
 
+def test_an_evaluations_output_is_compressed_if_its_name_says_so(copier, tmp_path):
+    copier.evaluate(["The dog runs."], ["Der Hund rennt."], output=tmp_path / "out.gz")
+    assert gzip.decompress((tmp_path / "out.gz").read_bytes()) == b"The dog runs.\n"
+
+
 def test_the_command(cli, micro_run, copier, tmp_path, monkeypatch):
     monkeypatch.setattr("seqsmith.load", lambda *_: copier)
     page, output = tmp_path / "a.html", tmp_path / "b.html"

@@ -107,10 +107,8 @@ def _compare_with_record(stock: Any, tokenizer: Any, original: Original, templat
     if isinstance(found["chat_template"], dict):
         found["chat_template"] = found["chat_template"].get("default")
     if context := original.config.get("max_position_embeddings"):  # A run with longer examples may have raised it.
-        expected["context length"], found["context length"] = (
-            context,
-            min(context, stock.config.max_position_embeddings),
-        )
+        expected["context length"] = context
+        found["context length"] = min(context, stock.config.max_position_embeddings)
     _refuse_changes(found, expected)
 
 

@@ -119,11 +119,9 @@ def _spec(model: PortableModel) -> Any:
         }
         stacks.append(specs.TransformerDecoderSpec(config.decoder_layers or config.layers, **options))
         stacks[-1].start_from_zero_embedding = bool(config.zero_start)
-    for stack in stacks:
+    for name, stack in zip(model.stacks, stacks, strict=True):
         stack.scale_embeddings = config.scale_embeddings
-        _set_attention_options(
-            stack, model, "encoder" if stack is stacks[0] and "encoder" in model.stacks else "decoder"
-        )
+        _set_attention_options(stack, model, name)
     if config.scale_output:
         stacks[-1].scale_outputs = config.width**-0.5
     kinds = {"encoder": specs.TransformerEncoderModelSpec, "decoder": specs.TransformerDecoderModelSpec}

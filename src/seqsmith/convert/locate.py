@@ -5,7 +5,7 @@ from pathlib import Path
 
 from seqsmith.config.fields import is_hub_name
 from seqsmith.config.schema import Format
-from seqsmith.convert.hf.config import read_json
+from seqsmith.convert.hf.config import NOTICES, read_json
 from seqsmith.convert.hf.tokenizer import read_tokenizer
 from seqsmith.convert.marian.options import read_vocabularies, vocabulary_files
 from seqsmith.utils import UserError, log
@@ -13,7 +13,7 @@ from seqsmith.vocab import Vocabulary, load_vocabulary
 
 _DESCRIPTIONS = ["config.json", "generation_config.json", "tokenizer*.json", "vocab.*", "merges.txt", "*.spm"]
 _DESCRIPTIONS += ["added_tokens.json", "*.index.json", "special_tokens_map.json", "chat_template.jinja"]
-_DESCRIPTIONS += ["spiece.model", "sentencepiece.bpe.model", "README.md", "LICEN[CS]E*", "NOTICE*", "USE_POLICY*"]
+_DESCRIPTIONS += ["spiece.model", "sentencepiece.bpe.model", "README.md", *NOTICES]
 
 
 def _download(name: str, weights: bool) -> Path:

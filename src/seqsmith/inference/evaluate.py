@@ -14,7 +14,8 @@ from seqsmith.evaluation.metrics import References, paired_bootstrap, sacrebleu_
 from seqsmith.inference.protection.glossaries import open_glossary
 from seqsmith.tasks.languages import split_tags
 from seqsmith.utils import UserError, log
-from seqsmith.utils.files import check_output, write_atomic
+from seqsmith.utils.files import check_output
+from seqsmith.utils.lines import write_output
 
 if TYPE_CHECKING:
     from seqsmith.inference.model import TrainedModel
@@ -24,7 +25,7 @@ MANY_UNKNOWN = 0.05
 
 class Evaluation(NamedTuple):
     scores: dict[str, Any]
-    outputs: Sequence[str] = ()  # These two are as they were scored, without subword marks.
+    outputs: Sequence[str] = ()  # These and the references are as they were scored, without subword marks.
     references: References = ()
 
 
@@ -39,7 +40,7 @@ def evaluate(model: "TrainedModel", records: Iterable[Record], settings: dict[st
     decoding = dict(settings)
     tokenizer, output = decoding.pop("tokenize", None), decoding.pop("output", None)
     model = model.between(decoding.get("from_"), decoding.get("to"))
-    # Whatever is wrong with these two is found before the work is done.
+    # A bad tokenizer or output is refused before the work is done.
     if tokenizer:
         sacrebleu_metrics([], tokenizer)
     if output:
@@ -56,7 +57,7 @@ def evaluate(model: "TrainedModel", records: Iterable[Record], settings: dict[st
     translations = model.translate([record.texts[0] for record in records], **decoding)
     if output:  # Blank lines are kept, so that the file matches the test files line by line.
         upcoming = (text.replace("\n", " ") for text in translations)
-        write_atomic(Path(output), "".join(f"{next(upcoming) if any(one.texts) else ''}\n" for one in every_line))
+        write_output(Path(output), (f"{next(upcoming) if any(one.texts) else ''}\n".encode() for one in every_line))
     outputs, references = to_be_scored(model, records, translations)
     scores |= text_scores(outputs, references, model.task.metrics, tokenizer)
     if model.task.translates:

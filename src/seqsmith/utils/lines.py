@@ -9,12 +9,10 @@ from typing import IO
 from xopen import xopen
 
 from seqsmith.utils.errors import UserError
-from seqsmith.utils.files import os_errors
+from seqsmith.utils.files import atomic_file, os_errors
 
 MAX_LINE = 1_000_000  # characters
-CHUNK = (
-    1 << 19
-)  # characters that are decoded at once. It is under MAX_LINE, so only a chunk's last line can be overlong.
+CHUNK = 1 << 19  # characters decoded at once. It is under MAX_LINE, so only a chunk's last line can be overlong.
 
 # The decoder reads a block ahead, so a strict one would raise before the line with the bad bytes is reached. To report
 # the right line, bad bytes are replaced by a lone surrogate, which valid text never decodes to.
@@ -32,6 +30,12 @@ def open_bytes(path: Path) -> IO[bytes]:
         raise UserError(f"{path} is a folder, and a text file is needed here")
     with os_errors("read", path):
         return xopen(path, "rb", threads=0)
+
+
+def write_output(path: Path, chunks: Iterable[bytes]) -> None:
+    """Write a file that is compressed if its name says so, and that appears only when it is whole."""
+    with atomic_file(path, path.with_name(f".partial.{path.name}")) as partial, xopen(partial, "wb", threads=0) as file:
+        file.writelines(chunks)
 
 
 def read_fragments(path: Path, encoding: str | None, size: int = 0, any_end: bool = False) -> Iterator[str]:

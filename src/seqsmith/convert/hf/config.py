@@ -11,6 +11,7 @@ from seqsmith.utils.files import read_small
 
 Config = dict[str, Any]
 
+NOTICES = ["LICEN[CS]E*", "NOTICE*", "USE_POLICY*"]  # the files that must go with every copy of a model
 _ACTIVATIONS = {"relu": "relu", "gelu": "gelu", "silu": "swish", "gelu_pytorch_tanh": "gelu-tanh"}
 _SYNONYMS = {"swish": "silu", "gelu_new": "gelu_pytorch_tanh", "gelu_fast": "gelu_pytorch_tanh"}
 _ROPE_SCALING = ("factor", "low_freq_factor", "high_freq_factor", "original_max_position_embeddings")

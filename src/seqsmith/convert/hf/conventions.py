@@ -6,6 +6,7 @@ from seqsmith.config import Flat, ModelSettings
 from seqsmith.config.schema import LanguageTags
 from seqsmith.convert.hf.config import Config, optional_json, tokenizer_options
 from seqsmith.tasks.languages import Languages
+from seqsmith.utils import UserError
 from seqsmith.utils.files import read_small
 from seqsmith.vocab import Vocabulary
 
@@ -53,13 +54,18 @@ def of_language_model(folder: Path, config: Config, vocab: Vocabulary, adds_bos:
 def of_translator(folder: Path, config: Config, vocab: Vocabulary) -> Flat:
     """Return the settings that say how a model names languages, and which pair it translates by default."""
     options, kind = tokenizer_options(folder), config["model_type"]
+    if kind == "m2m_100" and options.get("legacy_behaviour"):
+        raise UserError(
+            "its tokenizer has legacy_behaviour, which puts the language after the source, and is not supported here. "
+            "NLLB was trained without it: unless this model was tuned with it, remove it from tokenizer_config.json."
+        )
     for name in _TAGS.get(kind, []):
         if tags := Languages(ModelSettings(language_tags=name), vocab).tags:
             name = "mbart50" if name == "mbart" and "af_ZA" in tags else name
             generation = config | optional_json(folder / GENERATION)
             first = generation.get("decoder_start_token_id" if name == "mbart" else "forced_bos_token_id")
             target = next((code for code, token in tags.items() if token == first), options.get("tgt_lang"))
-            pair = options.get("src_lang", "en_XX" if name == "mbart" else None), target  # as in transformers
+            pair = options.get("src_lang", "en_XX" if name == "mbart" else None), target  # mBART's default there
             pairs = [pair] if len(tags.keys() & pair) == 2 else None
             return {"task": "translation", "model.language_tags": name, "model.language_pairs": pairs}
     if kind == "t5" and "translation_en_to_de" in (config.get("task_specific_params") or {}):

@@ -24,9 +24,7 @@ class Family:
     shared: str = "model.embed_tokens.weight"  # the name under which a tied embedding is saved
     tied: bool = True  # the default of tie_word_embeddings
     prefix: str = "model."  # weight names lack this prefix if the model was saved without its head
-    separate_embeddings: bool = (
-        False  # the encoder's embedding is saved separately, and equals the decoder's only if tied
-    )
+    separate_embeddings: bool = False  # the encoder's embedding is saved apart, and equals the decoder's only if tied
     always_shared: bool = False  # the two stacks share their embedding, even if the output layer has its own
     own_sinusoids: bool = False  # the class computes its position table, so the folder lacks it
     zero_padding: bool = False  # the decoder starts from the padding token, whose embedding is zero

@@ -56,7 +56,9 @@ def _always_banned(model: PortableModel) -> set[int]:
 
 def _constraints(theirs: _Generation, model: PortableModel) -> Config:
     """Return the settings that forbid more than our search does anyway, by our names."""
-    vocab, lm = model.vocab, len(model.stacks) == 1
+    vocab = model.vocab
+    # An encoder-decoder writes at least one token anyway, after those that it starts from.
+    shortest = 1 if len(model.stacks) == 1 else len(model.format.target_prefix) + 1
     sequences = [*theirs.bad_words_ids, *([token] for token in theirs.suppress_tokens)]
     sequences = [ids for ids in sequences if ids and all(0 <= token < vocab.size for token in ids)]
     already = _always_banned(model) if sequences else set()
@@ -66,9 +68,7 @@ def _constraints(theirs: _Generation, model: PortableModel) -> Config:
         chosen["repetition_penalty"] = theirs.repetition_penalty
     if theirs.min_new_tokens:  # A forced BOS is a new token there, and a start token here.
         chosen["min_new_tokens"] = theirs.min_new_tokens - len(model.format.target_prefix[1:])
-    elif theirs.min_length > (
-        1 if lm else len(model.format.target_prefix) + 1
-    ):  # Only a language model may write nothing.
+    elif theirs.min_length > shortest:
         chosen["min_length"] = theirs.min_length
     return {name: value for name, value in chosen.items() if value}
 
@@ -131,9 +131,8 @@ def _start(model: PortableModel) -> Config:
             return {"forced_bos_token_id": None}
         form = languages.tagged(form, languages.pairs[0])
     first, forced, *_ = *form.target_prefix, None
-    return {"forced_bos_token_id": forced} | (
-        {} if model.architecture.zero_start else {"decoder_start_token_id": first}
-    )
+    start = {} if model.architecture.zero_start else {"decoder_start_token_id": first}
+    return {"forced_bos_token_id": forced} | start
 
 
 def _written(model: PortableModel) -> Config:

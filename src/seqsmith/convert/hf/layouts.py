@@ -123,7 +123,8 @@ def published_tokenizer(folder: Path, config: Config) -> Any:
         return Tokenizer.from_str(content.decode("utf-8-sig"))
     if (folder / "merges.txt").exists():
         tokenizer = Tokenizer(models.BPE.from_file(str(folder / "vocab.json"), str(folder / "merges.txt")))
-        tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.ByteLevel(False), decoders.ByteLevel()
+        tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(bool(tokenizer_options(folder).get("add_prefix_space")))
+        tokenizer.decoder = decoders.ByteLevel()
         usual = ("<s>", "<pad>", "</s>", "<unk>", "<mask>", "<|endoftext|>")
         tokenizer.add_special_tokens([name for name in usual if tokenizer.token_to_id(name) is not None])
         return tokenizer

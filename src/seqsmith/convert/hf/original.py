@@ -9,12 +9,11 @@ from typing import Any
 from safetensors.torch import load, save
 
 from seqsmith.config.loading import parse_mapping
-from seqsmith.convert.hf.config import Config, tokenizer_options
+from seqsmith.convert.hf.config import NOTICES, Config, tokenizer_options
 from seqsmith.convert.weight_map import Tensors
 from seqsmith.utils import UserError
 from seqsmith.utils.files import read_small
 
-NOTICES = ["LICEN[CS]E*", "NOTICE*", "USE_POLICY*"]
 _TENSORS = "unused.safetensors"
 _BY_TOKEN = ("tokenizer.json", "generation.json")  # the files that are about the vocabulary's tokens
 # Options that are about the publisher's machine or code, or that the export has in another place.

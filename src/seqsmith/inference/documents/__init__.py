@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import regex
-from xopen import xopen
 
 from seqsmith.config import build
 from seqsmith.data.readers.paths import file_kind
@@ -15,8 +14,8 @@ from seqsmith.data.readers.signatures import first_bytes
 from seqsmith.inference.documents.translator import BATCH, Translator
 from seqsmith.utils import UserError, log
 from seqsmith.utils.console import progress_bar
-from seqsmith.utils.files import atomic_file, check_output
-from seqsmith.utils.lines import CHUNK, corpus_fragments, read_lines, refuse_overlong
+from seqsmith.utils.files import check_output
+from seqsmith.utils.lines import CHUNK, corpus_fragments, read_lines, refuse_overlong, write_output
 
 if TYPE_CHECKING:
     from seqsmith.inference.model import TrainedModel
@@ -47,14 +46,11 @@ def document_kind(path: Path, raw: bool = False) -> str:
 
 
 def translate_file(model: "TrainedModel", path: Path, output: Path, settings: dict[str, Any]) -> None:
-    """Write the translation to `output`, which is compressed if its name says so, and appears only when it is whole."""
     check_output(output, [path])
     endings = _ending(path), _ending(output)
     if endings[0] != endings[1] and all(_BY_ENDING.get(ending) == "subtitles" for ending in endings):
         raise UserError(f"--output must end in .{endings[0]} too, because subtitles keep their format")
-    partial = output.with_name(f".partial.{output.name}")
-    with atomic_file(output, partial), xopen(partial, "wb", threads=0) as file:
-        file.writelines(translated_bytes(model, path, settings))
+    write_output(output, translated_bytes(model, path, settings))
 
 
 def translated_bytes(model: "TrainedModel", path: Path, settings: dict[str, Any]) -> Iterator[bytes]:

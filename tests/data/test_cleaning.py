@@ -83,6 +83,16 @@ def test_names_and_codes_may_be_the_same_on_both_sides():
     pairs = real_pairs("it-ende/train.en", "it-ende/train.de")[::4]
     found = verdicts([(text, text) for text in same + untranslated] + pairs)
     assert [found.get(index) for index in range(11)] == [None] * len(same) + ["untranslated"] * 3
+    assert not verdicts([("filter", "Filter"), ("admin theme", "Admin-Theme"), *pairs]).keys() & {0, 1}
+
+
+def test_converted_times_and_measures_are_no_noise():
+    assert "misaligned" not in verdicts(real_pairs("ntrex/eng.txt.gz", "ntrex/deu.txt.gz")).values()
+
+
+def test_the_same_sources_may_be_translated_into_several_languages(tmp_path):
+    pairs = [pair for code in ("deu", "rus") for pair in real_pairs("ntrex/eng.txt.gz", f"ntrex/{code}.txt.gz")]
+    assert seqsmith.clean(train=pairs, out=tmp_path / "kept.tsv")["kept"] > 0.98 * len(pairs)
 
 
 @pytest.mark.parametrize(
@@ -121,6 +131,14 @@ def test_monolingual_repeats_are_counted_and_dropped_on_request(cli, prepare, pa
     assert prepare(text, task="lm", clean=True).audit["dropped"] == {"repeat": 20, "empty": 2}
     assert cli("clean", "--task", "lm", "--train", text, "--out", tmp_path / "once.txt")[0] == 0
     assert list(read_lines(tmp_path / "once.txt")) == [source for source, _ in pairs[:50]]
+
+
+def test_clean_keeps_documents_apart(tmp_path):
+    lines = ["One line.", "", "Two", "lines.", "", "The end.", ""]
+    seqsmith.clean(train=write(tmp_path / "text", lines), task="lm", unit="document", out=tmp_path / "a.txt")
+    records = [{"text": text} for text in ("One line.", "Two\nlines.", "The end.")]
+    seqsmith.clean(train=records, task="lm", out=tmp_path / "b.txt")
+    assert list(read_lines(tmp_path / "a.txt")) == list(read_lines(tmp_path / "b.txt")) == lines
 
 
 def test_clean_writes_each_form_and_overwrites_nothing(cli, junk, pairs, tmp_path):

@@ -15,6 +15,7 @@ from seqsmith.data import survey
 from seqsmith.data.cache import user_folder
 from seqsmith.data.demo import generate_pairs
 from seqsmith.data.encoder import Encoder
+from seqsmith.utils import UserError
 from seqsmith.utils.files import file_lock, verify
 from seqsmith.vocab import learn_vocabulary, load_vocabulary
 
@@ -101,6 +102,13 @@ def test_inspect_a_dry_run_and_two_runs_share_one_preparation(train, corpus, pai
     assert encoded == [0] and len(list(second.glob("tokens/[!.]*"))) == 1
     assert seqsmith.inspect(train=corpus, vocab={"size": 300})["vocabulary"]["size"] == 300
     assert seqsmith.inspect(train=write_pairs(tmp_path, pairs[:150]))["read"] == 150
+
+
+def test_a_corpus_that_grows_while_it_is_read_is_refused(prepare, pairs, tmp_path, monkeypatch):
+    files, jobs = write_pairs(tmp_path, pairs[:50]), survey.Survey.jobs
+    monkeypatch.setattr(survey.Survey, "jobs", lambda self: write_pairs(tmp_path, pairs[:60]) and jobs(self))
+    with pytest.raises(UserError, match="changed while it was being read"):
+        prepare(files)
 
 
 def test_the_users_cache_is_private_and_keeps_few_stores(pairs, tmp_path):

@@ -48,7 +48,7 @@ from seqsmith.vocab import Vocabulary, given_vocabulary, learn_vocabulary, load_
 from seqsmith.vocab.grow import GROWTH_CHARACTERS, grow_vocabulary, read_terms
 
 # Raise this when the same files would give another vocabulary, store or audit.
-_STORE_VERSION = 6
+_STORE_VERSION = 7
 
 
 def with_reading_defaults(request: Settings) -> Settings:

@@ -13,7 +13,9 @@ from seqsmith.config import Settings
 from seqsmith.data.builder import DatasetBuilder
 from seqsmith.data.dropped import DroppedList
 from seqsmith.data.findings import cleaning_summary, file_findings
-from seqsmith.data.readers.paths import bare_name, describe_files, file_kind
+from seqsmith.data.readers.formats import WITH_COLUMNS, is_plain
+from seqsmith.data.readers.paths import bare_name, describe_files, expand_paths, file_kind
+from seqsmith.data.readers.reading import Reading
 from seqsmith.data.survey import Job
 from seqsmith.data.tally import SWAPPED, Audit, check_usable, combined
 from seqsmith.data.transforms import Transform
@@ -40,8 +42,9 @@ def _lines(rows: list[Texts], form: str) -> list[str]:
     if form == "json":
         records = (dict(zip(("source", "target") if row[1:] else ("text",), row, strict=True)) for row in rows)
         return ["".join(json.dumps(record, ensure_ascii=False) + "\n" for record in records)]
-    if form == "text":  # A blank line follows a document.
-        return ["".join(text + ("\n\n" if "\n" in text else "\n") for (text,) in rows)]
+    if form in ("lines", "documents"):
+        ending = "\n\n" if form == "documents" else "\n"
+        return ["".join(text + ending for (text,) in rows)]
     sides = [
         [text.translate(_BREAKS) if _has_break(text) else text for text in side] for side in zip(*rows, strict=True)
     ]
@@ -54,16 +57,27 @@ def _has_break(text: str) -> bool:
 
 
 def _form(out: list[Path], settings: Settings) -> str:
-    """Return how the output is written, after checking that it overwrites nothing."""
+    """Return how the output is written, which the names of its files tell."""
     paired, kinds = is_paired(settings), [file_kind(path) for path in out]
     if paired and kinds == ["text", "text"] and out[0] != out[1]:
         return "sides"
     if len(out) == 1 and ".jsonl" in out[0].name.lower():
         return "json"
-    if kinds == ["text"] or (paired and kinds == ["tsv"]):
-        return "tsv" if paired else "text"
+    if paired and kinds in (["text"], ["tsv"]):
+        return "tsv"
+    if kinds == ["text"]:
+        return "documents" if _has_documents(settings) else "lines"
     ways = "a .tsv, a .jsonl, or a source and a target file" if paired else "a text file or a .jsonl"
     raise UserError(f"--out {describe_files(out)}: the result can be written as {ways}")
+
+
+def _has_documents(settings: Settings) -> bool:
+    """Return whether any monolingual text is read by document, as records and the rows of tables are by default."""
+    if settings.unit:
+        return settings.unit == "document"
+    files = expand_paths([path for corpus in settings.all_corpora for path in corpus.train])
+    reading = Reading.of(settings)
+    return any(file_kind(file) in WITH_COLUMNS and not is_plain(file, reading) for file in files)
 
 
 def write_cleaned(request: Settings, out: list[Path]) -> Audit:
@@ -84,7 +98,7 @@ def write_cleaned(request: Settings, out: list[Path]) -> Audit:
             groups, tallies = survey.corpus.groups, survey.tallies()
             count = settings.workers or (None if survey.is_large else 1)
             results = in_order(partial(_kept, survey.filters), survey.jobs(), count, settings.scheduler)
-            with counting("Cleaning blocks", survey.blocks * survey.is_large) as show:
+            with counting("Cleaning blocks", survey.blocks if survey.is_large else 0) as show:
                 for done, (group, rows, drops) in enumerate(results, 1):
                     for stream, text in zip(streams, _lines(rows, form), strict=True):
                         stream.write(text.encode())

@@ -108,7 +108,8 @@ class Encoder:
     def _counted(self, block: Block, excess: Ints) -> Flags:
         """Return which records count as read.
 
-        One that was read in parts is counted at its first, and is sliced or dropped from the first that is too long.
+        With `window`, a text that was read in parts counts once. Otherwise its parts count up to the first that is too
+        long, and the rest are left out.
         """
         counted = np.ones(len(block), bool)
         for index in sorted(block.continued):

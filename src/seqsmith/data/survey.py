@@ -16,13 +16,13 @@ from seqsmith.config import Settings
 from seqsmith.data import cleaning
 from seqsmith.data.alignment import AlignmentCheck
 from seqsmith.data.readers.corpus import group_files, read_blocks
-from seqsmith.data.readers.paths import FileGroup
+from seqsmith.data.readers.paths import FileGroup, describe_files
 from seqsmith.data.readers.record import Block
 from seqsmith.data.tally import SWAPPED, Tally
 from seqsmith.data.text_sample import SAMPLE_CHARACTERS, Entry, Hashes, Sample, example_hashes, text_hashes
 from seqsmith.data.transforms import Transform
 from seqsmith.tasks import is_paired, task_of
-from seqsmith.utils import log
+from seqsmith.utils import UserError, log
 from seqsmith.utils.console import progress_bar
 from seqsmith.utils.files import FORMAT_VERSION
 from seqsmith.utils.sequences import Flags, Texts
@@ -93,8 +93,9 @@ class Survey:
         self.corpus, self._vocab, settings = corpus, vocab, corpus.settings
         self.sample = Sample(budget, count_repeats=not settings.clean)
         self.unseen = self.sample if seen is None else Sample(budget, count_repeats=not settings.clean)
-        self._seen_sources = array("I")
-        self.blocks, self.has_split_records = 0, False  # whether a record goes on from one block into the next
+        self.seen_sources = array("I")  # the hashes of the first texts of the examples that are in `seen`
+        self.blocks = 0
+        self.has_split_records = False  # whether a record goes on from one block into the next
         self._keys, checks = array("Q"), [AlignmentCheck() for _ in corpus.groups if is_paired(settings)]
         with progress_bar(None) as show:
             for group, block in corpus.blocks(vocab):
@@ -118,7 +119,7 @@ class Survey:
             hashes = example_hashes(zip(*columns, strict=True))
             known = seen.take(seen.searchsorted(hashes), mode="clip") == hashes
             self.unseen.add([list(compress(column, ~known)) for column in columns])
-            self._seen_sources.frombytes(text_hashes(compress(columns[0], known)).tobytes())
+            self.seen_sources.frombytes(text_hashes(compress(columns[0], known)).tobytes())
 
     def tallies(self) -> list[Tally]:
         """Return a new tally for each group of files, with what is wrong with its alignment."""
@@ -148,12 +149,12 @@ class Survey:
     def repeats(self) -> Flags:
         """For each record, whether it repeats an earlier one. So does a swapped pair that would be mended into one."""
         keys = np.frombuffer(self._keys, np.uint64)
-        ignored = int(bool(self.cleaner and self.cleaner.sides_differ))
+        direction_bits = 1 if self.cleaner and self.cleaner.sides_differ else 0
         repeats: Flags = keys != 0  # An unusable record has the key 0.
         parts = keys.view(np.uint8)[3::8] % 16
         for part in range(16):  # Sorting all keys at once would take three times their memory.
             places = np.flatnonzero(parts == part)
-            repeats[places[np.unique(keys[places] >> ignored, return_index=True)[1]]] = False
+            repeats[places[np.unique(keys[places] >> direction_bits, return_index=True)[1]]] = False
         return repeats
 
     @property
@@ -169,6 +170,9 @@ class Survey:
             repeats = self.repeats[done : done + len(block)] & self.corpus.settings.clean
             yield Job(number, group, block, np.flatnonzero(repeats).tolist())
             done += len(block)
+        if done != len(self._keys):
+            where = describe_files(self.corpus.groups[0])
+            raise UserError(f"{where}: this corpus changed while it was being read. Run the command again.")
 
     def cleaned(self, sample: Sample) -> Iterator[Entry]:
         """Yield the entries of one of this corpus's samples that cleaning keeps, mended, in their order."""
@@ -196,5 +200,5 @@ def hold_out(surveys: Sequence[Survey], count: int) -> set[str]:
             chosen.append(first)
             if not (count := count - copies):
                 break
-    seen = np.concatenate([np.frombuffer(survey._seen_sources, np.uint32) for survey in surveys])
+    seen = np.concatenate([np.frombuffer(survey.seen_sources, np.uint32) for survey in surveys])
     return set(compress(chosen, ~np.isin(text_hashes(chosen), seen)))

@@ -43,7 +43,11 @@ class Entry:
 
 
 class Sample:
-    """The examples whose first text has the lowest hashes, so that neither a seed nor the order of lines matters."""
+    """The examples whose first text has the lowest hashes, so that neither a seed nor the order of lines matters.
+
+    Of several with one first text, it keeps the one that hashes lowest as a whole. Keeping the first would show only
+    one language of a corpus that translates the same sources into several.
+    """
 
     def __init__(self, budget: int = SAMPLE_CHARACTERS, count_repeats: bool = True) -> None:
         self.examples = self.characters = 0  # of the whole corpus
@@ -69,6 +73,8 @@ class Sample:
         for rank, texts in zip(ranks[places].tolist(), chosen, strict=True):
             if entry := self._entries.get(texts[0]):
                 entry.copies += self._count_repeats or texts != entry.texts
+                if texts != entry.texts and np.less(*example_hashes((texts, entry.texts))):
+                    entry.texts = texts
             else:
                 self._entries[texts[0]] = entry = Entry(rank, texts, sum(map(len, texts)))
                 self._held += entry.size

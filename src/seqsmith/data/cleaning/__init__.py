@@ -39,7 +39,7 @@ class Cleaner(Transform):
         return cls(sources, targets, pairs, usable) if usable.sum() >= _FEWEST_PAIRS else None
 
     def __init__(self, sources: list[str], targets: list[str], pairs: Pairs, usable: Flags) -> None:
-        # The mean commonness of trigrams is -1 in a usual text, and varies more if it is learnt from fewer texts.
+        # Below this, a text's trigrams are rare. A usual text has -1, give or take more in a smaller sample.
         self._rare = -1.65 - 10 / np.sqrt(usable.sum())
         # The languages are learnt twice, the second time without what the first found.
         for _ in range(2):
@@ -56,7 +56,7 @@ class Cleaner(Transform):
         self._spread = max(0.1, 1.5 * float(np.median(imbalance[usable])))
         usable &= ~self._absurd(imbalance)
         self._evidence = Evidence(pairs, usable)
-        # Converted units and times make a few numbers differ. Many show lists and prices that were aligned by layout.
+        # Numbers differ in a few sound pairs. Where they do in many, lists and prices were aligned by their layout.
         numbered = usable & pairs.sides[0].digits.any(1) & pairs.sides[1].digits.any(1)
         self._checks_numbers = pairs.numbers_conflict[numbered].sum() > max(10, 0.08 * numbered.sum())
         self._copies = Copies(compress(zip(sources, targets, strict=True), usable))
@@ -67,7 +67,7 @@ class Cleaner(Transform):
         wrong = Pairs([sources[index] for index in chosen], [targets[index] for index in np.roll(chosen, 1)])
         self._threshold = _threshold(self._score(pairs, measures)[usable], self._score(wrong, self._measure(wrong)))
 
-        # A stock answer, such as an error message, is mostly found to be wrong, and so is distrusted everywhere.
+        # A target that recurs and is mostly dropped, such as an error message, needs more evidence wherever it occurs.
         self._stock: set[str] = set()
         verdicts = self.drop_reasons([sources[:], targets[:]])
         dropped = Counter(targets[index] for index, reason in verdicts.items() if reason != SWAPPED)
@@ -137,7 +137,7 @@ class Cleaner(Transform):
         places = np.flatnonzero(applies.any(0)).tolist()
         verdicts = {index: reasons[first] for index, first in zip(places, applies[:, places].argmax(0), strict=True)}
         copies = np.flatnonzero(pairs.same & self.sides_differ).tolist()
-        untranslated = (index for index in copies if self._copies.is_untranslated(sources[index]))
+        untranslated = (index for index in copies if self._copies.is_untranslated(sources[index], targets[index]))
         return verdicts | dict.fromkeys(untranslated, "untranslated"), score, measures
 
 

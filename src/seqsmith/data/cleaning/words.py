@@ -1,5 +1,6 @@
 """Many texts at once as arrays of characters and words, so that cleaning needs no Python work for each line."""
 
+import re
 import unicodedata
 import zlib
 from collections.abc import Sequence
@@ -17,6 +18,8 @@ SLOTS = 4096  # in the table that says which words a text has. Words that share 
 SCRIPTS = 256
 MIX = np.uint32(0x9E3779B1)
 _STEM = 5  # A word is known by this many letters, so that its inflected forms count as one.
+# Translators convert English times and measures, so their numbers rightly differ.
+_CONVERTED = re.compile(r"\d[ -]?([ap]\.?m|miles?|mph|yards?|feet|foot|ft|inch(es)?|pounds?|lbs?|acres?|°F)\b", re.I)
 
 # A character is described by one number: its lower-case form in the low 21 bits, and above them its script and the
 # width of a stem that starts with it. What is no part of a word is 0, and a digit has the script 0.
@@ -99,4 +102,6 @@ class Pairs:
         self.same = source.checksums == target.checksums
         surplus = source.digits - target.digits
         self.numbers_conflict = (surplus.max(1) > 0) & (surplus.min(1) < 0)
+        for index in np.flatnonzero(self.numbers_conflict).tolist():
+            self.numbers_conflict[index] = not _CONVERTED.search(f"{sources[index]} {targets[index]}")
         self.shared = target.has(source, source.slots), source.has(target, target.slots)

@@ -102,7 +102,7 @@ def test_files_name_the_languages_and_are_all_read_one_way(cli, train, prepare, 
     assert seqsmith.continue_training(run, train=new, columns=[2, 1], previous=old, steps=1, out=tmp_path / "more")
 
     other = write_csv(tmp_path / "c.csv", [("en", "fr"), *pairs[200:250]])
-    assert len(stored(prepare([shards[0], other], validation={"held_out": 0}))) == 150
+    assert len(stored(prepare([shards[0], other], strict=False, validation={"held_out": 0}))) == 150
 
 
 def test_vocabularies_and_shards_get_the_text_alone(cli, pairs, tmp_path):

@@ -57,6 +57,37 @@ def tmx(*units, doctype=""):
     return f'<?xml version="1.0"?>{doctype}<tmx version="1.4"><header srclang="en-US"/><body>{body}</body></tmx>'
 
 
+def test_the_header_names_the_source_in_any_form(tmp_path):
+    assert read(write(tmp_path / "a.tmx", [tmx({"de": "Hund", "en": "dog"})])) == [("dog", "Hund")]
+
+
+def test_a_reviewers_deletions_are_not_read(tmp_path):
+    target = 'Ein <mrk mtype="x-sdl-deleted">blauer</mrk><mrk mtype="x-sdl-added">roter</mrk> Hund'
+    unit = f"<trans-unit><source>A red dog</source><target>{target}</target></trans-unit>"
+    assert read(write(tmp_path / "a.sdlxliff", [f"<xliff>{unit}</xliff>"])) == [("A red dog", "Ein roter Hund")]
+
+
+def test_a_template_is_refused_for_lack_of_translations(prepare, tmp_path):
+    with pytest.raises(UserError, match="without a finished translation"):
+        prepare(write(tmp_path / "a.pot", ['msgid "A dog runs."', 'msgstr ""']))
+
+
+def test_a_folder_of_catalogues(tmp_path):
+    def catalogue(name, language, *entries):
+        write(folder / name, ['msgid ""', f'msgstr "Language: {language}\\n"', "", *entries])
+
+    (folder := tmp_path / "locale").mkdir()
+    catalogue("a.po", "sr@latin", 'msgid "dog"', 'msgstr "pas"')
+    catalogue("empty.po", "sr@latin")
+    assert read(folder, languages=["en", "sr"]) == [("dog", "pas")]
+
+
+def test_files_with_different_target_languages_are_not_mixed_silently(prepare, tmp_path):
+    files = [write(tmp_path / f"{code}.tmx", [tmx({"en": "dog", code: "hund"})]) for code in ("da", "sv")]
+    with pytest.raises(UserError, match="different languages: en to da, en to sv"):
+        prepare(files)
+
+
 def test_a_tmx_of_three_languages(tmp_path):
     path = tmp_path / "memory"
     units = {"de": "Hund", "en-US": "dog", "fr": "chien"}, {"EN-us": "cat", "fr": "chat"}
@@ -94,7 +125,6 @@ def test_xml_that_is_broken_or_past_a_limit_is_refused(tmp_path, monkeypatch):
         (tmx({"en": "<hi>" * 300}), "broken XML"),
         (tmx({"en": "&e35;", "de": "b"}, doctype=f'<!DOCTYPE tmx [<!ENTITY e0 "a">{doubling}]>'), "broken XML"),
         (tmx({"en": "<ph/>" * 100_000}), "a translation unit, with what precedes it, must be under"),
-        (tmx(), "holds no translation units"),
     ]:
         with pytest.raises(UserError, match=message):
             read(write(tmp_path / "a.tmx", [content]))

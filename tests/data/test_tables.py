@@ -7,7 +7,7 @@ import json
 
 import pyarrow as pa
 import pytest
-from helpers import write
+from helpers import write, write_pairs
 from pyarrow import feather, parquet
 from reading import faults, languages, read, records
 
@@ -67,6 +67,15 @@ FORMS = {
     "target first.csv": table([("target_text", "source_text"), *(pair[::-1] for pair in PAIRS)]),
     "notes.csv": table([("id", "en", "de", "Comment"), *((*row, f"Seen {row[0]} times") for row in NUMBERED)]),
     "no ending": table([("en", "de"), *PAIRS]),
+    "spark.csv": table(PAIRS, doublequote=False, escapechar="\\", quoting=csv.QUOTE_ALL),
+    "pandas without index.csv": table([(0, 1), *PAIRS]),
+    "numbered names.csv": table([("Column1", "Column2"), *PAIRS]),
+    "long names.csv": table([("English sentences", "German Translation"), *PAIRS]),
+    "remarks.csv": table([("Target text (German)", "Source text (English)"), *(pair[::-1] for pair in PAIRS)]),
+    "chinese names.csv": table([("译文", "原文"), *(pair[::-1] for pair in PAIRS)]),
+    "chinese languages.csv": table([("英文", "德语"), *PAIRS]),
+    "hosts.tsv": plain((f"{'abcde'[n]}-shop.co.jp", 0.7, en, de) for n, en, de in NUMBERED),
+    "missing.jsonl": json_lines({"src": en, "tgt": de} for en, de in [*PAIRS, ("Alone", float("nan"))]),
     "plain.tsv": plain(PAIRS),
     "plain.txt": plain([("Export",), (), ("source", "target", ""), ("en", "de"), *PAIRS]),
     "fast_align": plain(PAIRS, " ||| "),
@@ -106,6 +115,45 @@ def test_forms_give_the_same_store_through_the_command(cli, tmp_path):
 
     assert audit("plain.tsv")[0] == len(PAIRS)
     assert audit("plain.tsv") == audit("titled.csv") == audit("semicolons.CSV") == audit("wrapped.json")
+
+
+def test_pairs_above_a_row_that_looks_like_a_header_are_no_titles(tmp_path):
+    pairs = [*PAIRS[:2], ("Question", "Answer"), *PAIRS[2:]]
+    assert read(saved(tmp_path, "a.tsv", plain([*pairs[:2], (), *pairs[2:]]))) == pairs
+
+
+def test_a_tab_in_a_line_with_bars_is_text(tmp_path):
+    pairs = [("One\ttwo", "Eins zwei"), *PAIRS]
+    assert read(saved(tmp_path, "aligned", plain(pairs, " ||| "))) == pairs
+
+
+def test_plain_lines_are_text_whatever_they_look_like(tmp_path):
+    lines = ['"Go," he said.', "Well, well, well.", *SOURCES, "Yes.", "No."]
+    assert read(write(tmp_path / "en.csv", lines), write(tmp_path / "de.csv", lines)) == [(one, one) for one in lines]
+    spoken = [(f"Anna:\t{en}", f"Anna:\t{de}") for en, de in PAIRS]
+    assert read(*write_pairs(tmp_path, spoken)) == spoken
+    for first in ("WEBVTT is a format.", "[Script Info] is a section.", "Yes,English"):
+        assert read(write(tmp_path / "text", [first, *SOURCES]), task="lm") == [(one,) for one in (first, *SOURCES)]
+
+
+def test_instructions_are_not_left_out_silently(tmp_path):
+    rows = [{"instruction": en, "input": "", "output": de} for en, de in PAIRS]
+    with pytest.raises(UserError, match="--columns"):
+        read(saved(tmp_path, "a.json", json.dumps(rows)), task="seq2seq")
+    rows = [{"instruction": "Translate.", "input": en, "output": de} for en, de in PAIRS]
+    assert read(saved(tmp_path, "b.json", json.dumps(rows))) == PAIRS
+
+
+def test_a_saved_hugging_face_data_set(tmp_path):
+    datasets = pytest.importorskip("datasets")
+    datasets.DatasetDict(train=datasets.Dataset.from_list(NESTED)).save_to_disk(tmp_path / "saved")
+    datasets.load_from_disk(tmp_path / "saved")["train"].map(lambda row: row)  # This leaves a cache beside the data.
+    assert read(tmp_path / "saved" / "train") == PAIRS
+    with pytest.raises(UserError, match="holds the splits"):
+        read(tmp_path / "saved")
+    pointer = "version https://git-lfs.github.com/spec/v1\noid sha256:ab\nsize 12\n"
+    with pytest.raises(UserError, match="git lfs pull"):
+        read(saved(tmp_path, "a.parquet", pointer))
 
 
 def write_stream(data, path):

@@ -47,6 +47,12 @@ def with_file_languages(settings: Settings) -> Settings:
     trained = [pair for own, corpus in corpora for pair in named(corpus.train, own)]
     if not trained:
         return settings
+    if settings.strict and len(set(map(frozenset, trained))) > 1 and len({target for _, target in trained}) > 1:
+        raise UserError(
+            f"the files translate into different languages: {', '.join(sorted(set(map(' to '.join, trained))))}. "
+            "Give each pair as an entry of `corpora`, with its `languages`, so that the model is told which is "
+            "wanted. To mix them as they are, give --no-strict."
+        )
     validated = [pair for own, corpus in corpora for pair in named(corpus.valid, own)] + named(settings.valid, settings)
     if len(set(map(frozenset, trained + validated))) > 1:
         return settings

@@ -34,7 +34,7 @@ NOISE = {
 SWAPPED = "swapped"  # the one verdict of cleaning that mends a pair, and does not drop it
 UNUSABLE = {
     "too_long": "are longer than --max-length. Raise it, or give shorter lines.",
-    "columns": "have too few or too many columns. Give a table whose rows are alike, or a source and a target file.",
+    "columns": "have too few or too many columns. Put tabs between the columns, or give a CSV the ending .csv.",
     "no_text": "have no text in a field that is read. Name the field with --text-key, or two with --columns.",
 }
 LINES_NAMED = 5
@@ -98,7 +98,8 @@ def check_usable(groups: Sequence[FileGroup], tallies: Sequence[Tally], max_leng
             line = next(tally.first_dropped[reason][0] for tally in tallies if reason in tally.first_dropped)
             raise UserError(f"{where}: from line {line} on, {count} of {totals['read']} records {problem}")
     if not usable:
-        raise UserError(f"{where}: the corpus is empty, or has no usable text")
+        unfinished = f". Its units are {_REASONS['unfinished']}." if totals["dropped"]["unfinished"] else ""
+        raise UserError(f"{where}: the corpus is empty, or has no usable text{unfinished}")
 
 
 def report_files(files: Sequence[Path], tallies: Sequence[Tally]) -> None:

@@ -1,6 +1,7 @@
 """Turns the cells that were chosen from a table or from records into a block."""
 
 import html
+import math
 import re
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -29,6 +30,12 @@ def as_text(value: Any) -> str | None:
     return value if isinstance(value, str) else None
 
 
+def _number_as_text(cell: Any) -> Any:
+    if isinstance(cell, float) and math.isnan(cell):  # This is how pandas writes a missing value.
+        return ""
+    return str(cell) if isinstance(cell, int | float) else cell
+
+
 def cell_block(lines: Sequence[int], columns: list[list[Any]], reading: Reading, listed: bool = False) -> Block:
     """`listed` says that a list in the place of a target holds alternatives."""
     if len(columns) == 1 + reading.paired and all(map(_is_plain, columns)):
@@ -52,7 +59,7 @@ def records_of(line: int, cells: Sequence[Any], reading: Reading, listed: bool =
     if not reading.paired:
         yield from (checked_record(line, [as_text(cell)]) for cell in [cell for cell in cells if cell] or cells[:1])
         return
-    source, *others = (str(cell) if isinstance(cell, int | float) else cell for cell in cells)
+    source, *others = map(_number_as_text, cells)
     targets = [one for cell in others for one in (cell if listed and isinstance(cell, list) else [cell])]
     for target in [one for one in targets if one and str(one).strip()] or targets[:1] or [""]:
         texts = [text if reading.prompts else text and one_line(text) for text in map(as_text, (source, target))]

@@ -13,24 +13,30 @@ from seqsmith.utils import UserError
 
 MAX_COLUMNS = 1000
 SAMPLE_ROWS = 500
+TEXT_KEYS = ("content", "text")
 
-_AFFIX = r"(?:[ ._-]?(?:text|sentence|sent|segment|string|term|[a-z]{2}(?<=[ ._-]..)|\d+))?"
+_AFFIX = r"(?:[ ._-]?(?:text|sentence|sent|segment|string|term|[a-z]{2}(?<=[ ._-]..)|\d+))?(?: ?\(.*\)|: ?\S+)?"
 SOURCE_NAME = re.compile(
-    rf"(source|src|input|original|text|sentence|question|prompt|article|document|mr|msgid|term)s?{_AFFIX}", re.I
+    rf"(source|src|input|original|text|sentence|question|prompt|article|document|mr|msgid|term|原文)s?{_AFFIX}", re.I
 )
 TARGET_NAME = re.compile(
-    r"(target|tgt|trg|output|translation|translated|reference|ref|answer|completion|response|summary|summaries|msgstr)"
-    rf"s?{_AFFIX}",
+    r"(target|tgt|trg|output|translation|translated|reference|ref|answer|completion|response|summary|summaries|msgstr"
+    rf"|[译譯訳]文)s?{_AFFIX}",
     re.I,
 )
 _OTHER_NAME = re.compile(
     r"(.*[ ._-])?(id|idx|index|key|url|licen[cs]e|attribution|note|comment|context|domain|split|score|date|status"
-    r"|author|label|lang|language)s?",
+    r"|author|label|lang|language)s?|(col|column|lang)[ _]?\d",
     re.I,
 )
 # Numbers, dates, addresses, identifiers and licences.
 _NOT_WORDS = re.compile(
-    r"[\W\d_]*|(\w+://|www\.)\S+|(?=\S*[\d_])[!-~]+|(?i:true|false|nan|null)|(CC[ -]?(BY|0)|©).*", re.DOTALL
+    r"[\W\d_]*|((\w++://|www\.)\S++ ?)+|([a-z-]++\.)+[a-z]{2,6}|(?=\S*[\d_])[!-~]+|(?i:true|false|nan|null)"
+    r"|(CC[ -]?(BY|0)|©).*",
+    re.DOTALL,
+)
+_AROUND_LANGUAGE = re.compile(
+    r"^(text|sentence|source|src|target|tgt|trg):?[ _-]|[ _-](text|(words/)?sentences?|translation)$| ?\(.*\)$", re.I
 )
 _CODE = re.compile(r"[a-z]{2,3}([_-]([a-z]{2}|[a-z]{4}|\d{3})){0,2}", re.I)
 
@@ -60,7 +66,7 @@ def is_words(value: str) -> bool:
 
 def is_known_name(name: str) -> bool:
     """Return whether columns are often called this."""
-    return name.lower() == "content" or any(one.fullmatch(name) for one in (SOURCE_NAME, TARGET_NAME, _OTHER_NAME))
+    return name.lower() in TEXT_KEYS or any(one.fullmatch(name) for one in (SOURCE_NAME, TARGET_NAME, _OTHER_NAME))
 
 
 def _folded(name: str) -> str:
@@ -71,8 +77,9 @@ def _folded(name: str) -> str:
 def _codes_by_name() -> dict[str, str]:
     from babel import Locale
 
-    names = (Locale(code).languages.items() for code in ("zh", "ru", "pt", "es", "fr", "de", "en"))
-    return {_folded(name): code for some in names for code, name in some} | {"bengali": "bn", "luganda": "lg"}
+    names = (Locale(code).languages.items() for code in ("ar", "ja", "zh", "ru", "pt", "es", "fr", "de", "en"))
+    others = {"bengali": "bn", "luganda": "lg", "英文": "en", "日文": "ja", "汉语": "zh"}
+    return {_folded(name): code for some in names for code, name in some} | others
 
 
 def language_of(name: str) -> str | None:
@@ -80,9 +87,7 @@ def language_of(name: str) -> str | None:
     name = name.rpartition(".")[2].strip()
     if len(name) > 40:
         return None
-    bare = re.sub(
-        r"^(text|sentence|source|src|target|tgt|trg)[ _-]|[ _-](text|sentence)$| ?\(.*\)$", "", name, flags=re.I
-    )
+    bare = _AROUND_LANGUAGE.sub("", name)
     if _CODE.fullmatch(bare) and english_name(bare) != bare:
         return bare
     return _codes_by_name().get(_folded(bare)) if bare[-1:].isalpha() else None
@@ -98,6 +103,7 @@ def choose_columns(path: Path, columns: Sequence[Column], reading: Reading) -> l
             raise UserError(f"--columns must name {needed}. {_shown(path, columns)}")
         return [_place(path, columns, wanted) for wanted in reading.columns]
 
+    # Three ever narrower lists: the columns in use, those that hold words, and those that hold running text.
     used = [place for place, column in enumerate(columns) if column.name or any(column.values)]
     wordy = [place for place in used if columns[place].has_words or not any(columns[place].values)]
     texts = [place for place in wordy if columns[place].is_text]
@@ -116,15 +122,17 @@ def choose_columns(path: Path, columns: Sequence[Column], reading: Reading) -> l
 
 
 def _choose_text(columns: Sequence[Column], used: list[int], texts: list[int]) -> list[int]:
-    named = [place for name in ("content", "text") for place in used if columns[place].name.lower() == name]
     if len(used) < 2:
         return used or [0]
+    named = [place for name in TEXT_KEYS for place in used if columns[place].name.lower() == name]
     return named[:1] or (texts if len(texts) == 1 else [])
 
 
 def _choose_pair(
     columns: Sequence[Column], used: list[int], wordy: list[int], texts: list[int], reading: Reading
 ) -> list[int]:
+    if len(used) > 2 and "instruction" in (columns[place].name for place in texts):
+        return []  # An input and an output mean little without the instruction that differs from row to row.
     for among in (texts, wordy, used):
         sources, targets = (
             [place for place in among if role.fullmatch(columns[place].name.rpartition(".")[2])]
@@ -139,8 +147,8 @@ def _choose_pair(
         return languages
     if len(columns) == 2 or len(used) == 2:
         both = used if len(used) == 2 else [0, 1]
-        keyed = any(columns[both[0]].values) and both[0] not in wordy and both[1] in texts
-        return [] if keyed else both
+        is_id_and_text = any(columns[both[0]].values) and both[0] not in wordy and both[1] in texts
+        return [] if is_id_and_text else both
     several = reading.take == "references" and len(texts) > 2 and not columns[texts[0]].name
     return texts if len(texts) == 2 or several else []
 

@@ -4,8 +4,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from seqsmith.config import Settings, fill_in
-from seqsmith.data.readers.columns import language_of
-from seqsmith.data.readers.fields import TEXT_KEYS
+from seqsmith.data.readers.columns import TEXT_KEYS, is_known_name, language_of
 from seqsmith.data.readers.formats import (
     WITH_COLUMNS,
     first_conversation,
@@ -15,7 +14,7 @@ from seqsmith.data.readers.formats import (
     readable_kind,
 )
 from seqsmith.data.readers.ids import ID_FILES, read_ids
-from seqsmith.data.readers.paths import FileGroup, describe_files, expand_paths, file_kind
+from seqsmith.data.readers.paths import FileGroup, describe_files, expand_paths, file_kind, last_ending
 from seqsmith.data.readers.reading import Reading
 from seqsmith.data.readers.record import Block, Record, in_blocks, in_records
 from seqsmith.tasks import task_of
@@ -63,7 +62,11 @@ def group_files(paths: Sequence[Path], settings: Settings, version: int = FORMAT
 
 
 def _are_sides(paths: Sequence[Path], files: Sequence[Path], kinds: Sequence[str], reading: Reading) -> bool:
-    return "text" in kinds or (set(paths) == set(files) and not any(holds_pairs(file, reading) for file in files))
+    if "text" in kinds or set(paths) != set(files):
+        return "text" in kinds
+    # Lines may have tabs of their own, as after a speaker or a title. Names such as train.en and train.de then decide.
+    named = {ending for ending in map(last_ending, files) if language_of(ending) or is_known_name(ending)}
+    return (len(named) == 2 and set(kinds) == {"tsv"}) or not any(holds_pairs(file, reading) for file in files)
 
 
 def read_blocks(

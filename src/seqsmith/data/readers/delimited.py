@@ -4,9 +4,10 @@ import csv
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from itertools import chain
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from seqsmith.utils import UserError
 from seqsmith.utils.lines import CHUNK, MAX_LINE, Overlong
@@ -54,18 +55,21 @@ class Dialect(NamedTuple):
                     f"{where}: a quote opens a cell, and is not closed at the end of one within {MAX_LINE:,} "
                     "characters. If the quotes in this file are text, give --no-quoted."
                 ) from None
+            if '\\"' in first and not self.strict:  # Spark and MySQL escape a quote with a backslash.
+                with suppress(csv.Error):
+                    return next(csv.reader([first], delimiter=self.delimiter, escapechar="\\", strict=True))
             return [first] if self.strict or '\\"' in first else first.split(self.delimiter)
         finally:
             csv.field_size_limit(usual)
 
 
-def batched(rows: Iterator[tuple[int, Row]]) -> Iterator[tuple[list[int], list[Row]]]:
+def batched(rows: Iterator[tuple[int, list[Any]]]) -> Iterator[tuple[list[int], list[list[Any]]]]:
     """Yield many rows at a time, with the numbers of their lines."""
     numbers, held, size = [], [], 0
     for number, row in rows:
         numbers.append(number)
         held.append(row)
-        if (size := size + sum(map(len, row)) + 8 * len(row) + 8) > CHUNK:
+        if (size := size + sum(map(len, map(str, row))) + 8 * len(row) + 8) > CHUNK:
             yield numbers, held
             numbers, held, size = [], [], 0
     if held:

@@ -8,13 +8,21 @@ from typing import Any
 
 from seqsmith.data.readers.arrow import arrow_batches, arrow_values
 from seqsmith.data.readers.cells import as_text, cell_block
-from seqsmith.data.readers.columns import MAX_COLUMNS, SAMPLE_ROWS, TARGET_NAME, Column, choose_columns, languages_of
+from seqsmith.data.readers.columns import (
+    MAX_COLUMNS,
+    SAMPLE_ROWS,
+    TARGET_NAME,
+    TEXT_KEYS,
+    Column,
+    choose_columns,
+    languages_of,
+)
+from seqsmith.data.readers.delimited import batched
 from seqsmith.data.readers.json_stream import read_json_records
 from seqsmith.data.readers.reading import Reading
 from seqsmith.data.readers.record import Block
 from seqsmith.utils.lines import CHUNK
 
-TEXT_KEYS = ("content", "text")
 _MOST_DEPTH, _MOST_ITEMS = 8, 8  # how far fields are looked for in nested objects, and in a list
 
 Field = tuple[str | int, ...]  # the keys and indexes that lead to a value
@@ -49,7 +57,7 @@ class Records:
         return [] if self._empty else languages_of(self.columns, self.choose())
 
     def _choose_fields(self) -> list[list[Field]]:
-        """Return, for each text to read, the fields that may hold it. A record's first such field is taken."""
+        """Return the fields that may hold each text, in order of preference."""
         reading, names = self._reading, [column.name.lower() for column in self.columns]
         if reading.version == 1 and not reading.paired:
             return [[(key,) for key in reading.columns or TEXT_KEYS]]
@@ -71,14 +79,8 @@ class Records:
             yield cell_block(lines, columns, reading, listed)
 
     def _json_columns(self, chosen: list[list[Field]]) -> Iterator[tuple[Sequence[int], list[list[Any]]]]:
-        lines, rows, size = [], [], 0
-        for line, record in self._records:
-            lines.append(line)
-            rows.append(row := [self._cell(record, fields) for fields in chosen])
-            if (size := size + sum(map(len, map(str, row))) + 16) > CHUNK:
-                yield lines, list(map(list, zip(*rows, strict=True)))
-                lines, rows, size = [], [], 0
-        if rows:
+        numbered = ((line, [self._cell(record, fields) for fields in chosen]) for line, record in self._records)
+        for lines, rows in batched(numbered):
             yield lines, list(map(list, zip(*rows, strict=True)))
 
     def _cell(self, record: Any, fields: Sequence[Field]) -> Any:

@@ -47,6 +47,7 @@ _UNREAD = {
     "sqlite": "an SQLite database. Export the table as CSV.",
     "mo": "a compiled gettext catalogue. Give its PO file, which msgunfmt can make.",
     "pickle": "a pickle or a NumPy array. Save the text as JSON Lines.",
+    "lfs": "only Git LFS's pointer to a file. Fetch the file itself with `git lfs pull`.",
     "image": "an image, not text.",
     "html": f"an HTML page. {_AS_TEXT}",
     "xml": f"XML, but not TMX, XLIFF, or a test set of WMT or NIST. {_AS_TEXT}",
@@ -104,9 +105,9 @@ def read_files(files: Sequence[Path], reading: Reading) -> Iterator[Block]:
     if not reading.paired:
         if kinds == {"subtitles"} and reading.unit == "document":
             return in_blocks(read_subtitles(path, reading))
-        return (
-            read_plain(path, reading) if is_plain(path, reading) else as_examples(whole_texts(path, reading), reading)
-        )
+        if is_plain(path, reading):
+            return read_plain(path, reading)
+        return as_examples(whole_texts(path, reading), reading)
     if kinds == {"sgml"}:
         return in_blocks(read_sgml_pairs(files, reading))
     if len(files) == 1 and reading.prompts and first_conversation(path, reading):
@@ -116,15 +117,11 @@ def read_files(files: Sequence[Path], reading: Reading) -> Iterator[Block]:
     return read_sides(files, [_side(file, side, "text" in kinds, reading) for side, file in enumerate(files)])
 
 
-def _one_side(reading: Reading, side: int) -> Reading:
-    return replace(reading, take="text", columns=reading.columns[side:][:1], languages=reading.languages[side:][:1])
-
-
 def _side(path: Path, side: int, beside_text: bool, reading: Reading) -> Iterator[list[str]]:
     """Yield the texts of one side, many at a time. Beside plain text, a line that looks like JSON or a row is text."""
-    reading = _one_side(reading, side)
-    unnamed = beside_text and kind_by_name(path) == "text" and file_kind(path) in ("json", "tsv", "csv")
-    if reading.version == 1 or unnamed or is_plain(path, reading):
+    reading = replace(reading, take="text", columns=reading.columns[side:][:1], languages=reading.languages[side:][:1])
+    only_looks_structured = beside_text and kind_by_name(path) == "text" and file_kind(path) in ("json", "tsv", "csv")
+    if reading.version == 1 or only_looks_structured or is_plain(path, reading):
         yield from line_lists(path, reading.encoding)
         return
     for block in whole_texts(path, reading):
@@ -139,7 +136,7 @@ def _side(path: Path, side: int, beside_text: bool, reading: Reading) -> Iterato
 
 
 def first_conversation(path: Path, reading: Reading) -> dict[str, Any] | None:
-    """Return an early record whose own fields say what is asked and what is answered, unless others are to be read."""
+    """Return the first of the opening records that is a conversation or a prompt, unless --columns names others."""
     if path.is_file() and file_kind(path, raw=reading.raw) in WITH_COLUMNS and not reading.columns:
         with suppress(UserError):  # A broken file is left to the usual reader, which explains it.
             records = (record for _, record in islice(read_raw_records(path, reading.encoding), 10))
@@ -150,8 +147,10 @@ def first_conversation(path: Path, reading: Reading) -> dict[str, Any] | None:
 def holds_pairs(path: Path, reading: Reading) -> bool:
     """Return whether a file holds pairs, and not just one side of a parallel text."""
     kind = readable_kind(path, reading)
-    if reading.version == 1 or kind not in WITH_COLUMNS or not path.is_file():
-        return kind not in ("text", "sgml") and (reading.version > 1 or kind != "json")
+    if reading.version == 1:
+        return kind not in ("text", "json")
+    if kind not in WITH_COLUMNS or not path.is_file():
+        return kind not in ("text", "sgml")
     if reading.prompts and first_conversation(path, reading):
         return True
     columns = WITH_COLUMNS[kind](path, kind, reading).columns
@@ -160,6 +159,7 @@ def holds_pairs(path: Path, reading: Reading) -> bool:
             return len(set(choose_columns(path, columns, reading))) > 1
         except UserError:
             return False
+    # One side has a single text, perhaps beside ids and labels. Of just two columns, either may be as short as a label.
     wordy = [column for column in columns if column.has_words]
     return len(wordy) != 1 and (len(columns) == 2 or sum(column.is_text for column in wordy) != 1)
 

@@ -35,6 +35,7 @@ _KINDS = {kind: re.compile(rf"\.({ending}){_SHARD}{_COMPRESSED}", re.I) for kind
     "hdf5": re.compile(r"\.(h5|hdf5)$", re.I),
     "text": re.compile(rf"(\.txt)?{_COMPRESSED}", re.I),
 }
+_CERTAIN = ("tmx", "xliff", "wmt", "sgml", "lfs")  # The contents show these whatever the file is called.
 
 
 def kind_by_name(path: Path) -> str:
@@ -56,11 +57,16 @@ def file_kind(path: Path, version: int = FORMAT_VERSION, raw: bool = False) -> s
         return "text"
     if named == "office":  # `.doc` may also stand for documents, and what is saved as `.xls` is often a TSV.
         return shown or "text"
-    return shown if shown and (named in ("text", "xml") or shown in ("tmx", "xliff", "wmt", "sgml")) else named
+    return shown if shown and (named in ("text", "xml") or shown in _CERTAIN) else named
 
 
 def bare_name(path: Path) -> str:
     return _KINDS[file_kind(path, version=1)].sub("", path.name, count=1)
+
+
+def last_ending(path: Path) -> str:
+    """Return a name's ending without its dot, such as `de` for train.de.gz."""
+    return Path(re.sub(_COMPRESSED, "", path.name, flags=re.I)).suffix[1:]
 
 
 def describe_files(files: Sequence[Path]) -> str:
@@ -120,7 +126,11 @@ def _matches(pattern: Path, skipped: dict[Path, str]) -> list[Path]:
 def _walk(path: Path, skipped: dict[Path, str]) -> list[Path]:
     if not path.is_dir():
         return [path]
-    entries = sorted(path.iterdir(), key=Path.as_posix)  # Windows' paths would sort without regard to case.
+    if (path / "dataset_dict.json").exists():
+        raise UserError(f"{path} holds the splits of a Hugging Face data set. Give one, such as {path / 'train'}.")
+    # Beside its data, a saved Hugging Face data set has descriptions of it and cached results.
+    saved = list(path.glob("data-*.arrow")) if (path / "state.json").exists() else []
+    entries = sorted(saved or path.iterdir(), key=Path.as_posix)  # Windows' paths would sort without regard to case.
     return [file for entry in entries if not _skips(entry, skipped) for file in _walk(entry, skipped)]
 
 

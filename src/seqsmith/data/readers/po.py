@@ -71,7 +71,9 @@ def po_units(path: Path, encoding: str) -> Iterator[Unit]:
     header: dict[str, str] = {}
     for before, catalogue in _catalogues(path, declared_encoding(path, encoding)):
         header = header or catalogue.metadata
-        languages, forms = (header.get("X-Source-Language", ""), header.get("Language", "")), _plural_forms(header)
+        # A locale may have a modifier, as in sr@latin and ca@valencia.
+        locale = header.get("Language", "").replace("@latin", "_Latn").partition("@")[0]
+        languages, forms = (header.get("X-Source-Language", ""), locale), _plural_forms(header)
         for entry in catalogue:
             if entry.obsolete or not entry.msgid:
                 continue

@@ -23,9 +23,7 @@ class Reading:
     unit: str | None = None
     part: int = PART_CHARACTERS
     version: int = FORMAT_VERSION  # A run that began with an older format version must find the same text.
-    prompts: bool = (
-        False  # whether pairs are prompts and answers, which keep their line breaks and may be conversations
-    )
+    prompts: bool = False  # Prompts and answers keep their line breaks, and may be conversations.
 
     @classmethod
     def of(cls, settings: Settings, version: int = FORMAT_VERSION) -> "Reading":

@@ -22,6 +22,7 @@ BINARY = {
 }
 _PROLOG = r"(<[?!].*?)?"  # a declaration, a DOCTYPE or a comment, and all that follows up to the root element
 _SYNTAX = {
+    "lfs": r"version https://git-lfs\S+\s+oid ",
     "tmx": _PROLOG + r"<(\w+:)?tmx\s",
     "xliff": _PROLOG + r"<(\w+:)?xliff\s",
     "wmt": _PROLOG + r"<dataset[\s>](?=.*<src\s)",
@@ -29,7 +30,7 @@ _SYNTAX = {
     "html": r"(?i:<!doctype html|<html[\s>])",
     "xml": r"<\?xml\s",
     "po": r'((#[^\n]*+|msgctxt "[^\n]*+|"[^\n]*+)\s*+)*+msgid "(?=.*\nmsgstr)',
-    "subtitles": r"WEBVTT\s|\[Script Info\]|(\d+\s+)?\d+:\d\d:\d\d[,.]\d+ *-->",
+    "subtitles": r"WEBVTT\s.*-->|\[Script Info\]\s*\n|(\d+\s+)?\d+:\d\d:\d\d[,.]\d+ *-->",
     # An array of objects, or objects one after another. A line of text may well begin with a bracket or a brace.
     "json": r'\[\s*\{\s*"[^"\n]*"\s*:|\{\s*"[^"\n]*"\s*:([^\n]*\}\s*(\{\s*"|\Z)|[^\n]*\Z)|\{\s*\n\s*"[^"\n]*"\s*:',
 }
@@ -61,7 +62,7 @@ def _kind(path: Path, size: int, modified: int) -> str | None:
     if max((count for number, count in tabs.items() if number), default=0) > 0.8 * len(lines):
         return "tsv"
     if len(lines) > 1 and (header := _CSV_HEADER.fullmatch(lines[0][:1000])) and _TEXT_COLUMN.search(lines[0]):
-        return "csv" if header[1] in lines[1] else None
+        return "csv" if 2 * sum(header[1] in line for line in lines[1:]) >= len(lines) else None
     return None
 
 

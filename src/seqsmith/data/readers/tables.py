@@ -40,7 +40,7 @@ _COMMON_NAME = re.compile(
     re.IGNORECASE,
 )
 _MOST_TITLES = 20
-_NO_DELIMITER = "\x1f"
+_BARS, _NO_DELIMITER = " ||| ", "\x1f"
 
 Numbered = list[tuple[int, Row]]
 
@@ -86,7 +86,8 @@ class Table:
         if self._fixed or (quoted and kind != "csv"):
             return Dialect("\t", bool(quoted), strict=self._fixed)
         tabs = [line.count("\t") for line in head[:SAMPLE_ROWS] if line.strip()]
-        if sum(map(bool, tabs)) > (0.5 * len(tabs) if kind == "csv" else 0):
+        has_bars = 2 * sum(_BARS in line for line in head[:SAMPLE_ROWS]) > len(tabs)
+        if sum(map(bool, tabs)) > (0.5 * len(tabs) if kind == "csv" or has_bars else 0):
             if quoted is None:
                 again = corpus_fragments(self._path, self._reading.encoding, CHUNK, self._any_end)
                 chunks = again if self._path.is_file() else ["\n".join(head)]
@@ -95,11 +96,17 @@ class Table:
 
         # Prose has commas too, so only a file that is known to be a table may be split at them.
         others = [Dialect(delimiter, quoted is not False) for delimiter in ("" if kind == "text" else ";|,")]
-        shares = {one: self._regularity(head, one) for one in (Dialect(" ||| ", False), *others)}
+        shares = {one: self._regularity(head, one) for one in (Dialect(_BARS, False), *others)}
         best = max(shares, key=shares.__getitem__)
         if shares[best] >= (0.5 if kind == "csv" else 0.8):
             return best
-        return others[-1] if kind == "csv" else Dialect("\t", False)
+        if kind != "csv":
+            return Dialect("\t", False)
+        # Lines of prose that were saved under this ending have commas here and there, and no header of two names.
+        rows = [row for _, row in self._sample(head, others[-1])]
+        if 0.1 * len(rows) < sum(len(row) == 1 for row in rows) < 0.95 * len(rows) and not _has_common_names(rows[0]):
+            return Dialect(_NO_DELIMITER, bool(quoted))
+        return others[-1]
 
     def _regularity(self, head: list[str], dialect: Dialect) -> float:
         """Return the share of the first rows that have the usual number of cells, which must be two or more."""
@@ -116,8 +123,9 @@ class Table:
             rows = [(number, row[:2]) for number, row in rows if all(row[:2]) and row[1:] and not any(row[2:])]
         filled = [sum(map(bool, row)) for _, row in rows]
         for index, (number, row) in enumerate(rows[: 1 if self._fixed else _MOST_TITLES]):
-            # What comes before a header must be titles, which have fewer cells or are set off by an empty row.
-            if index and max(filled[:index]) >= filled[index] and rows[index - 1][0] == number - 1:
+            # Only titles come before a header. One with as many cells has no sentence, and an empty row sets it off.
+            wide = [cell for place in range(index) if filled[place] >= filled[index] for cell in rows[place][1]]
+            if wide and (rows[index - 1][0] == number - 1 or any(map(_is_sentence, filter(None, wide)))):
                 continue
             below = rows[index + 1 :]
             if filled[index] == 1 and max(filled) > 1 and (self._reading.paired or len(row) > 1):
@@ -210,13 +218,19 @@ def _has_common_names(row: Row) -> bool:
     return len(set(names)) == len(names) > 1 and all(map(_COMMON_NAME.fullmatch, names))
 
 
+def _is_sentence(cell: str) -> bool:
+    return len(cell) > 60 or cell[-1] in "!?。" or (cell[-1] == "." and len(cell) > 4)
+
+
 def _is_header(row: Row, below: list[Row], reading: Reading, is_first: bool) -> bool:
     names = list(filter(None, row))
     wanted = {name.casefold() for name in reading.columns if not name.isdecimal()}
     if wanted and wanted <= {name.casefold() for name in names}:
         return True
-    if any(len(name) > 60 or name[-1] in "!?。" or (name[-1] == "." and len(name) > 4) for name in names):
+    if any(map(_is_sentence, names)):
         return False
+    if row == ["0", "1"] and below and all(map(is_words, below[0])):  # pandas numbers the columns that have no names.
+        return True
     # A name, or an empty first cell, above numbers or addresses.
     for place, name in enumerate(row[:MAX_COLUMNS]):
         values = [cells[place] for cells in below[:50] if cells[place:] and cells[place]]
@@ -224,13 +238,14 @@ def _is_header(row: Row, below: list[Row], reading: Reading, is_first: bool) -> 
         if named and len(row) > 1 and len(values) >= 0.9 * len(below[:50]) > 0 and not any(map(is_words, values)):
             return True
     if len(names) == 1:
-        return is_first and is_known_name(names[0])
+        return is_first and (is_known_name(names[0]) or (len(names[0]) > 3 and bool(language_of(names[0]))))
     # A column may also hold the code of each row's language.
     names = [name for place, name in enumerate(row) if name and not (below and below[0][place : place + 1] == [name])]
     if len(set(map(str.casefold, names))) < 2 or any(map(str.isdecimal, names)):
         return False
     roles = sum(map(is_known_name, names))
     languages = {code.lower() for name in names if not is_known_name(name) and (code := language_of(name))}
-    # Short words such as "no" and "non" are also codes, so two codes count only if one of them is common.
-    certain = roles or any(_COMMON_NAME.fullmatch(name) or len(name) > 3 for name in names if language_of(name))
+    # Short words such as "no" and "non" are also codes, so one language must be a common one or be named in full.
+    of_languages = filter(language_of, names)
+    certain = roles or any(_COMMON_NAME.fullmatch(name) or len(name.encode()) > 3 for name in of_languages)
     return bool(certain and roles + len(languages) >= 2) or is_english_and_other(names)

@@ -37,12 +37,14 @@ class Units:
         return f"{self._path} has text in {', '.join(code or 'an unnamed language' for code in self._distinct())}"
 
     def languages(self) -> list[str]:
-        """Return the languages to read: those that were asked for, or else the file's own two."""
+        """Return the languages that were asked for, or else the file's own two. An empty list means all of them."""
         reading, own = self._reading, self._distinct()
         if len(reading.languages) == 1 + reading.paired or (reading.take == "all" and reading.languages):
             return list(reading.languages)
-        if not self._found or reading.take == "all" or (reading.paired and len(own) <= 2 and not reading.languages):
-            return [*own, *own, "", ""][:2] if reading.paired else []
+        if not own or reading.take == "all":
+            return []
+        if reading.paired and len(own) <= 2 and not reading.languages:
+            return [own[0], own[-1]]
         choice = "the source's and the target's" if reading.paired else "one"
         raise UserError(f"{self._named()}. Choose {choice} with --languages.")
 
@@ -61,9 +63,7 @@ class Units:
                 yield Record(line, ("",) * (1 + paired), "unfinished")
             else:
                 yield from records_of(line, cells, self._reading)
-        if not self._found:
-            raise UserError(f"{self._path} holds no translation units")
-        if not matched:
+        if self._found and not matched:
             raise UserError(f"{self._named()}, and none in {' with '.join(wanted)}. Choose with --languages.")
 
 

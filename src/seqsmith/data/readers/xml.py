@@ -3,11 +3,13 @@
 import re
 import sys
 from collections.abc import Iterator
+from functools import lru_cache
 from html import escape
 from pathlib import Path
 from typing import Any
 
 from seqsmith.data.readers.units import Unit
+from seqsmith.text.languages import match
 from seqsmith.utils import UserError
 from seqsmith.utils.errors import first_line
 from seqsmith.utils.lines import open_bytes
@@ -32,7 +34,8 @@ def _elements(path: Path, *names: str) -> Iterator[Element]:
                 data = stream.read(1 << 16)
                 parser.feed(data) if data else parser.close()
             except etree.XMLSyntaxError as error:
-                raise UserError(f"{path}, line {error.lineno or 1}: broken XML: {first_line(error)}") from None
+                problem = first_line(error).partition(", line ")[0]
+                raise UserError(f"{path}, line {error.lineno or 1}: broken XML: {problem}") from None
             except Exception as error:  # each decompressor has exceptions of its own
                 raise UserError(f"{path} is damaged or cut short: {first_line(error)}") from error
             unused += len(data)
@@ -65,7 +68,7 @@ def _inline(element: Element) -> str:
         return element.text if element.tag.__name__ == "Entity" else ""
     name, inner = _local(element.tag), _content(element)
     if name in _ANNOTATIONS:
-        return inner
+        return "" if element.get("mtype") == "x-sdl-deleted" else inner  # Trados keeps a reviewer's deletions.
     if name == "cp" and re.fullmatch("[0-9A-Fa-f]{1,6}", code := element.get("hex", "")):
         return chr(min(int(code, 16), sys.maxunicode))
     if name in _NATIVE_CODE:
@@ -77,17 +80,21 @@ def _inline(element: Element) -> str:
     return f"<{name}{attributes}>{inner}</{name}>" if inner else f"<{name}{attributes}/>"
 
 
+_source_code = lru_cache(maxsize=1024)(match)
+
+
 def tmx_units(path: Path) -> Iterator[Unit]:
     source = ""
     for element in _elements(path, "header", "tu"):
         if _local(element.tag) == "header":
-            source = element.get("srclang", "").lower()
+            source = element.get("srclang", "")
             continue
         texts = [
             (one.get(_XML_LANG) or one.get("lang", ""), _content(one.find("{*}seg")))
             for one in element.iterchildren("{*}tuv")
         ]
-        texts.sort(key=lambda one: one[0].lower() != source)
+        first = _source_code(source, tuple(code for code, _ in texts))
+        texts.sort(key=lambda one: one[0] != first)
         yield Unit(element.sourceline, tuple(code for code, _ in texts), [text for _, text in texts])
 
 
@@ -104,8 +111,10 @@ def xliff_units(path: Path) -> Iterator[Unit]:
             continue
         for segment in unit.iterchildren("{*}segment") if _local(unit.tag) == "unit" else [unit]:
             source, target = segment.find("{*}source"), segment.find("{*}target")
-            languages = _language(unit, source, "source-language", "srcLang")
-            languages += _language(unit, target, "target-language", "trgLang")
+            languages = (
+                _language(unit, source, "source-language", "srcLang"),
+                _language(unit, target, "target-language", "trgLang"),
+            )
             if target is not None and target.get("state") in ("new", "needs-translation"):
                 target = None
             sources, targets = _sentences(segment.find("{*}seg-source")), _sentences(target)
@@ -116,8 +125,8 @@ def xliff_units(path: Path) -> Iterator[Unit]:
                 yield Unit(segment.sourceline, languages, (_content(source), _content(target)))
 
 
-def _language(unit: Element, side: Element | None, *attributes: str) -> tuple[str, ...]:
-    return (_inherited(unit, *attributes) or ("" if side is None else side.get(_XML_LANG, "")),)
+def _language(unit: Element, side: Element | None, *attributes: str) -> str:
+    return _inherited(unit, *attributes) or ("" if side is None else side.get(_XML_LANG, ""))
 
 
 def _sentences(side: Element | None) -> dict[str, Element]:

@@ -171,7 +171,8 @@ def test_generation_settings_act_as_in_transformers_and_go_back(class_name, name
             assert seqsmith.load(path).generate([TEXT], max_new_tokens=limit) == [text]
         else:
             for engine in ("torch", "ctranslate2"):
-                assert seqsmith.load(path, engine=engine).translate([TEXT]) == [vocab.decode([expected])[0].strip()]
+                found = seqsmith.load(path, engine=engine).translate([TEXT], protect=False)  # A random model loops.
+                assert found == [vocab.decode([expected])[0].strip()]
     assert "not applied" not in capsys.readouterr().err
 
 

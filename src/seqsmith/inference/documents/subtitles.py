@@ -21,7 +21,7 @@ _SYNTAX = regex.compile(r"[<{}\\]|-->")
 _BETWEEN = regex.compile(rf"((?:^|\n){_TAG}*[-–—]\ *|[♪♫\[\]])|{_TAG}(*SKIP)(*FAIL)")
 _SOFT = regex.compile(r"(?<=[^\s\p{Sentence_Terminal}:)])(\ *\r?\n)(?=\S)")
 # A cue that is one text, with tags only around it.
-_PLAIN = regex.compile(rf"(?P<before>{_TAG}*+\ *)(?P<text>[^<{{\\♪♫\[]+?)(?P<after>\s*+(?:{_TAG}\s*)*+)")
+_PLAIN = regex.compile(rf"(?P<before>{_TAG}*+\ *)(?P<text>(?:\s*+[^\s<{{\\])++)(?P<after>\s*+(?:{_TAG}\s*)*+)")
 _GOES_ON = regex.compile(r"[\pL\d,]\ (?:\p{Ll}|I\b)")  # where the texts of two cues meet
 _ENDS_SENTENCE = regex.compile(r"(?r)[\p{Sentence_Terminal}…]\W*")
 _CUE_TIMES = regex.compile(r"(?r)(?:(?<![\d:])((?:\d+:)?\d+:\d\d[,.]\d+)[ \t,>-]*){2}")

@@ -37,13 +37,15 @@ class Records:
         rest = _from_json(path, reading) if kind == "json" else _from_arrow(path, kind)
         samples: dict[Field, list[str]] = {}
         head, size = [], 0
+        by_usual_key = reading.take == "text" and not reading.columns
         for line, record in islice(rest, SAMPLE_ROWS):
             head.append((line, record))
             for field, text in _leaves(record):
                 if field in samples or len(samples) <= MAX_COLUMNS:
                     samples.setdefault(field, []).append(text[:1000].strip())
                 size += len(text)
-            if size > 4 * CHUNK:
+            if size > 4 * CHUNK or (by_usual_key and any((key,) in samples for key in TEXT_KEYS)):
+                # With the usual key for text there is no field to choose, and sampling would slow down small files.
                 break
         self._records, self._fields, self._empty = chain(head, rest), list(samples), not head
         self.columns = [

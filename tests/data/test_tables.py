@@ -345,3 +345,10 @@ def test_glossaries_and_raw_records(tmp_path):
     assert list(read_term_pairs(mapping))[1:] == terms
     with pytest.raises(UserError, match="line 2: expected a term and its translation"):
         list(read_term_pairs(write(tmp_path / "terms.txt", ["dog\tHund", "cat"])))
+
+
+def test_numbers_are_sources_unless_they_only_count_the_rows(prepare, tmp_path):
+    spelt = {"12": "twelve apples", "3": "three pears", "40": "forty plums", "7": "seven figs"}
+    assert prepare(write(tmp_path / "spelt.tsv", map("\t".join, spelt.items()))).audit["kept"] == 4
+    with pytest.raises(UserError, match="Say which two columns"):
+        prepare(write(tmp_path / "counted.tsv", [f"{row}\t{text}" for row, text in enumerate(spelt.values(), 8)]))

@@ -13,13 +13,6 @@ from seqsmith.convert.snippets import snippet
 from seqsmith.inference.model import TrainedModel
 from seqsmith.utils.files import read_json_lines
 
-_KINDS = {  # Each task has its words, and the name that Hugging Face gives it.
-    "translation": ("A translation model", "translation"),
-    "seq2seq": ("A text-to-text model", None),
-    "lm": ("A language model", "text-generation"),
-    "denoising": ("A denoising model", None),
-    "mlm": ("A masked language model", "fill-mask"),
-}
 _SETTINGS = ["max_length", "batch_tokens", "optimizer.name", "optimizer.lr", "optimizer.weight_decay", "schedule.name"]
 _SETTINGS += ["schedule.warmup", "model.dropout", "label_smoothing", "lora.rank", "replay", "precision", "seed"]
 _LIMITS = (
@@ -65,7 +58,7 @@ def _training(checkpoint: Checkpoint) -> list[str]:
 def write_card(checkpoint: Checkpoint, model: TrainedModel, format: Format, folder: Path, name: str) -> None:
     """Write README.md, and the licence files of the model that this one derives from."""
     original, settings = Original(checkpoint.original), model.settings
-    (kind, pipeline), pairs = _KINDS[settings.task], settings.model.language_pairs
+    (kind, pipeline), pairs = model.task.card, settings.model.language_pairs
     metadata = {"library_name": "transformers" if format == "hf" else format, "pipeline_tag": pipeline}
     metadata |= {key: original.source.get(key) for key in ("license", "license_name", "license_link", "base_model")}
     count = sum(weight.numel() for weight in model.transformer.parameters())
@@ -76,7 +69,7 @@ def write_card(checkpoint: Checkpoint, model: TrainedModel, format: Format, fold
         summary.append(_origin(original.source))
     front = yaml_text({key: value for key, value in metadata.items() if value})
     parts = [f"---\n{front}---", f"# {name}", " ".join(summary), "## Use", snippet(model, format, folder)]
-    if settings.task == "translation" or model.task.languages.convention:
+    if model.task.translates or model.task.languages.convention:
         parts.append(_LIMITS)
     if checkpoint.state:
         parts += _training(checkpoint)

@@ -54,7 +54,8 @@ class Answering(LanguageModelling):
         template = chat_template(self.settings.model.chat_template, self.vocab)
         # A record that could not be read has no text, and a template need not be able to frame that.
         found = iter(template.encode([from_pair(*texts) for texts in records if any(texts)], self.format.stops))
-        framed = (next(found) if any(texts) else [[], []] for texts in records)
+        nothing: list[list[int]] = [[], []]
+        framed = (next(found) if any(texts) else nothing for texts in records)
         return [
             (*sides, list(map(len, parts)), list(chain(*parts)))
             for sides, parts in zip(super().encode(records), framed, strict=True)

@@ -34,6 +34,7 @@ class Task(ABC):
 
     stacks: ClassVar[str]
     command: ClassVar[str]  # that uses a trained model: translate, generate or fill
+    card: ClassVar[tuple[str, str | None]]  # what a model card calls such a model, and Hugging Face's name for the task
     metrics: ClassVar[tuple[str, ...]] = ("loss", "perplexity", "accuracy", "bits_per_byte")  # that can be computed
     units: ClassVar[tuple[str, ...]] = ("line", "document")  # what an example may be
     id_files: ClassVar[str | None] = None  # the kind of file, if any, from which it reads ids in place of text

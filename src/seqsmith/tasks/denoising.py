@@ -86,6 +86,7 @@ class Denoising(Task):
     """A stored example is the lengths of the source's sentences, the source, and for a pair the target."""
 
     stacks, command, id_files, source_bos = "encoder-decoder", "fill", "tfrecord", True
+    card = "A denoising model", None
     units = (*Task.units, "pair")
 
     @classmethod

@@ -18,6 +18,7 @@ class LanguageModelling(Task):
     """A stored example is one window of a text, with the special tokens that fall inside it."""
 
     stacks, command, fields = "decoder", "generate", 1
+    card = "A language model", "text-generation"
 
     @classmethod
     def defaults(cls, settings: Settings) -> Flat:

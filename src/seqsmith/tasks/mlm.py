@@ -29,6 +29,7 @@ class MaskedLanguageModelling(Task):
     """
 
     stacks, command, id_files, source_bos, fields = "encoder", "fill", "hdf5", True, 2
+    card = "A masked language model", "fill-mask"
     metrics = ("loss", "perplexity", "accuracy")  # Bits per byte would need every token to be predicted.
     part_characters = 4000  # With short parts, some of a file that is one long document can be held out.
 

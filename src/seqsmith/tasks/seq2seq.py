@@ -10,6 +10,7 @@ ROUGE = ("rougeL", "rouge1", "rouge2")
 
 
 class SequenceToSequence(Translation):
+    card = "A text-to-text model", None
     translates = False
     metrics = (*Translation.metrics, *ROUGE)
     from_corpus = ("decoding.max_new_tokens", "decoding.min_new_tokens", "decoding.min_length")

@@ -24,6 +24,7 @@ class Translation(Task):
 
     stacks, command, units, fields = "encoder-decoder", "translate", ("pair",), 2
     metrics = (*Task.metrics, "bleu", "chrf", "script")
+    card: ClassVar[tuple[str, str | None]] = "A translation model", "translation"
     translates = stores_sides = True
     from_corpus: ClassVar[tuple[str, ...]] = ("decoding.split_sentences",)
 

@@ -147,8 +147,10 @@ def _choose_pair(
         return languages
     if len(columns) == 2 or len(used) == 2:
         both = used if len(used) == 2 else [0, 1]
-        is_id_and_text = any(columns[both[0]].values) and both[0] not in wordy and both[1] in texts
-        return [] if is_id_and_text else both
+        # Numbers or dates may well be sources. Those that are in order, or are called ids, only name their rows.
+        name, first = columns[both[0]].name, [(len(value), value) for value in columns[both[0]].values if value]
+        is_id = first and both[0] not in wordy and (first == sorted(first) or _OTHER_NAME.fullmatch(name))
+        return [] if is_id and both[1] in texts else both
     several = reading.take == "references" and len(texts) > 2 and not columns[texts[0]].name
     return texts if len(texts) == 2 or several else []
 

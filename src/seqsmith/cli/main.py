@@ -96,8 +96,9 @@ def main() -> None:
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(encoding="utf-8", errors=errors, newline="\n")
     # Imports make many objects that last, and sweeping them, then again at exit, is a fifth of the start-up.
-    gc.set_threshold(100_000)
-    gc.freeze()  # This also forgets the small sweeps so far, which would soon add up to a large one.
+    # So the first sweep waits until they are over. Later ones come sooner, since garbage may hold tensors.
+    gc.set_threshold(400_000)
+    gc.callbacks.append(lambda *_: gc.set_threshold(100_000))
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # NumPy would start threads that nothing here uses
     status = run(sys.argv[1:])
     if stderr_lost.is_set():  # or Python would fail to flush it at exit, and change the status

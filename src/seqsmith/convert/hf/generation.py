@@ -97,7 +97,7 @@ def read_generation(folder: Path, config: Config, model: PortableModel) -> Confi
             neutral["renormalize_logits"] = False
     if beam > 1 or command == "translate":
         chosen["length_penalty"] = theirs.length_penalty
-    if command != "fill" and not model.task.translates:
+    if command != "fill" and not task_of(model.settings).translates:
         chosen["max_new_tokens"] = neutral["max_new_tokens"] = theirs.max_new_tokens
     if command == "generate" and theirs.do_sample and beam == 1:
         chosen |= {"temperature": theirs.temperature, "top_k": theirs.top_k or None}

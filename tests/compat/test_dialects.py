@@ -114,7 +114,7 @@ def test_marians_workflow(marian, cli):
     decode = "marian-decoder -c model/model.npz.decoder.yml -m model/model.iter8.npz --cpu-threads 1 -b 12 -n -w 6000"
     done = seqsmith_process(*decode.split(), stdin=b"The dog\n\nA cat\n")
     ours = seqsmith.load("model/model.npz.run", precision="fp32").translate(
-        ["The dog", "", "A cat"], beam=12, length_penalty=1, length_ratio=3
+        ["The dog", "", "A cat"], beam=12, length_penalty=1, length_ratio=3, protect=False
     )
     assert done.stdout.decode().splitlines() == ours
 

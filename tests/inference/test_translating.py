@@ -112,7 +112,9 @@ def test_score_prints_one_log_probability_for_each_line(cli, demo, trained, unse
     assert cli("score", demo[0], "--test", write(tmp_path / "t", ["it\tes", "a\tb"]))[1].count("\n") == 2
     write(files[1], ["one"])
     assert cli("score", demo[0], "--test", *files)[:2] == (2, "")
-    assert "line 2: expected two" in cli("score", demo[0], "--test", write(tmp_path / "t", ["a\tb", "a\tb\tc"]))[2]
+    ragged = write(tmp_path / "t", ["a\tb", "c\td", "a\tb\tc"])
+    assert "line 3: the row has too few or too many columns" in cli("score", demo[0], "--test", ragged)[2]
+    assert trained.translate([f"{pairs[0][0]} \r\n"]) == trained.translate([pairs[0][0]])
 
 
 def test_evaluate_agrees_with_sacrebleu_and_with_score(cli, demo, trained, unseen, tmp_path):

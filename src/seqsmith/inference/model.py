@@ -117,7 +117,8 @@ class TrainedModel:
             return self.between(*languages).n_best(lines, n, **decoding)
         if decoding.get("beam") is None:
             decoding["beam"] = max(n, self.settings.decoding.beam)
-        settings, lines = self.decoding(**decoding), _listed(lines, "lines")
+        # Indentation is layout, but the line feed of a line that was read from a file is not.
+        settings, lines = self.decoding(**decoding), [line.rstrip() for line in _listed(lines, "lines")]
         if not 1 <= n <= settings.beam:
             raise UserError(f"--n-best {n} must be between 1 and the beam size, {settings.beam}")
         self._check_known(list(map(without_markup, lines)) if settings.protect and self.task.translates else lines)

@@ -70,6 +70,8 @@ class Draft:
         markup = "".join(self.source.text[span.start : span.end] for span in self.source.spans)
         found = [span[:2] for span in find_markup(text.replace(BLANK, " ")) if span.kind != "entity" or "&" in markup]
         found = [(start, end) for start, end in found if text[start].isalnum() or text[start] not in plain]
+        if not markup:  # With --allow-unknown a model may write this, and here it can break nothing.
+            found = [(start, end) for start, end in found if text[start:end] != "<unk>"]
         if strays := [sign for sign in "%{}<>" if sign in markup and sign not in plain]:
             found += [(place, place + 1) for place, sign in enumerate(text) if sign in strays]
         self.blank(found)

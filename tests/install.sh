@@ -90,6 +90,7 @@ import json
 import string
 
 from huggingface_hub import snapshot_download
+from pyarrow import Table, parquet
 from xopen import xopen
 
 from seqsmith.data.readers.tfrecord import masked_crc
@@ -101,7 +102,20 @@ with open("vocab.txt", "w", encoding="utf-8") as file:
     pieces = "[PAD] [UNK] [CLS] [SEP] [MASK]".split() + list("我今天去打篮球明旅游。")
     pieces += [mark + letter for mark in ("", "##") for letter in string.ascii_lowercase + string.digits]
     print(*pieces, sep="\n", file=file)
+with open("new.tsv", encoding="utf-8") as file:
+    rows = [{"translation": dict(zip(("en", "de"), line.strip().split("\t")))} for line in file]
+parquet.write_table(Table.from_pylist(rows), "new.parquet")
 PYTHON
+expect 0 'Read 200 and kept 200' seqsmith clean --train new.parquet --languages eng deu --out kept.tsv
+cmp kept.tsv new.tsv
+printf 'msgid "The cat calls %%s."\nmsgstr ""\n' > messages.pot
+echo '<xliff version="1.2"><file source-language="en" target-language="de"><body><trans-unit id="1">
+<source>The <g id="1">cat</g> calls my cow.</source></trans-unit></body></file></xliff>' > units.xlf
+expect 0 'messages.po' seqsmith translate runs/demo --input messages.pot --output messages.po
+grep -q 'msgstr ".*Katze.*%s' messages.po
+expect 0 'units.de.xlf' seqsmith translate runs/demo --input units.xlf --output units.de.xlf
+grep -q '<target.*<g id="1">.*</g>' units.de.xlf
+expect 0 'rougeL' seqsmith train --task seq2seq --train kept.tsv --steps 2 --out runs/summaries
 expect 0 '^[1-9][0-9]* are new' seqsmith vocab grow vocab.txt --train new.tsv --add 20 --out grown.txt
 expect 0 'shards' seqsmith split --input_path zh.jsonl.zst --output_path shards --shard 2
 expect 0 'rows' seqsmith mask --input_path shards --output_path h5 --tokenizer_path vocab.txt --seq_len 32

@@ -28,7 +28,7 @@ from seqsmith.utils.files import FORMAT_VERSION
 from seqsmith.utils.sequences import Flags, Texts
 from seqsmith.vocab import Vocabulary
 
-_FEW_BLOCKS = 8  # which take about as long as starting other processes would
+_FEW_BLOCKS = 32  # which take two seconds or so, too little for other processes to pay
 _LOGGED = 1_000_000  # records between lines of the log
 
 

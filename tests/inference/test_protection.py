@@ -156,6 +156,14 @@ def test_bad_settings_are_refused(copier, settings, message):
         copier.translate(["A dog."], **settings)
 
 
+def test_a_glossary_with_more_columns_needs_a_header(copier, tmp_path):
+    rows = ["dog\tKöter\trude word", "cat\tMieze\tfond word"]
+    with pytest.raises(UserError, match="a header that names two columns"):
+        copier.translate(["A dog."], glossary=write(tmp_path / "bare.tsv", rows))
+    glossary = write(tmp_path / "named.tsv", ["source\ttarget\tnote", *rows])
+    assert "Köter" in copier.translate(["A dog."], glossary=glossary)[0]
+
+
 def test_a_users_pattern_comes_out_unchanged(model):
     assert "ab_Qz" in model.translate(["The king sees the ab_Qz dog."], patterns=[r"\w+_\w+"])[0]
 

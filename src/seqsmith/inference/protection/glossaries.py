@@ -24,9 +24,15 @@ def _read(path: Path, languages: tuple[str, ...], modified: int) -> Glossary:
     """Read a file once, however many batches of lines there are, and again only if it has been `modified`."""
     from seqsmith.data.readers.glossaries import read_term_pairs
 
+    try:
+        entries = list(read_term_pairs(path, languages))
+    except UserError as error:
+        if "--columns" not in str(error):  # That advice is for a corpus. A glossary has no such flag.
+            raise
+        raise UserError(f"--glossary: give {path} a header that names two columns `source` and `target`") from None
     terms: dict[str, str] = {}
     others = []
-    for line, term, translation in read_term_pairs(path, languages):
+    for line, term, translation in entries:
         if terms.setdefault(term, translation) != translation:
             others.append(f"{term!r} on line {line}")
     if not terms:

@@ -100,4 +100,5 @@ def test_a_translation_is_used_if_it_is_inflected_or_in_a_compound():
     ]:
         assert find_translation(term, text)
     assert not find_translation("hell", "Shell") and not find_translation("Handel", "wir handeln")
+    assert not find_translation("Charme", "der Charmme", loose=True)
     assert find_translation("книга", "эту книгу", loose=True) and not find_translation("Apple", "Apples", exact=True)

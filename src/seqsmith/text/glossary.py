@@ -14,6 +14,7 @@ from seqsmith.text.scripts import UNSPACED
 # Korean attaches its particles to a word, so there a term may end inside one, as in a script without spaces.
 _LETTER = rf"[\w--{UNSPACED}]"
 _INSIDE_WORD = regex.compile(rf"(?<=[{_LETTER}--\p{{Hangul}}]){_LETTER}|\pM", regex.V1)
+_VOWEL = "[aeiouyąęаеиіоуыюяαεηιοω]"
 _PLURAL = regex.compile(r"(?i)(?<=\p{Latin}{3})e?s\b")
 
 
@@ -64,11 +65,11 @@ class Glossary:
 def find_translation(translation: str, text: str, exact: bool = False, loose: bool = False) -> list[tuple[int, int]]:
     """Return the places where a term's translation is used: with an ending, or as part of a compound.
 
-    With `exact` it must stand by itself. With `loose`, an ending may also replace a word's last vowel.
+    With `exact` it must stand by itself. With `loose`, a word's last vowel may also change.
     """
     words = [regex.escape(word) for word in translation.split()]
     if loose:
-        words = [regex.sub(r"(?<=\pL{3})([aeiouаеиоыяαηο])$", r"(?:\1|\\pL)", word) for word in words]
+        words = [regex.sub(rf"(?<=\pL{{3}}){_VOWEL}$", _VOWEL, word) for word in words]
     pattern = (" " if exact else r"\w{0,3} ").join(words)
     if not exact:  # It may begin a sentence, or be the end of a compound.
         first = regex.escape(translation[0])

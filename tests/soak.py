@@ -111,6 +111,7 @@ def full_disks(subject, stride):
 def flipped_bytes(subject):
     folders = [(subject.calm / "checkpoints" / "last").resolve(), *(subject.calm / "tokens").glob("[!.]*")]
     files = [file.relative_to(subject.calm) for folder in folders for file in folder.iterdir()]
+    files = [file for file in files if (subject.calm / file).stat().st_size]
     for file in files:
         shutil.copytree(subject.calm, subject.run, symlinks=True)
         flip_byte(subject.run / file)
@@ -125,6 +126,7 @@ def soak(folder):
     parser.add_argument("--stride", type=int, default=1, help="fill the disk at every this-many writes")
     parser.add_argument("--seed", type=int, default=random.randrange(10**6))
     options = parser.parse_args()
+    os.environ["XDG_CACHE_HOME"] = os.devnull  # so that every run prepares its own corpus
     torch.set_num_threads(1)  # threads do not survive a fork
     print(f"seed {options.seed}")
     for task in TASKS:

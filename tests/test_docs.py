@@ -38,7 +38,7 @@ def here(tmp_path, monkeypatch):
 def make_files(text, pairs):
     if "onmt" in text and not importlib.util.find_spec("pyonmttok"):
         pytest.skip("needs the onmt extra")
-    for name in re.findall(r"[\w./-]+\.(?:en|de|txt|tsv|jsonl)\b", text):
+    for name in re.findall(r"[\w./-]+\.(?:en|de|txt|tsv|jsonl)\b", re.sub(r"--out \S+", "", text)):
         Path(name).parent.mkdir(parents=True, exist_ok=True)
         forms = {"tsv": "\t".join, "jsonl": lambda pair: json.dumps({"text": pair[0]}), "de": lambda pair: pair[1]}
         form, chosen = (

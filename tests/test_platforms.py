@@ -33,6 +33,8 @@ for module in pkgutil.walk_packages(seqsmith.__path__, "seqsmith."):
     if module.name != "seqsmith.__main__":
         importlib.import_module(module.name)
 
+seqsmith.training.hardware.machine_memory = lambda: 1 << 40  # psutil tells it on Windows, but needs POSIX here.
+
 from seqsmith.cli.main import run
 sys.exit(run([*sys.argv[1:], "--steps", "3"]) or run([*sys.argv[1:], "--steps", "6"]))
 """

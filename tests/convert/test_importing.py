@@ -255,7 +255,8 @@ def test_a_model_trained_by_marian_scores_and_translates_as_there(cli, tmp_path)
     folder = shared("formats/marian/tiny")
     _, out, _ = cli("score", folder / "model.npz", "--test", folder / "source.en", folder / "target.de")
     assert np.loadtxt(out.splitlines()) == pytest.approx(np.loadtxt(folder / "scores.txt"), abs=1e-3)
-    _, out, _ = cli("translate", folder, "--beam", 6, "--length-penalty", 0.6, "--input", folder / "source.en")
+    as_marian = "--beam", 6, "--length-penalty", 0.6, "--no-protect"
+    _, out, _ = cli("translate", folder, *as_marian, "--input", folder / "source.en")
     assert out == (folder / "beam6.de").read_text()
 
     arrays = dict(np.load(folder / "model.npz"))

@@ -155,12 +155,18 @@ def test_clean_writes_each_form_and_overwrites_nothing(cli, junk, pairs, tmp_pat
     seqsmith.clean(train=files, out=tmp_path / "all.jsonl")
     assert [(row["source"], row["target"]) for row in rows(tmp_path / "all.jsonl")] == [*kept, tabbed]
     before = set(tmp_path.iterdir())
-    for out, message in ((files, "would be overwritten"), (tmp_path / "kept.parquet", "can be written as a .tsv")):
+    seqsmith.clean(train=files, out=sides)  # The same command again changes nothing, and so is allowed.
+    edited = write(tmp_path / "kept.tsv", ["edited"])
+    for out, message in (
+        (files, "be overwritten"),
+        (edited, "be overwritten"),
+        (tmp_path / "kept.parquet", "can be written as a .tsv"),
+    ):
         with pytest.raises(UserError, match=message):
             seqsmith.clean(train=files, out=out)
     with pytest.raises(UserError, match="must match line by line"):
         seqsmith.clean(train=[files[0], sides[1]], out=tmp_path / "never.tsv")
-    assert set(tmp_path.iterdir()) == before
+    assert set(tmp_path.iterdir()) == before and edited.read_bytes() == b"edited\n"
 
 
 def test_a_run_from_before_cleaning_resumes_without_it(train, junk, tmp_path):

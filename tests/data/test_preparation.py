@@ -118,10 +118,11 @@ def test_the_users_cache_is_private_and_keeps_few_stores(pairs, tmp_path):
     assert os.name == "nt" or user_folder().stat().st_mode & 0o077 == 0
 
 
-def test_one_store_does_not_wait_for_another(prepare, corpus, pairs, tmp_path):
-    busy = prepare(corpus).folders[0]
-    with file_lock(busy.parent / ".seqsmith-locks" / busy.name):
-        assert prepare(write_pairs(tmp_path, pairs[:30], "other")).audit["kept"] == 30
+def test_one_store_does_not_wait_for_another(corpus, pairs, tmp_path):
+    seqsmith.inspect(train=corpus, cache=tmp_path / "cache")
+    (busy,) = (tmp_path / "cache" / ".seqsmith-locks").iterdir()
+    with file_lock(busy):
+        assert seqsmith.inspect(train=write_pairs(tmp_path, pairs[:30], "new"), cache=tmp_path / "cache")["kept"] == 30
 
 
 @cache

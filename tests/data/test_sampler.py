@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from seqsmith.data.sampler import Sampler, Stream, shuffled
-from seqsmith.data.store import StoreWriter, TokenStore
+from seqsmith.data.store import StoreWriter, TokenStore, token_type
 
 
 def labels(indices):
@@ -66,9 +66,9 @@ def test_weights_are_shares_of_examples_in_every_update():
 
 
 def test_the_store_gives_back_ids_beyond_16_bits(tmp_path):
-    writer = StoreWriter(tmp_path, 80_000)
-    for examples in ([([70_001], [1, 2])], [], [([3, 4, 5], [6])]):
-        writer.append(examples)
+    writer = StoreWriter(tmp_path)
+    for tokens, lengths in (([70_001, 1, 2], [1, 2]), ([], []), ([3, 4, 5, 6], [3, 1])):
+        writer.append(np.array(tokens, token_type(80_000)), np.array(lengths, int))
     store = TokenStore(tmp_path, 80_000, 2)
     taken = [[field.tolist() for field in fields] for fields in store.take(np.array([1, 0]))]
     assert taken == [[[3, 4, 5], [6]], [[70_001], [1, 2]]]

@@ -202,7 +202,7 @@ def test_batches_follow_free_memory(monkeypatch):
 @pytest.mark.parametrize(
     ("task", "use"),
     [
-        ("translation", lambda model, lines: model.translate(lines, length_ratio=0.5)),
+        ("translation", lambda model, lines: model.translate(lines, length_ratio=0.5, protect=False)),
         ("translation", lambda model, lines: model.score(lines, lines)),
         ("lm", lambda model, lines: model.generate(lines, temperature=1.0, max_new_tokens=5)),
         ("denoising", lambda model, lines: model.fill([f"{line} [MASK]" for line in lines], max_new_tokens=2)),

@@ -80,8 +80,8 @@ def test_nothing_that_an_ancestor_trained_on_is_held_out(train, pairs, tmp_path,
     second = train("second", origin=first, replay=0, train=files("second", pairs[400:800]))
     shutil.rmtree(first)
     third = train("third", origin=second, train=files("all", pairs))
-    held_out = {texts[0] for path in third.glob("tokens/*/valid.json") for _, texts, _ in json.loads(path.read_text())}
-    old_valid = {texts[0] for _, texts, _ in json.loads(next(second.glob("tokens/*/valid.json")).read_text())}
+    held_out = {row[1][0] for path in third.glob("tokens/*/valid.json") for row in json.loads(path.read_text())}
+    old_valid = {row[1][0] for row in json.loads(next(second.glob("tokens/*/valid.json")).read_text())}
     assert len(held_out) >= 10 and held_out <= {english for english, _ in pairs[800:]} | old_valid
     # Nor is the old validation set, which is still scored, trained on.
     assert audit(third)["dropped"] == {"in_validation": len(old_valid - held_out)}

@@ -5,7 +5,7 @@ import json
 import shutil
 from collections.abc import Callable, Collection, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from functools import cached_property
 from itertools import accumulate, chain, pairwise, zip_longest
 from pathlib import Path
@@ -261,8 +261,10 @@ class DatasetBuilder:
     def _store(self, task: Task, cache: Path) -> tuple[Path, dict[str, str]]:
         """Find the token store, take it over from another command, or write it. Return it with its checksums."""
         folder = cache / self._key(task.vocab)
-        make_folder(locks := cache / ".seqsmith-locks")
-        with os_errors("write", cache), file_lock(locks / folder.name):
+        locks, is_shared = cache / ".seqsmith-locks", cache in (self.settings.cache, stores.user_folder())
+        make_folder(locks if is_shared else cache)
+        # A run's own folder is locked as a whole.
+        with os_errors("write", cache), file_lock(locks / folder.name) if is_shared else nullcontext():
             checksums = stores.checksums_if_intact(folder)
             found = None if checksums else self._recall(folder.name)
             if found and found != folder and (checksums := stores.checksums_if_intact(found)):

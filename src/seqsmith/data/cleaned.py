@@ -2,6 +2,7 @@
 
 import json
 import os
+from collections.abc import Iterable
 from contextlib import ExitStack
 from functools import partial
 from itertools import chain
@@ -22,7 +23,7 @@ from seqsmith.data.transforms import Transform
 from seqsmith.tasks import is_paired
 from seqsmith.utils import UserError, log
 from seqsmith.utils.console import counting
-from seqsmith.utils.files import atomic_file, make_folder
+from seqsmith.utils.files import atomic_file, make_folder, sha256
 from seqsmith.utils.sequences import Texts
 from seqsmith.utils.workers import in_order
 
@@ -80,12 +81,17 @@ def _has_documents(settings: Settings) -> bool:
     return any(file_kind(file) in WITH_COLUMNS and not is_plain(file, reading) for file in files)
 
 
+def _refuse_taken(paths: Iterable[Path]) -> None:
+    if taken := next(filter(os.path.lexists, paths), None):
+        raise UserError(f"{taken} exists, and would be overwritten. Remove it, or give another --out.")
+
+
 def write_cleaned(request: Settings, out: list[Path]) -> Audit:
     builder = DatasetBuilder(request)
     settings, form = builder.settings, _form(out, builder.settings)
     listed = out[0].with_name(f"{bare_name(out[0])}.dropped.jsonl")
-    if taken := [path for path in (*out, listed) if os.path.lexists(path)]:
-        raise UserError(f"{taken[0]} exists, and would be overwritten. Remove it, or give another --out.")
+    if not listed.exists():  # Otherwise this may be the same command again, which changes nothing.
+        _refuse_taken(out)
     surveys, reports = builder.surveys, list[Audit]()
     with ExitStack() as stack:
         partials = []
@@ -111,6 +117,10 @@ def write_cleaned(request: Settings, out: list[Path]) -> Audit:
             reports += [
                 one.report() | {"files": list(map(str, files))} for one, files in zip(tallies, groups, strict=True)
             ]
+        for stream in streams:
+            stream.close()
+        written = zip((*out, listed), partials, strict=True)
+        _refuse_taken(path for path, new in written if not (path.is_file() and sha256(path) == sha256(new)))
     audit = combined(reports) | {"corpora": reports, "noise_examples": dropped.examples}
     log.info("\n".join([f"Read {audit['read']:,} and kept {audit['kept']:,}.", *cleaning_summary(audit)]))
     for warning in file_findings(reports, is_paired(settings)):

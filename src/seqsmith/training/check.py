@@ -83,6 +83,7 @@ class _Machine:
         # The plan is that of a long run, which repays compiling. Dropout would draw other masks on the CPU.
         request |= {"train": [corpus], "steps": 100_000, "schedule.warmup": 10, "model.dropout": 0}
         request |= {"out": self._folder, "validation.held_out": 0, "compile": self._compile}
+        request["cache"] = self._folder / "cache"  # so that no note is left in the user's cache folder
         return plan_start(build(request | self._request), None, RunFolder(self._folder))
 
     @cached_property

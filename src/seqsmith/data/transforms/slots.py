@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from seqsmith.config import Settings, fill_in, given
+from seqsmith.config import Settings, fill_in, given, updated
 from seqsmith.data.lexicon import Lexicon
 from seqsmith.data.transforms.base import Transform
 from seqsmith.tasks.base import Task
@@ -45,7 +45,12 @@ def with_slots(settings: Settings, task: Task, sample: Sample, origin: Settings 
     if not task.translates:
         return settings
     if settings.slots and not has_slots(task.vocab):
-        raise UserError("slots need a vocabulary with a token for each byte, and this one has none: give --no-slots")
+        if not (origin and origin.slots):
+            raise UserError(
+                "slots need a vocabulary with a token for each byte, and this one has none: give --no-slots"
+            )
+        log.info("The new vocabulary has no tokens for bytes, so the model goes on without its slots.")
+        settings = updated(settings, {"slots": False})
     if "decoding.protect" not in given(settings) and _rewrites_numbers(sample(500), task.vocab):
         log.info("Most pairs change their numbers or have no letters, so decoding.protect is off for this model.")
         settings = fill_in(settings, {"decoding.protect": False})

@@ -145,7 +145,8 @@ class Protection:
             allowed = " ".join(allowed_digits).encode()
             digits = zip(vocab.pieces, map(_DIGITS.findall, vocab.surfaces), strict=True)
             banned = [piece for piece, runs in digits if not all(run in allowed for run in runs)]
-            settings = settings.model_copy(update={"banned_pieces": settings.banned_pieces + banned})
+            if len(banned) < vocab.size - len(vocab.controls):  # A model of codes alone would have nothing to write.
+                settings = settings.model_copy(update={"banned_pieces": settings.banned_pieces + banned})
         return settings
 
     def _finished(self, drafts: list[Draft]) -> list[Translation]:

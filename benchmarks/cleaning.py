@@ -7,6 +7,7 @@ import subprocess
 import sys
 import time
 from collections import Counter
+from itertools import cycle
 from pathlib import Path
 
 import measure
@@ -169,3 +170,17 @@ def speed(options) -> None:
         (first, peak), (second, _) = watched(command, cache), watched(command, cache)
         alone = sentencepiece_seconds(files, vocab)
         print(f"{count:,} pairs: {first:.1f} s, {peak:.0f} MB; again {second:.1f} s; SentencePiece alone {alone:.1f} s")
+
+
+def memory(options) -> None:
+    """What is kept for each pair does not depend on its length, so short pairs show the growth sooner."""
+    short = [pair for pair in distinct_pairs(options.data, "it-ende") if len(pair[0]) + len(pair[1]) < 24]
+    vocab, cache = options.data / "multi30k/bpe8k.model", {"XDG_CACHE_HOME": str(options.scratch / "cache")}
+    for count in (2_000_000, 8_000_000):
+        numbers = (f"{number // 3000} {number % 3000}" for number in range(count))  # which make the pairs distinct
+        pairs = (
+            (f"{source} {number}", f"{target} {number}") for number, (source, target) in zip(numbers, cycle(short))
+        )
+        files = write(pairs, options.scratch / f"short {count}")
+        _, peak = watched([*measure.SEQSMITH, "inspect", "--train", *files, "--vocab.path", vocab], cache)
+        print(f"{count:,} short pairs: {peak:.0f} MB", flush=True)

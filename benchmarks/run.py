@@ -42,6 +42,7 @@ ROWS = {name: partial(throughput.beside_peers, name) for name in WORKLOADS} | {
     "cleaning": cleaning.found,
     "noise": cleaning.effect,
     "preparation": cleaning.speed,
+    "preparation-memory": cleaning.memory,
     "loading": loading.main,
 }
 

@@ -218,7 +218,7 @@ def test_memory_does_not_grow_with_the_corpus(prepare, corpus, tmp_path):
 def test_the_sample_is_bounded_fair_and_independent_of_order():
     lines, samples = [f"line {number:05}" for number in range(20_000)], []
     for order in (lines, random.Random(0).sample(lines, len(lines))):
-        samples.append(Sample.of(((line,) for line in order), budget=10_000))
+        samples.append(Sample.of(((line,) for line in order), budget=80_000))
     assert list(samples[0]) == list(samples[1])
     assert len(list(samples[0])) == 1000
     assert 440 < sum(line < "line 10000" for (line,) in samples[0]) < 560

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from seqsmith.utils.sequences import Texts
 
 SAMPLE_CHARACTERS = 20_000_000
+_LEAST_SIZE = 80  # A shorter example counts as this many characters, because it takes about as much memory.
 
 Hashes = NDArray[np.uint32]
 
@@ -76,7 +77,7 @@ class Sample:
                 if texts != entry.texts and np.less(*example_hashes((texts, entry.texts))):
                     entry.texts = texts
             else:
-                self._entries[texts[0]] = entry = Entry(rank, texts, sum(map(len, texts)))
+                self._entries[texts[0]] = entry = Entry(rank, texts, max(_LEAST_SIZE, sum(map(len, texts))))
                 self._held += entry.size
         if self._held > 1.25 * self._budget:
             self.ranked()

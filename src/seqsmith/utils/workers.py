@@ -1,5 +1,6 @@
 """Running jobs in this process, on a process pool, or on a Dask cluster."""
 
+import gc
 import multiprocessing
 import os
 import pickle
@@ -132,6 +133,7 @@ def workers(count: int | None, scheduler: str | None, shared: Any = None) -> Ite
 def _begin_worker(shared: Any) -> None:
     global _shared
     _shared = shared
+    gc.freeze()  # Sweeping what a fork has inherited would copy all of it.
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent handles Ctrl-C
     os.environ["TOKENIZERS_PARALLELISM"] = "false"  # each worker has one core
 

@@ -23,7 +23,7 @@ class _EncodedWords:
     """The tokens of the words that have been seen, as bytes, because joining those is the quickest way to an array."""
 
     _END = "\0"  # stands between two texts as a word of its own, whose token is -1
-    _MOST_CHARACTERS = 10_000_000  # of the words, which then take about 200 MB
+    _MOST_WORDS, _MOST_CHARACTERS = 1_000_000, 10_000_000  # They then take about 200 MB.
 
     def __init__(self, encode: Callable[[list[str]], list[list[int]]], empty_word: list[int]) -> None:
         self._encode, self._characters = encode, 0
@@ -32,7 +32,7 @@ class _EncodedWords:
 
     def encode(self, texts: Sequence[str]) -> tuple[Ints, Ints] | None:
         """Return None if a text has the word that stands between texts, or the mark that stands for a space."""
-        if self._characters > self._MOST_CHARACTERS:
+        if len(self._known) > self._MOST_WORDS or self._characters > self._MOST_CHARACTERS:
             self._known, self._characters = dict(self._fixed), 0
         if SPACE_MARK in (joined := f" {self._END} ".join([*filter(None, texts), self._END])):
             return None

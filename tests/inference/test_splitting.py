@@ -17,7 +17,7 @@ def pieces_of(model, line, **decoding):
     "marked",
     [
         "  [A dog.]\n\n- [a car]\n- [a bus]",
-        "[A dog.]\t[A cat.]  [A cow.] [A hen.]\n",
+        "[A dog.]\t[A cat.]  [A cow.] \n[A hen.]",
         "[<b>Save. Then close</b>]",
         "<p><i>[Save it.] [Close it.]</i></p> [Go.]",
         "",

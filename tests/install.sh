@@ -111,9 +111,9 @@ cmp kept.tsv new.tsv
 printf 'msgid "The cat calls %%s."\nmsgstr ""\n' > messages.pot
 echo '<xliff version="1.2"><file source-language="en" target-language="de"><body><trans-unit id="1">
 <source>The <g id="1">cat</g> calls my cow.</source></trans-unit></body></file></xliff>' > units.xlf
-expect 0 'messages.po' seqsmith translate runs/demo --input messages.pot --output messages.po
+expect 0 '^Translated 1 ' seqsmith translate runs/demo --input messages.pot --output messages.po
 grep -q 'msgstr ".*Katze.*%s' messages.po
-expect 0 'units.de.xlf' seqsmith translate runs/demo --input units.xlf --output units.de.xlf
+expect 0 '^Translated 1 ' seqsmith translate runs/demo --input units.xlf --output units.de.xlf
 grep -q '<target.*<g id="1">.*</g>' units.de.xlf
 expect 0 'rougeL' seqsmith train --task seq2seq --train kept.tsv --steps 2 --out runs/summaries
 expect 0 '^[1-9][0-9]* are new' seqsmith vocab grow vocab.txt --train new.tsv --add 20 --out grown.txt
